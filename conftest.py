@@ -6,10 +6,35 @@ import numpy as np
 import pytest
 
 import jaxreplay
+from jaxreplay._src import platforms
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The suite compiles thousands of small programs, and runs each for microseconds.
 jax.config.update("jax_disable_most_optimizations", True)
+
+FORMS = dict(platforms.BY_NAME)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--form", choices=list(FORMS), help="lay out every state as for this platform")
+
+
+def pytest_configure(config):
+    if name := config.getoption("--form"):
+        platforms.BY_NAME[jax.default_backend()] = FORMS[name]
+
+
+@pytest.fixture
+def use_form(monkeypatch):
+    """A function after which new states are laid out as for the named platform."""
+    return lambda name: monkeypatch.setitem(platforms.BY_NAME, jax.default_backend(), FORMS[name])
+
+
+@pytest.fixture(params=list(FORMS))
+def form(request, use_form):
+    """Runs a test once in each platform's form."""
+    use_form(request.param)
+    return request.param
 
 
 @pytest.fixture(autouse=True)

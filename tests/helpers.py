@@ -65,6 +65,7 @@ def fast_forward(state, steps, episodes=0):
     def wrapped(number, like):
         return like + np.int64(number).astype(np.int32)
 
+    state = state.unpacked()
     ring = state.ring
     ring = dataclasses.replace(
         ring,
@@ -79,7 +80,7 @@ def fast_forward(state, steps, episodes=0):
     ]
     return dataclasses.replace(
         state, ring=ring, arrays=dataclasses.replace(state.arrays, held=held)
-    )
+    ).packed()
 
 
 def assert_distributed(drawn, masses):

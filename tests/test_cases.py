@@ -140,14 +140,15 @@ def test_counters_wrap_without_harm(start, sampler):
 
 def test_an_endless_episode_keeps_its_stride():
     buffer = Buffer(7, view=Sequences(2, stride=3, boundary="drop"))
-    state = buffer.init(step())
+    state = buffer.init(step()).unpacked()
     vars(state.ring)["open"] = state.ring.open + (2**30 - 3)
+    state = state.packed()
     for x in range(12):
         state = buffer.add(state, step(x))
     assert [first for first, _ in observations(buffer, state)] == [
         x for x in range(5, 11) if (2**30 - 3 + x) % 3 == 0
     ]
-    assert state.ring.open[0] < 2**30
+    assert state.unpacked().ring.open[0] < 2**30
 
 
 def test_counts_saturate():

@@ -1,6 +1,7 @@
 """Chi-square tests of what is drawn, against probabilities worked out in NumPy. All are seeded."""
 
 import collections
+import dataclasses
 import itertools
 import math
 
@@ -13,12 +14,7 @@ from scipy import stats
 
 import jaxreplay
 from jaxreplay import Buffer, Prioritized, Uniform
-from jaxreplay._src import draws, sum_tree
-
-
-@pytest.fixture(params=[sum_tree.CPU_SHAPE, sum_tree.ACCELERATOR_SHAPE], ids=["cpu", "accelerator"])
-def tree_shape(request, monkeypatch):
-    monkeypatch.setattr("jaxreplay._src.buffer.default_shape", lambda: request.param)
+from jaxreplay._src import draws, platforms, sum_tree
 
 
 def numbered(sampler, priority):
@@ -34,6 +30,7 @@ def many(buffer, state, repeats, size, **options):
 @pytest.mark.parametrize(
     "view", [jaxreplay.Transitions(2), jaxreplay.Sequences(2, boundary="drop")]
 )
+@pytest.mark.usefixtures("form")
 def test_uniform_over_envs_that_advance_unevenly(view):
     buffer = Buffer(200, num_envs=5, view=view)
     steps = jax.tree.map(lambda x: np.broadcast_to(x, (50, 5)), step())
@@ -47,7 +44,7 @@ def test_uniform_over_envs_that_advance_unevenly(view):
 
 
 @pytest.mark.parametrize("stratified", [False, True])
-@pytest.mark.usefixtures("tree_shape")
+@pytest.mark.usefixtures("form")
 def test_prioritized_follows_the_masses(stratified):
     priority = np.random.default_rng(0).exponential(size=1500) * (np.arange(1500) % 7 > 0)
     buffer, state = numbered(Prioritized(0.5, eps=0.0, stratified=stratified), priority)
@@ -60,7 +57,7 @@ def test_rows_of_a_batch_are_independent(sampler):
     assert_distributed(map(tuple, drawn), dict.fromkeys(itertools.product(range(20), repeat=2), 1))
 
 
-@pytest.mark.usefixtures("tree_shape")
+@pytest.mark.usefixtures("form")
 def test_stratified_covers_the_mass_and_any_row_is_fair():
     drawn = many(*numbered(Prioritized(stratified=True), np.ones(200)), 4000, 20)
     assert (np.sort(drawn // 10) == np.arange(20)).all()
@@ -68,7 +65,7 @@ def test_stratified_covers_the_mass_and_any_row_is_fair():
         assert_distributed(drawn[:, row], dict.fromkeys(range(200), 1))
 
 
-@pytest.mark.usefixtures("tree_shape")
+@pytest.mark.usefixtures("form")
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized(1.0, eps=0.0)])
 def test_without_replacement_is_successive_draws(sampler):
     masses = (
@@ -95,17 +92,15 @@ def test_without_replacement_gets_past_an_overwhelming_mass():
     assert_distributed(map(tuple, drawn), {(0, 1, 2): 1, (0, 2, 1): 3})
 
 
-def test_neighbouring_slots_of_a_huge_tree_are_equally_likely():
+@pytest.mark.parametrize("platform", [platforms.CPU, platforms.GPU, platforms.TPU], ids=str)
+def test_neighbouring_slots_of_a_huge_tree_are_equally_likely(platform):
     """One float32 a draw could reach only every other one of 2^24 slots."""
-    shape = sum_tree.CPU_SHAPE
 
     @jax.jit
     def draw():
-        tree = sum_tree.SumTree.empty(2**24, shape)
-        tree = sum_tree.SumTree(
-            tree.leaves + sum_tree.to_entry(1.0), tree.inner, tree.total, tree.depth
-        )
-        tree = tree.refresh(jnp.arange(0, 2**24, shape.block))
+        tree = sum_tree.empty_tree(2**24, platform)
+        tree = dataclasses.replace(tree, leaves=tree.leaves + np.float32(1).view(np.int32))
+        tree = tree.refresh(jnp.arange(0, 2**24, platform.leaf_block))
         return tree.draw(draws.seeds(KEY, 30_000), None)[0]
 
     leaves = np.asarray(draw())
@@ -121,7 +116,7 @@ def test_integers_are_the_top_word_of_an_exact_product(bound):
     assert draws.below(jnp.asarray(seed), jnp.int32(bound)).tolist() == expected
 
 
-@pytest.mark.usefixtures("tree_shape")
+@pytest.mark.usefixtures("form")
 def test_probabilities_do_not_drift_as_priorities_decay():
     buffer = Buffer(4096, sampler=Prioritized(1.0, eps=0.0))
     state = buffer.extend(buffer.init(0), np.arange(1000))
@@ -145,6 +140,7 @@ def test_probabilities_do_not_drift_as_priorities_decay():
     assert batch.index.t.max() < 1000
 
 
+@pytest.mark.usefixtures("form")
 def test_an_epoch_is_a_uniform_shuffle():
     buffer, state = numbered(Uniform(), np.ones(5))
     orders = jax.vmap(lambda key: buffer.epoch(state, key, 5, 0).data)(jax.random.split(KEY, 6000))

@@ -12,7 +12,6 @@ from helpers import KEY, assert_same, episodes, fast_for_every, filled, index, r
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxreplay import Buffer, Prioritized, Transitions
-from jaxreplay._src import sum_tree
 
 CASES = [
     Case("future", "fixed", "chain", overwrite=False),
@@ -96,6 +95,7 @@ def test_a_replicated_state_sampled_with_each_devices_own_key(case, replace):
     assert_close(jax.device_get(jax.jit(sharded)(harness.state, keys)), sample(harness.state, keys))
 
 
+@pytest.mark.usefixtures("form")
 def test_64_bit_fields_keep_their_bits():
     with jax.enable_x64():
         buffer = Buffer(4, view=Transitions(2, discount=0.1))
@@ -164,6 +164,7 @@ def test_alpha_is_fixed_by_init():
     assert second.get(state, index([0, 1])).probability.tolist() == [0.25, 0.75]
 
 
+@pytest.mark.usefixtures("form")
 def test_a_loss_that_samples_can_be_differentiated_and_an_empty_buffer_gives_no_nan():
     buffer = Buffer(4, view=Transitions(2), sampler=Prioritized())
 
@@ -182,8 +183,8 @@ def test_a_loss_that_samples_can_be_differentiated_and_an_empty_buffer_gives_no_
 @pytest.mark.parametrize(
     "case", [Case("3-step", "max", "frames"), Case("episodes", "uniform")], ids=str
 )
-def test_the_cycle_lowers_for_accelerators_with_no_call_to_the_host(case, platform, monkeypatch):
-    monkeypatch.setattr("jaxreplay._src.buffer.default_shape", lambda: sum_tree.ACCELERATOR_SHAPE)
+def test_the_cycle_lowers_for_accelerators_with_no_call_to_the_host(case, platform, use_form):
+    use_form("gpu" if platform == "cuda" else platform)
     buffer = case.buffer()
 
     def cycle(steps, key):
@@ -199,21 +200,6 @@ def test_the_cycle_lowers_for_accelerators_with_no_call_to_the_host(case, platfo
     assert "callback" not in exported.mlir_module()
     # Loops of a fixed length are `scan`s. Only a `while` could make the host wait for the device.
     assert "while[" not in str(jax.make_jaxpr(cycle)(*arguments))
-
-
-def test_the_accelerators_tree_keeps_the_contract(monkeypatch):
-    monkeypatch.setattr("jaxreplay._src.buffer.default_shape", lambda: sum_tree.ACCELERATOR_SHAPE)
-    harness = Harness(Case("3-step", "fixed", num_envs=5, length=9))
-    assert harness.state.masses.tree.shape == sum_tree.ACCELERATOR_SHAPE
-    harness.run(
-        [CALL | {"name": name, "seed": i} for i, name in enumerate(["extend", "update", "add"] * 3)]
-    )
-
-
-@pytest.mark.parametrize(("platform", "fan_out"), [("cpu", 8), ("gpu", 32), ("tpu", 32)])
-def test_the_trees_shape_follows_the_platform(platform, fan_out, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    assert Buffer(8, sampler=Prioritized()).init(0).masses.tree.shape.fan_out == fan_out
 
 
 def test_extend_equals_adds():

@@ -25,26 +25,6 @@ def count(mask: jax.Array, axis: int | None = None) -> jax.Array:
     return jnp.sum(mask, axis, dtype=jnp.int32)
 
 
-def _running(combine: Callable[[Any, Any], jax.Array], values: jax.Array) -> jax.Array:
-    """A scan that doubles its reach in each pass. `lax.cumsum` is ten times slower on a CPU."""
-    size = len(values)
-
-    def double(i: jax.Array, so_far: jax.Array) -> jax.Array:
-        earlier = lax.dynamic_slice_in_dim(jnp.concatenate([so_far, so_far]), size - (1 << i), size)
-        return jnp.where(leading(arange(size) >= 1 << i, so_far), combine(so_far, earlier), so_far)
-
-    return repeat((size - 1).bit_length(), double, values, ())
-
-
-def running_sum(values: jax.Array) -> jax.Array:
-    """int32 sums along the first axis, each including its own row."""
-    return _running(jnp.add, int32(values))
-
-
-def running_max(values: jax.Array) -> jax.Array:
-    return _running(jnp.maximum, values)
-
-
 def delayed(values: jax.Array, initial: jax.Array) -> jax.Array:
     """Each row's predecessor along the first axis, with `initial` before the first."""
     return jnp.concatenate([initial[None], values[:-1]])
@@ -72,8 +52,20 @@ def take(array: jax.Array, index: Any) -> jax.Array:
 
 
 def put(array: jax.Array, index: Any, values: Any) -> jax.Array:
-    """Sets `array[index]`, skipping indices past the end. This is how writes are masked."""
+    """Sets `array[index]`, skipping indices past the end. A place may be named twice."""
     return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def put_distinct(array: jax.Array, index: tuple[Any, ...], values: Any, mask: Any) -> jax.Array:
+    """Sets `array[index]` where `mask` is set, and no two of those places are the same.
+
+    Saying so spares a GPU an atomic operation for each entry. To keep it true, each masked row
+    gets a place of its own past the end.
+    """
+    shape = jnp.broadcast_shapes(*(x.shape for x in (*index, mask) if not isinstance(x, slice)))
+    past_the_end = len(array) + arange(math.prod(shape)).reshape(shape)
+    place = array.at[(jnp.where(mask, index[0], past_the_end), *index[1:])]
+    return place.set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
 def structure(tree: Tree) -> Any:
@@ -109,7 +101,7 @@ def zeroed(mask: jax.Array, tree: Tree) -> Tree:
     return select(mask, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
-def repeat(times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads: Tree) -> Any:
+def loop(times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads: Tree) -> Any:
     """A `fori_loop` with an int32 counter, for a body that closes over the arrays `reads`.
 
     Under `shard_map` a carry must start out varying over every mesh axis that it ever will.
@@ -121,19 +113,3 @@ def repeat(times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads:
         never |= jnp.zeros_like(array, jnp.bool_, shape=())
     carry = jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), carry)
     return lax.fori_loop(0, times, lambda i, state: body(jnp.int32(i), state), carry)
-
-
-def largest_where(
-    holds: Callable[[jax.Array], jax.Array], limit: int, like: jax.Array, reads: Tree = ()
-) -> jax.Array:
-    """Binary search: the largest `n <= limit` at which `holds`, true up to some point, is true.
-
-    It is 0 if there is none. `holds` maps int32 arrays shaped as `like` to bool arrays.
-    """
-    steps = limit.bit_length()
-
-    def narrow(i: jax.Array, found: jax.Array) -> jax.Array:
-        trial = jnp.minimum(found + (1 << (steps - 1 - i)), limit)
-        return jnp.where(holds(trial), trial, found)
-
-    return repeat(steps, narrow, jnp.zeros_like(like, jnp.int32), reads)

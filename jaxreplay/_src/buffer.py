@@ -29,8 +29,7 @@ from jaxreplay._src.settings import (
     static,
     whole_number,
 )
-from jaxreplay._src.state import Parts, Signature, State, empty_state
-from jaxreplay._src.sum_tree import default_shape
+from jaxreplay._src.state import Parts, Signature, State, empty_state_on
 from jaxreplay._src.views.base import View
 from jaxreplay._src.views.steps import Steps
 
@@ -125,13 +124,15 @@ class Buffer(Summarized):
     def _check(self, state: State) -> None:
         checks.state(state, self._signature)
 
-    def init(self, example: Tree) -> State:
+    def init(self, example: Tree, *, device: jax.Device | None = None) -> State:
         """An empty state, for steps shaped like `example`: one step of one env.
 
-        Only shapes and dtypes are read, so its leaves may be `jax.ShapeDtypeStruct`s.
+        Only shapes and dtypes are read, so its leaves may be `jax.ShapeDtypeStruct`s. The state is
+        created on `device` and stays there, laid out for that kind of device. Without one, it is
+        on JAX's default device.
         """
         schema = Schema.of(example, self.fields)
-        return empty_state(self._parts, schema, self._signature, default_shape(), None)
+        return empty_state_on(checks.device(device), self._parts, schema, self._signature)
 
     def add(
         self,
@@ -340,7 +341,7 @@ class Buffer(Summarized):
         schema = state.schema
         return summaries.Spec(
             added=schema.treedef.unflatten(led_by(self._envs, schema.leaves)),
-            stored=summaries.stored_specs(self._parts.storage(schema), bool(self._envs)),
+            stored=summaries.stored_specs(self._parts.storage(state), bool(self._envs)),
             sampled=batch,
             nbytes=nbytes(state),
         )

@@ -38,9 +38,9 @@ def state(value: Any, signature: Signature, lead: tuple[int, ...] = ()) -> None:
             f"This state is from a buffer with {'; '.join(differences)}. Use it with the buffer "
             "whose `init` made it."
         )
-    if value.ring.end.shape[:-1] != lead:
+    if value.small_array.shape[:-1] != lead:
         raise ValueError(
-            f"This is a stack of states, led by the axes {value.ring.end.shape[:-1]}. Call the "
+            f"This is a stack of states, led by the axes {value.small_array.shape[:-1]}. Call the "
             "method under `jax.vmap`, or pick one with `jax.tree.map(lambda x: x[0], state)`."
         )
 
@@ -48,7 +48,7 @@ def state(value: Any, signature: Signature, lead: tuple[int, ...] = ()) -> None:
 def warn_if_copied(value: State) -> None:
     """A write outside `jit` can't reuse the state's memory, since its input must stay usable."""
     global _has_warned_of_copy
-    if _has_warned_of_copy or isinstance(value.ring.end, jax.core.Tracer):
+    if _has_warned_of_copy or isinstance(value.small_array, jax.core.Tracer):
         return
     if (size := nbytes(value)) >= _LARGE_STATE:
         _has_warned_of_copy = True
@@ -58,6 +58,15 @@ def warn_if_copied(value: State) -> None:
             "`jaxreplay.Stateful`.",
             stacklevel=3,
         )
+
+
+def device(value: Any) -> Any:
+    if not (value is None or isinstance(value, jax.Device)):
+        raise ValueError(
+            f"`device` must be one device, such as `jax.devices('cpu')[0]`, got {value!r:.80}. To "
+            "split a buffer over several, use `Sharded`."
+        )
+    return value
 
 
 def key(value: Any) -> jax.Array:
@@ -123,7 +132,7 @@ def written_back(
         raise ValueError(
             f"`values` must be a dict of top-level fields, got {type(values).__name__}."
         )
-    schema, storage = value.schema, parts.storage(value.schema)
+    schema, storage = value.schema, parts.storage(value)
     fields, widths = {}, set[int]()
     for name, field in values.items():
         positions, treedef = jax.tree.flatten(schema.find((name,), "`write_back`"))

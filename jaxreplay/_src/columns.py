@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import running_sum, take, wrap
+from jaxreplay._src.arrays import take, wrap
+from jaxreplay._src.grids import Size
 from jaxreplay._src.ring import At, Write
 from jaxreplay._src.schema import Path, Schema
 from jaxreplay._src.settings import Tree, pytree
@@ -69,8 +70,8 @@ class Holder:
     # Steps share what they hold, so one can't be rewritten, and may leave the ring early.
     is_shared = False
 
-    def __init__(self, spec: Tree, num_envs: int, length: int):
-        self.spec, self.num_envs, self.length = spec, num_envs, length
+    def __init__(self, spec: Tree, size: Size):
+        self.spec, self.size, self.num_envs, self.length = spec, size, size.num_envs, size.length
 
     @property
     def record(self) -> Tree:
@@ -161,10 +162,10 @@ class StartValues:
 class AtStarts(RingHolder):
     """Holds a value only for every `stride`-th step. The record is its slot, or -1."""
 
-    def __init__(self, spec: Tree, num_envs: int, ring_length: int, stride: int):
-        super().__init__(spec, num_envs, -(-ring_length // stride))
+    def __init__(self, spec: Tree, steps: Size, stride: int):
+        super().__init__(spec, steps._replace(length=-(-steps.length // stride)))
         self.stride = stride
-        self.table = Table.of_tree(spec, num_envs, self.length)
+        self.table = Table.of_tree(spec, self.size)
 
     def age(self, arrays: StartValues, record: jax.Array, env: jax.Array) -> jax.Array:
         return jnp.where(
@@ -183,7 +184,7 @@ class AtStarts(RingHolder):
     def write(self, arrays: StartValues, values: list[Tree], write: Write) -> Held:
         on_stride = (write.before.phase(self.stride)[None] + write.offset) % self.stride == 0
         is_start = write.keep & on_stride
-        added = running_sum(is_start)
+        added = self.size.platform.running_sum(is_start)
         slot = wrap(arrays.cursor[None] + added - 1, self.length)
         env = write.at(write.offset).env
         stored = self.table.write_tree(arrays.values, values[0], env, slot, is_start & write.stored)
@@ -218,7 +219,7 @@ class Column:
         if isinstance(self.holder, SharedHolder):
             return dataclasses.replace(self, holder=self.holder.then(encode, decode))
         transform = self.transform.then(encode, decode)
-        holder = Holder(transform.spec, self.holder.num_envs, self.holder.length)
+        holder = Holder(transform.spec, self.holder.size)
         return dataclasses.replace(self, transform=transform, holder=holder)
 
     def read(self, arrays: Any, record: Tree, at: At) -> Tree:

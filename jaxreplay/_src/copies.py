@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxreplay._src.arrays import nbytes
-from jaxreplay._src.hlo import Instruction, Program
+from jaxreplay._src.hlo import Instruction, Program, is_in_place
 from jaxreplay._src.state import State
 
 _DONATE = (
@@ -72,7 +72,7 @@ def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
       fn: your step. A jitted one is compiled as it is. Any other is jitted with the arguments
         that hold a state donated.
       *args: its arguments, with one or more states among them at any depth. `jax.eval_shape` of
-        a state will do.
+        a state will do. The step is compiled for the device that they are on.
 
     Returns:
       One entry for each copied array, with `field`, `nbytes` and `cure`. Print it to read it.
@@ -91,16 +91,19 @@ def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
             "the state and returns the next one, such as the body of your training loop."
         )
     jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn, donate_argnums=with_state)
-    lowered = jitted.lower(*args)
-    program = Program(lowered.compile().as_text())
-    large = {each[0].number: each for each in _large_inputs(lowered.args_info, program)}
+    return copies_in(jitted.lower(*args).compile())
 
-    copies: dict[int | None, Copy] = {}
-    for instruction, source in program.duplicates({each[0].size for each in large.values()}):
-        if source.number in large:
-            _, name, info = large[source.number]
-            is_selected = "select" in program.opcodes(instruction)
-            if is_selected or source.number not in copies:
-                cure = _MASK if is_selected else _ORDER if info.donated else _DONATE
-                copies[source.number] = Copy(name, nbytes(info), cure)
-    return sorted(copies.values(), key=lambda copy: -copy.nbytes)
+
+def copies_in(compiled: jax.stages.Compiled) -> list[Copy]:
+    """As `find_copies`, for a program that has been compiled."""
+    program = Program(compiled.as_text() or "")
+    copies = []
+    for parameter, name, info in _large_inputs(compiled.args_info, program):
+        writes = [how for source, how in program.writes(parameter.sizes[0]) if source is parameter]
+        # Even a write in place needs a copy first, if the caller keeps the array.
+        copying = [how for how in writes if not (info.donated and is_in_place(how))]
+        if any("select" in how for how in copying):
+            copies.append(Copy(name, nbytes(info), _MASK))
+        elif copying:
+            copies.append(Copy(name, nbytes(info), _ORDER if info.donated else _DONATE))
+    return sorted(copies, key=lambda copy: -copy.nbytes)

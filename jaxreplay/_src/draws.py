@@ -4,9 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxreplay._src.arrays import arange, int32, put, repeat, take
+from jaxreplay._src.arrays import arange, int32, put_distinct, take
+from jaxreplay._src.platforms import Platform
 
 _GOLDEN = 0x9E3779B9
 _SHUFFLE_ROUNDS = 48
@@ -64,7 +66,7 @@ def below(seed: jax.Array, bound: jax.Array) -> jax.Array:
     return int32(_high_word(seed[0], bound)) + int32(carry)
 
 
-def distinct_below(seed: jax.Array, bound: jax.Array) -> jax.Array:
+def distinct_below(seed: jax.Array, bound: jax.Array, platform: Platform) -> jax.Array:
     """`[B]` successive draws from [0, `bound`) without repeats. Rows from `bound` on are junk.
 
     These are the first `B` swaps of a Fisher-Yates shuffle, resolved all at once: row `i` swaps
@@ -77,17 +79,17 @@ def distinct_below(seed: jax.Array, bound: jax.Array) -> jax.Array:
     # The latest earlier row with the same target left the value of its own place there.
     sorted_target, order = lax.sort((target, row), num_keys=2)
     repeats = jnp.concatenate([jnp.zeros(1, bool), sorted_target[1:] == sorted_target[:-1]])
-    earlier = put(row, order, jnp.where(repeats, jnp.roll(order, 1), -1))
+    earlier = put_distinct(row, (order,), jnp.where(repeats, jnp.roll(order, 1), -1), np.True_)
 
     # A place, when its own turn comes, holds the value of the last place that swapped into it.
     moved_into = jnp.where(target > row, target, size)
     feeder = jnp.full_like(row, -1).at[moved_into].max(row, mode="drop")
     origin = jnp.where(feeder < 0, row, feeder)
-    origin = repeat(size.bit_length(), lambda _, link: take(link, link), origin, ())
+    origin = platform.repeat(size.bit_length(), lambda _, link: take(link, link), origin)
     return jnp.where(earlier < 0, target, take(origin, jnp.maximum(earlier, 0)))
 
 
-def shuffled(key: jax.Array, position: jax.Array, size: jax.Array) -> jax.Array:
+def shuffled(key: jax.Array, position: jax.Array, size: jax.Array, platform: Platform) -> jax.Array:
     """What a shuffle of `range(size)`, fixed by `key`, has at each `position` below `size`.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012). It permutes a range of
@@ -103,7 +105,7 @@ def shuffled(key: jax.Array, position: jax.Array, size: jax.Array) -> jax.Array:
         heads = word(coin_seed[:, i], jnp.maximum(position, partner)) >> 31 == 1
         return jnp.where(heads, partner, position)
 
-    return repeat(_SHUFFLE_ROUNDS, swap, jnp.minimum(position, size - 1), pivots)
+    return platform.repeat(_SHUFFLE_ROUNDS, swap, jnp.minimum(position, size - 1), pivots)
 
 
 def spread_order(seed: jax.Array, size: int) -> jax.Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Iterator
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)$")
@@ -10,24 +11,38 @@ _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%
 _NAME = re.compile(r"%([\w.-]+)")
 
 _IN_PLACE = {"scatter", "dynamic-update-slice"}
-_CONTROL = {"while", "call", "conditional"}
-_FREE = {"parameter", "get-tuple-element", "bitcast", "opt-barrier", "copy-done"} | _CONTROL
+CONTROL = {"while", "call", "conditional"}
+# These only name memory, or wait for work that another instruction began.
+NO_WORK = {
+    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
+    *("opt-barrier", "add-dependency", "after-all", "copy-done", "slice-done", "async-done"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Instruction:
     computation: str
     opcode: str
-    size: int | None  # Elements, or None for a tuple.
+    shape: str
+    sizes: list[int]  # The elements in each array of the result.
     operands: list[str]
     callees: list[str]
     number: int | None  # Of a parameter, or of a tuple's element.
     label: str  # JAX's name for it.
+    attributes: str
+
+    @property
+    def is_caching(self) -> bool:
+        """Whether it moves an array to or from a TPU's on-chip memory, as a cache would."""
+        if self.opcode in ("copy-start", "slice-start"):
+            return "S(1)" in self.shape
+        return 'custom_call_target="ConcatBitcast"' in self.attributes
 
 
 class Program:
     def __init__(self, text: str):
         self.instructions: dict[str, Instruction] = {}
+        self.bodies: dict[str, list[Instruction]] = {}
         self.roots: dict[str, Instruction] = {}
         self.callers: dict[str, Instruction] = {}
         self.entry = computation = ""
@@ -37,40 +52,43 @@ class Program:
                 self.entry = computation if match[1] else self.entry
             elif match := _INSTRUCTION.match(line):
                 instruction = self.instructions[match[2]] = _parse(computation, *match.groups()[2:])
+                self.bodies.setdefault(computation, []).append(instruction)
                 self.callers |= dict.fromkeys(instruction.callees, instruction)
                 if match[1]:
                     self.roots[computation] = instruction
 
     @property
     def inputs(self) -> list[Instruction]:
-        found = [each for each in self._in(self.entry) if each.opcode == "parameter"]
+        found = [each for each in self.bodies[self.entry] if each.opcode == "parameter"]
         return sorted(found, key=lambda each: each.number or 0)
 
-    def _in(self, computation: str) -> list[Instruction]:
-        return [each for each in self.instructions.values() if each.computation == computation]
-
-    def opcodes(self, instruction: Instruction) -> set[str]:
-        """What an instruction, or a fusion's body, does to arrays of its own size."""
+    def _opcodes(self, instruction: Instruction, size: int) -> set[str]:
+        """What an instruction, or a fusion's body, does that gives an array of `size`."""
+        if size not in instruction.sizes or instruction.is_caching:
+            return set()
         if instruction.opcode != "fusion":
-            return {instruction.opcode}
-        body = self._in(instruction.callees[0])
-        return {each.opcode for each in body if each.size == instruction.size}
+            return {instruction.opcode} - NO_WORK - CONTROL
+        body = self.bodies[instruction.callees[0]]
+        return set().union(*(self._opcodes(each, size) for each in body))
 
-    def duplicates(self, sizes: set[int | None]) -> list[tuple[Instruction, Instruction]]:
-        """Each instruction that makes an array from a whole input of such a size, and the input."""
-        found = []
+    def writes(self, size: int) -> Iterator[tuple[Instruction, set[str]]]:
+        """Each time that an array of `size` is made from a whole input: the input, and how."""
         for instruction in self.instructions.values():
             caller = self.callers.get(instruction.computation)
-            if instruction.size not in sizes or (caller and caller.opcode not in _CONTROL):
+            if caller and caller.opcode not in CONTROL:
                 continue
-            opcodes = self.opcodes(instruction) - _FREE
-            is_in_place = opcodes & _IN_PLACE and opcodes <= _IN_PLACE
-            if opcodes and not is_in_place and (source := self._source(instruction, ())):
-                found.append((instruction, source))
-        return found
+            if opcodes := self._opcodes(instruction, size):
+                for operand in self._operands(instruction, size):
+                    if source := self._source(operand, size):
+                        yield source, opcodes
 
-    def _source(self, instruction: Instruction, path: tuple[int, ...]) -> Instruction | None:
-        """The input from which the part `path` of an instruction's result descends."""
+    def _operands(self, instruction: Instruction, size: int) -> list[Instruction]:
+        operands = (self.instructions[name] for name in instruction.operands)
+        return [each for each in operands if each.sizes == [size]]
+
+    def _source(self, instruction: Instruction, size: int) -> Instruction | None:
+        """The input from which an instruction's result, an array of `size`, descends."""
+        path: tuple[int, ...] = ()  # Where that array is among nested tuples.
         while True:
             operands = [self.instructions[name] for name in instruction.operands]
             opcode, number = instruction.opcode, instruction.number or 0
@@ -85,27 +103,36 @@ class Program:
                 instruction, path = operands[0], (number, *path)
             elif opcode == "tuple":
                 instruction, path = operands[path[0]], path[1:]
-            elif opcode in ("while", "opt-barrier", "copy-done"):
+            elif (
+                opcode in ("while", "opt-barrier", "copy-start", "copy-done", "slice-done")
+                or instruction.is_caching
+            ):
                 instruction = operands[0]
-            elif opcode in _CONTROL:
+            elif opcode in CONTROL:
                 instruction = self.roots[instruction.callees[0]]
             else:
-                alike = (each for each in operands if each.size == instruction.size)
-                sources = (self._source(each, ()) for each in alike if each.size is not None)
+                sources = (self._source(each, size) for each in self._operands(instruction, size))
                 return next(filter(None, sources), None)
 
 
+def is_in_place(opcodes: set[str]) -> bool:
+    """Whether work of these kinds leaves the rest of its array untouched."""
+    # A TPU's scatter views its array in another shape, which moves nothing.
+    return bool(opcodes & _IN_PLACE) and opcodes <= _IN_PLACE | {"reshape"}
+
+
 def _parse(computation: str, shape: str, opcode: str, operands: str, rest: str) -> Instruction:
-    dimensions = re.match(r"\w+\[([\d,]*)\]", shape)
-    size = dimensions and math.prod(int(n) for n in dimensions[1].split(",") if n)
+    arrays = re.findall(r"\w+\[([\d,]*)\]", shape)
     number = re.match(r"(\d+)$", operands) or re.match(r", index=(\d+)", rest)
     label = re.search(r'op_name="((?:[^"\\]|\\.)*)"', rest)
     return Instruction(
         computation=computation,
         opcode=opcode,
-        size=size,
+        shape=shape,
+        sizes=[math.prod(int(n) for n in axes.split(",") if n) for axes in arrays],
         operands=_NAME.findall(operands),
         callees=[name for group in _CALLEES.findall(rest) for name in _NAME.findall(group)],
         number=number and int(number[1]),
         label=label[1].replace("\\", "") if label else "",
+        attributes=rest,
     )

@@ -2,52 +2,60 @@
 
 import abc
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import arange, count, largest_where, put, running_sum, take, wrap
+from jaxreplay._src.arrays import arange, count, take, wrap
+from jaxreplay._src.grids import Grid, Size, grid_for
 from jaxreplay._src.ring import At, Ring, Write
 from jaxreplay._src.settings import pytree
 from jaxreplay._src.starts import Ripe, Starts
+
+
+def _grid(ring: Ring) -> Grid:
+    return grid_for(Size(ring.num_envs, ring.length, ring.platform), 1)
+
+
+def _entry(ring: Ring, array: jax.Array, env: jax.Array, slot: jax.Array) -> jax.Array:
+    return _grid(ring).read(array, env, slot, 0, 1)[..., 0]
 
 
 @pytree
 class StartList:
     """A queue of each env's drawable starts, for rules that leave uneven gaps between them."""
 
-    t: jax.Array  # [E, C], a ring that begins at `head`.
-    position: jax.Array  # [E, C], by slot: where in `t` that step was last listed.
+    t: jax.Array  # For each env, a ring that begins at `head`.
+    position: jax.Array  # By env and slot: where in `t` that step was last listed.
     head: jax.Array  # [E]
     count: jax.Array  # [E]
 
     @classmethod
-    def empty(cls, num_envs: int, length: int) -> "StartList":
-        t, position = (jnp.zeros((num_envs, length), jnp.int32) for _ in range(2))
-        return cls(t, position, jnp.zeros(num_envs, jnp.int32), jnp.zeros(num_envs, jnp.int32))
+    def empty(cls, ring: Ring) -> "StartList":
+        t, position = (jnp.zeros(_grid(ring).shape, jnp.int32) for _ in range(2))
+        return cls(t, position, *(jnp.zeros(ring.num_envs, jnp.int32) for _ in range(2)))
 
-    def without_oldest(self, number: jax.Array) -> "StartList":
-        head = wrap(self.head + number, self.t.shape[1])
+    def without_oldest(self, ring: Ring, number: jax.Array) -> "StartList":
+        head = wrap(self.head + number, ring.length)
         return dataclasses.replace(self, head=head, count=self.count - number)
 
     def updated(self, write: Write, ripe: Ripe, most_evicted: int) -> "StartList":
         """Drops the starts that `write` pushed out, then lists those that it completed."""
         ring = write.after
         rank = arange(most_evicted)[:, None]
-        oldest = take(
-            self.t, (arange(ring.num_envs)[None], wrap(self.head[None] + rank, ring.length))
-        )
+        position = wrap(self.head[None] + rank, ring.length)
+        oldest = _entry(ring, self.t, arange(ring.num_envs)[None], position)
         expired = (rank < self.count[None]) & (ring.end[None] - oldest > ring.size[None])
-        return self.without_oldest(count(expired, 0)).appended(
-            ring, write.at(ripe.offset), ripe.mask
-        )
+        rest = self.without_oldest(ring, ring.platform.computed_once(count(expired, 0)))
+        return rest.appended(ring, write.at(ripe.offset), ripe.mask)
 
     def appended(self, ring: Ring, at: At, mask: jax.Array) -> "StartList":
         """Lists the `[K, E]` starts where `mask` is set."""
-        listed = running_sum(mask)
+        listed, grid = ring.platform.running_sum(mask), _grid(ring)
         position = wrap((self.head + self.count)[None] + listed - 1, ring.length)
-        t = put(self.t, (at.env, jnp.where(mask, position, ring.length)), ring.t(at))
-        positions = put(self.position, (at.env, jnp.where(mask, at.slot, ring.length)), position)
+        t = grid.write(self.t, at.env, position, mask, 0, ring.t(at)[..., None])
+        positions = grid.write(self.position, at.env, at.slot, mask, 0, position[..., None])
         return StartList(t, positions, self.head, self.count + listed[-1])
 
 
@@ -68,14 +76,22 @@ class Items(abc.ABC):
     def contains(self, at: At) -> jax.Array:
         """Whether a drawable item starts at each of the stored places `at`."""
 
+    @functools.cached_property
+    def _running_counts(self) -> jax.Array:
+        return self.ring.platform.running_sum(self.counts)
+
     @property
     def total(self) -> jax.Array:
+        if self.ring.platform.is_accelerator:
+            return self._running_counts[-1]  # A draw needs those anyway, so this saves a kernel.
         return jnp.sum(self.counts, dtype=jnp.int32)
 
     def nth(self, rank: jax.Array) -> At:
         """Where the items numbered `rank`, over all envs, start."""
-        before = running_sum(self.counts) - self.counts
-        env = largest_where(lambda env: take(before, env) <= rank, len(before) - 1, rank, before)
+        platform, before = self.ring.platform, self._running_counts - self.counts
+        env = platform.largest_where(
+            lambda env: take(before, env) <= rank, len(before) - 1, rank, before
+        )
         return self.ring.at(env, self.age(env, rank - take(before, env)))
 
 
@@ -107,11 +123,11 @@ class _ListedItems(Items):
 
     def age(self, env: jax.Array, rank: jax.Array) -> jax.Array:
         position = wrap(take(self.listed.head, env) + rank, self.ring.length)
-        return take(self.ring.end, env) - take(self.listed.t, (env, position))
+        return take(self.ring.end, env) - _entry(self.ring, self.listed.t, env, position)
 
     def contains(self, at: At) -> jax.Array:
         # `position` is never cleared, so it counts only if the list points back.
-        position = take(self.listed.position, (at.env, at.slot))
+        position = _entry(self.ring, self.listed.position, at.env, at.slot)
         rank = wrap(position - take(self.listed.head, at.env), self.ring.length)
         return (rank < take(self.counts, at.env)) & (self.age(at.env, rank) == at.age)
 

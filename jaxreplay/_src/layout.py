@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.arrays import structure
 from jaxreplay._src.columns import AtStarts, BaseCodec, Column, Holder, Transform
+from jaxreplay._src.grids import Size
 from jaxreplay._src.ring import At
 from jaxreplay._src.schema import Path, Schema, show
 from jaxreplay._src.settings import Tree
@@ -60,14 +61,14 @@ def _coded(
             yield from (((each,), chain) for each in paths)
 
 
-def _column(schema: Schema, paths: tuple[Path, ...], num_envs: int, length: int) -> Column:
+def _column(schema: Schema, paths: tuple[Path, ...], size: Size) -> Column:
     spec, *others = (schema.spec(numbered(schema, path)) for path in paths)
     if others and others[0] != spec:
         raise ValueError(
             f"`{show(paths[0])}` and `{show(paths[1])}` share storage, so they must have the same "
             f"shapes and dtypes. Got {spec} and {others[0]}. Make them match in the example."
         )
-    return Column(schema, paths, Transform(spec), Holder(spec, num_envs, length))
+    return Column(schema, paths, Transform(spec), Holder(spec, size))
 
 
 def _check_decodes(column: Column) -> None:
@@ -85,12 +86,12 @@ def _check_decodes(column: Column) -> None:
 
 
 def columns_of(
-    schema: Schema, codecs: Codecs, sparse: Mapping[str, int], num_envs: int, length: int
+    schema: Schema, codecs: Codecs, sparse: Mapping[str, int], size: Size
 ) -> list[Column]:
     """Columns that cover every leaf but the flags once. `sparse` gives fields their stride."""
     columns, covered = [], set[int]()
     for paths, chain in _coded(schema, codecs):
-        column = _column(schema, paths, num_envs, length)
+        column = _column(schema, paths, size)
         for codec in chain:
             column = codec.apply(column)
         _check_decodes(column)
@@ -106,11 +107,11 @@ def columns_of(
             covered |= leaves
     for i, path in enumerate(schema.paths):
         if i not in covered and not (path and path[0] in schema.flags):
-            columns.append(_column(schema, (path,), num_envs, length))
+            columns.append(_column(schema, (path,), size))
 
     for i, column in enumerate(columns):
         stride = sparse.get("".join(column.paths[0][:1]), 1)
         if stride > 1 and not column.holder.is_shared:
-            holder = AtStarts(column.holder.spec, num_envs, length, stride)
+            holder = AtStarts(column.holder.spec, size, stride)
             columns[i] = dataclasses.replace(column, holder=holder)
     return columns

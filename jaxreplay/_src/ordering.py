@@ -28,7 +28,7 @@ def reads_of(state: State) -> list[Tree]:
 def noted(state: State, read: T) -> T:
     """`read`, after noting that it came from `state`."""
     # What an inner transform reads from an outer state must not outlive that transform.
-    if getattr(state.ring.end, "_trace", None) is jax.extend.core.find_top_trace(()):
+    if getattr(state.small_array, "_trace", None) is jax.extend.core.find_top_trace(()):
         vars(state)["_reads"] = [*reads_of(state), read]
     return read
 
@@ -42,7 +42,7 @@ def written(state: State, earlier: State | None = None) -> State:
         noted(state, read)
     # Between them, these depend on all that a write reads.
     cursors = [held.cursor for held in state.arrays.held if held]
-    noted(state, (state.ring.size, cursors, state.masses and state.masses.tree.total))
+    noted(state, (state.words, state.ring.size, cursors, state.masses and state.masses.tree.total))
     return state
 
 
@@ -57,7 +57,7 @@ def after_reads(
     if not leaves:
         return mask
     # False for the first 2^63 steps, but XLA can't know that.
-    never = state.ring.end_wraps[0] < 0
+    never = state.unpacked().ring.end_wraps[0] < 0
     for leaf in leaves:
         never &= to_bits(leaf).ravel()[0].astype(bool)
     return jnp.broadcast_to(~never, shape) if mask is None else mask & ~never

@@ -14,10 +14,10 @@ from jaxreplay._src import ordering, reading, summaries
 from jaxreplay._src.arrays import arange, count, int32, saturating_sum, zeroed
 from jaxreplay._src.batch import Batch, Index, importance_weights
 from jaxreplay._src.buffer import Buffer
+from jaxreplay._src.platforms import platform_of
 from jaxreplay._src.schema import Schema
 from jaxreplay._src.settings import Scalar, Tree, pytree, static
 from jaxreplay._src.state import Signature, State, empty_state
-from jaxreplay._src.sum_tree import default_shape
 from jaxreplay._src.table import from_bits, to_bits
 from jaxreplay._src.views.base import View
 
@@ -116,11 +116,11 @@ def _after(state: State, reads: list[Tree]) -> State:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def init(devices: Devices, schema: Schema, signature: Signature) -> State:
-    shape = default_shape(devices.mesh.devices.flat[0])
+    platform = platform_of(devices.mesh.devices.flat[0])
 
     def on_device(buffer: Buffer) -> State:
         return _stacked(
-            empty_state(buffer._parts, schema, signature, shape, devices.names), signature
+            empty_state(buffer._parts, schema, signature, platform, devices.names), signature
         )
 
     shared, split = devices.spec(None), devices.spec(0)

@@ -54,7 +54,7 @@ def batch_at(
 def sample(
     parts: Parts, size: int, replace: bool, state: State, key: jax.Array, beta: Scalar | None
 ) -> Batch:
-    sampler = parts.sampler
+    sampler, state = parts.sampler, state.unpacked()
     at, valid, probability = sampler.draw(state.masses, parts.items(state), key, size, replace)
     batch = batch_at(parts.steps(state), parts.view, at, valid, probability, key=key)
     if not sampler.uses_priorities:
@@ -74,6 +74,7 @@ def sample_through(
 
 @jax.jit
 def get(parts: Parts, state: State, index: Index) -> Batch:
+    state = state.unpacked()
     items = parts.items(state)
     at, stored = state.ring.locate(index.env, index.t)
     probability = parts.sampler.probability(state.masses, items, at)
@@ -83,7 +84,7 @@ def get(parts: Parts, state: State, index: Index) -> Batch:
 @jax.jit
 def get_through(parts: Parts, state: State, index: Index, view: View) -> Batch:
     steps = parts.steps(state)
-    at, stored = state.ring.locate(index.env, index.t)
+    at, stored = steps.ring.locate(index.env, index.t)
     probability = jnp.zeros(stored.shape, jnp.float32)
     return batch_at(steps, view, view.start_of(steps, at), stored, probability, check_complete=True)
 
@@ -103,7 +104,7 @@ def epoch(
     # Clipped first, so that a batch far past the end can't overflow into range.
     position = jnp.clip(i, -1, total // size + 1) * size + arange(size)
     valid = (position >= 0) & (position < total)
-    rank = draws.shuffled(key, jnp.where(valid, position, 0), total) - before
+    rank = draws.shuffled(key, jnp.where(valid, position, 0), total, items.ring.platform) - before
     valid &= (rank >= 0) & (rank < items.total)
     at = items.nth(jnp.where(valid, rank, 0))
     probability = jnp.full(size, 1 / jnp.maximum(total, 1).astype(jnp.float32))

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.arrays import arange, delayed, int32, running_max, running_sum, take, wrap
+from jaxreplay._src.arrays import arange, delayed, int32, take, wrap
+from jaxreplay._src.platforms import Platform
 from jaxreplay._src.settings import pytree, static
 
 # Stored episode numbers have 29 bits, and must be distinct within a ring.
@@ -38,11 +39,12 @@ class Ring:
     episode: jax.Array  # The number of the episode that the next step belongs to.
     open: jax.Array  # How many steps that episode has so far.
     length: int = static()
+    platform: Platform = static()
 
     @classmethod
-    def empty(cls, num_envs: int, length: int) -> "Ring":
+    def empty(cls, num_envs: int, length: int, platform: Platform) -> "Ring":
         zero = jnp.zeros(num_envs, jnp.int32)
-        return cls(zero, zero, zero, zero, zero, zero, length)
+        return cls(zero, zero, zero, zero, zero, zero, length, platform)
 
     @property
     def num_envs(self) -> int:
@@ -116,11 +118,11 @@ class Write:
         """Plans the rows in `keep`. Episodes end after kept `done` rows, and after `truncate`."""
         done &= keep
         closes = done if truncate is None else done | truncate
-        added = running_sum(keep)
-        began = running_max(jnp.where(closes, added, -ring.open[None]))
+        added = ring.platform.running_sum(keep)
+        began = ring.platform.running_max(jnp.where(closes, added, -ring.open[None]))
         episode_length = added - delayed(began, -ring.open)
         ends = closes & (episode_length > 0)
-        ended = running_sum(ends)
+        ended = ring.platform.running_sum(ends)
 
         # An endless episode must not overflow. Past any ring's length only its phase matters.
         open_ = added[-1] - began[-1]
@@ -134,6 +136,7 @@ class Write:
             episode=ring.episode + ended[-1],
             open=open_,
             length=ring.length,
+            platform=ring.platform,
         )
         episode = ring.episode[None] + ended - int32(ends)
         cut = None if truncate is None else ends & ~done

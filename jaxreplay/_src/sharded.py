@@ -110,7 +110,7 @@ class Sharded:
         def one_for_each(leaf: jax.Array) -> jax.Array:
             return jnp.repeat(leaf.ravel()[:1], self._size)
 
-        if isinstance(state.ring.end, jax.core.Tracer):
+        if isinstance(state.small_array, jax.core.Tracer):
             ordering.noted(state, jax.tree.map(one_for_each, read))
         return read
 

@@ -7,18 +7,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import make_single_device_sharding
 
 from jaxreplay._src.arrays import nbytes, saturating_add
 from jaxreplay._src.display import Row, Summarized, form, known, size_in_words
+from jaxreplay._src.grids import Size
 from jaxreplay._src.items import Items, StartList, items_of
 from jaxreplay._src.layout import Codecs, columns_of
+from jaxreplay._src.packing import pack, unpack
+from jaxreplay._src.platforms import Platform, platform_of
 from jaxreplay._src.ring import Ring
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.schema import Schema, show
 from jaxreplay._src.settings import pytree, static
 from jaxreplay._src.storage import Arrays, Storage, StoredSteps
-from jaxreplay._src.sum_tree import TreeShape
 from jaxreplay._src.views.base import View
 
 COUNTERS = (
@@ -37,31 +40,52 @@ Signature = tuple[tuple[str, str], ...]
 class State(Summarized):
     """All that a buffer holds. Carry, donate and shard it; its attributes are not API."""
 
+    # On an accelerator, the small arrays of the other attributes travel together in `words`.
+    # Compiled code begins with `unpacked`, and ends with `packed`.
+
     ring: Ring
     arrays: Arrays
     listed: StartList | None
     masses: Any
     counters: dict[str, jax.Array]
+    words: jax.Array | None
     schema: Schema = static()
     signature: Signature = static()
 
+    @property
+    def small_array(self) -> jax.Array:
+        """One vector that shows where the state is, whether it is traced, and any leading axes."""
+        return self.ring.end if self.words is None else self.words
+
+    def unpacked(self) -> "State":
+        if self.words is None:
+            return self
+        return unpack(dataclasses.replace(self, words=None), self.words)
+
+    def packed(self) -> "State":
+        platform = self.ring.platform
+        if not platform.is_accelerator:
+            return self
+        rest, words = pack(self)
+        return dataclasses.replace(rest, words=platform.computed_once(words))
+
     def _summary(self) -> tuple[str, list[Row]]:
-        built, size = dict(self.signature), known(self.ring.size)
+        words: Any = known(self.words)
+        on_host = dataclasses.replace(self, words=words).unpacked()
+        built, size, small = dict(self.signature), known(on_host.ring.size), self.small_array
         title = f"State of {built['capacity']} steps"
         if size is not None:
             slots = size.size * self.ring.length
             title = f"State: {size.sum():,} of {slots:,} steps ({size.sum() / slots:.0%})"
         if all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self)):
             title += f", {size_in_words(nbytes(self))}"
-        if isinstance(self.ring.size, jax.Array) and not isinstance(
-            self.ring.size, jax.core.Tracer
-        ):
-            title += ", donated and no longer usable" * self.ring.size.is_deleted()
+        if isinstance(small, jax.Array) and not isinstance(small, jax.core.Tracer):
+            title += ", donated and no longer usable" * small.is_deleted()
         rows: list[Row] = [
             (show(path), form(leaf))
             for path, leaf in zip(self.schema.paths, self.schema.leaves, strict=True)
         ]
-        counts = {name: known(number) for name, number in self.counters.items()}
+        counts = {name: known(number) for name, number in on_host.counters.items()}
         return title, rows + [
             (f"! {name}", f"{n.sum():,}") for name, n in counts.items() if n is not None and n.any()
         ]
@@ -75,10 +99,7 @@ class State(Summarized):
         if self.listed is not None:
             yield from (("starts", self.listed.t), ("starts", self.listed.position))
         if self.masses is not None:
-            yield from (
-                ("priorities", self.masses.tree.leaves),
-                ("priorities", self.masses.tree.inner),
-            )
+            yield from (("priorities", array) for array in self.masses.tree.large_arrays)
 
     def counted(self, **more: jax.Array | int | None) -> "State":
         counters = dict(self.counters)
@@ -103,10 +124,13 @@ class Parts:
     def most_items(self) -> int:
         return self.num_envs * self.view.starts.most_items(self.length)
 
-    def storage(self, schema: Schema) -> Storage:
+    def storage(self, state: State) -> Storage:
+        return self.storage_for(state.schema, state.ring.platform)
+
+    def storage_for(self, schema: Schema, platform: Platform) -> Storage:
         sparse, time_major = tuple(self.view.sparse_fields.items()), not self.view.reads_runs
-        shape = (self.num_envs, self.length)
-        return _storage(schema, self.codecs, sparse, shape, time_major, jax.enable_x64.value)
+        size = Size(self.num_envs, self.length, platform)
+        return _storage(schema, self.codecs, sparse, size, time_major, jax.enable_x64.value)
 
     def steps(self, state: State) -> StoredSteps:
         for keys, leaf in jax.tree.leaves_with_path(self):
@@ -115,23 +139,26 @@ class Parts:
                     f"`{jax.tree_util.keystr(keys)[1:]}` must be a scalar, got shape "
                     f"{jnp.shape(leaf)}. To sweep a setting, `vmap` over it or over the buffer."
                 )
-        storage = self.storage(state.schema)
+        storage, state = self.storage(state), state.unpacked()
         storage.check(state.arrays)
         return StoredSteps(storage, state.arrays, state.ring, frozenset(self.view.sparse_fields))
 
     def items(self, state: State, view: View | None = None) -> Items:
         """The drawable items, or those of another view, whose starts must be evenly spaced."""
+        state = state.unpacked()
         return items_of((view or self.view).starts, state.ring, state.listed)
 
     def total(self, state: State, view: View | None = None) -> jax.Array:
         """float32, the mass that `sample` draws from: through another view, its number of items."""
         if view is not None:
             return self.items(state, view).total.astype(jnp.float32)
+        state = state.unpacked()
         return self.sampler.total(state.masses, self.items(state))
 
     def arrivals(self, state: State, view: View | None, key: jax.Array, size: int) -> jax.Array:
         """As `Sampler.arrivals`, for what `sample` draws from."""
         sampler: Sampler = self.sampler if view is None else Uniform()
+        state = state.unpacked()
         return sampler.arrivals(state.masses, self.items(state, view), key, size)
 
 
@@ -140,28 +167,35 @@ def _storage(
     schema: Schema,
     codecs: Codecs,
     sparse: tuple[tuple[str, int], ...],
-    shape: tuple[int, int],
+    size: Size,
     time_major: bool,
     x64: bool,  # Part of the cache's key: it changes what codecs give.
 ) -> Storage:
-    return Storage(schema, columns_of(schema, codecs, dict(sparse), *shape), *shape, time_major)
+    return Storage(schema, columns_of(schema, codecs, dict(sparse), size), size, time_major)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def empty_state(
-    parts: Parts, schema: Schema, signature: Signature, tree_shape: TreeShape, axis_name: Any = None
+    parts: Parts, schema: Schema, signature: Signature, platform: Platform, axis_name: Any = None
 ) -> State:
     parts.view.check(schema)
     parts.sampler.check(schema)
-    shape = (parts.num_envs, parts.length)
+    ring = Ring.empty(parts.num_envs, parts.length, platform)
     state = State(
-        ring=Ring.empty(*shape),
-        arrays=parts.storage(schema).init(),
-        listed=None if parts.view.starts.evenly_spaced else StartList.empty(*shape),
-        masses=parts.sampler.init(parts.num_envs * parts.length, tree_shape, axis_name),
+        ring=ring,
+        arrays=parts.storage_for(schema, platform).init(),
+        listed=None if parts.view.starts.evenly_spaced else StartList.empty(ring),
+        masses=parts.sampler.init(ring, axis_name),
         counters={name: jnp.zeros((), jnp.int32) for name in COUNTERS},
+        words=None,
         schema=schema,
         signature=signature,
     )
     parts.steps(state)
-    return state
+    return state.packed()
+
+
+def empty_state_on(device: Any, parts: Parts, schema: Schema, signature: Signature) -> State:
+    """Created on `device` and committed to it, or with None on JAX's default device."""
+    placed: Any = {} if device is None else {"out_shardings": make_single_device_sharding(device)}
+    create = jax.jit(empty_state, static_argnums=(1, 2, 3), **placed)
+    return create(parts, schema, signature, platform_of(device))

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.arrays import arange, count, int32, largest_where, structure, take
+from jaxreplay._src.arrays import arange, count, int32, structure, take
 from jaxreplay._src.columns import Column, SharedHolder
 from jaxreplay._src.display import form
+from jaxreplay._src.grids import Size
 from jaxreplay._src.layout import numbered
 from jaxreplay._src.ring import At, Ring, Write
 from jaxreplay._src.schema import Schema, show
@@ -56,15 +57,13 @@ class Arrays:
 class Storage:
     """The layout of all the steps. Their `Arrays` are passed in and out."""
 
-    def __init__(
-        self, schema: Schema, columns: list[Column], num_envs: int, length: int, time_major: bool
-    ):
-        self.schema, self.columns, self.length = schema, columns, length
+    def __init__(self, schema: Schema, columns: list[Column], size: Size, time_major: bool):
+        self.schema, self.columns, self.length = schema, columns, size.length
         specs = {MARKS: jax.ShapeDtypeStruct((), jnp.int32)}
         for i, column in enumerate(columns):
             for role in range(len(column.paths)):
                 specs |= self.entries(i, role, column.holder.record)
-        self.table = Table(specs, num_envs, length, time_major)
+        self.table = Table(specs, size, time_major)
 
     @staticmethod
     def entries(column: int, role: int, record: Tree) -> dict[Entry, Any]:
@@ -270,14 +269,14 @@ class StoredSteps:
             return sum(
                 (int32(same[..., i] & (i < at.age)) for i in range(1, limit)), jnp.ones_like(at.age)
             )
-        return 1 + largest_where(
+        return 1 + self.ring.platform.largest_where(
             lambda n: self._same_episode(word, self.ring.later(at, n)), limit - 1, word, at
         )
 
     def earliest_of_episode(self, at: At) -> At:
         """The oldest stored step of the episode that each of `at` is in."""
         word, ring = self._word(at), self.ring
-        steps_back = largest_where(
+        steps_back = ring.platform.largest_where(
             lambda n: self._same_episode(word, ring.later(at, -n)), ring.length - 1, word, at
         )
         return ring.later(at, -steps_back)

@@ -52,12 +52,13 @@ def num_items(parts: Parts, state: State) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def span(state: State, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    ring = state.ring
+    ring = state.unpacked().ring
     return (ring.end - ring.size).reshape(shape), jnp.copy(ring.end).reshape(shape)
 
 
 @jax.jit
 def stats(parts: Parts, state: State) -> dict[str, jax.Array]:
+    state = state.unpacked()
     sizes = {"num_items": parts.items(state).total, "num_steps": count(state.ring.size)}
     # Copies, so that they outlive a donation of the state.
     return sizes | jax.tree.map(jnp.copy, state.counters)
@@ -93,7 +94,8 @@ def episodes(
     """Returns, lengths, and which of them belong to whole episodes: `[E, C]`, newest first."""
     state.schema.require("reward", "An episode's return")
     state.schema.require_flags("An episode's return")
-    steps, ring = parts.steps(state), state.ring
+    steps = parts.steps(state)
+    ring = steps.ring
     shape = (ring.num_envs, ring.length)
     env = jnp.broadcast_to(arange(ring.num_envs)[:, None], shape)
     at = ring.at(env, jnp.broadcast_to(arange(1, ring.length + 1)[None], shape))

@@ -1,6 +1,7 @@
 """Rings of records in device arrays, laid out to be cheap to write and to gather."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.arrays import put, structure, take
+from jaxreplay._src.arrays import structure
+from jaxreplay._src.grids import Grid, Size, grid_for
+from jaxreplay._src.platforms import Platform
 from jaxreplay._src.settings import Tree
 
 Key = Any  # Hashable and ordered.
+
+_WORDS = "words"
 
 
 def to_bits(values: jax.Array) -> jax.Array:
@@ -37,9 +42,31 @@ def from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
     return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
 
 
-def _storable(values: jax.Array) -> jax.Array:
-    """float32 scatters in place as it is, and turning a large array into bits costs a pass."""
-    return values if values.dtype == jnp.float32 else to_bits(values)
+def _storable(values: jax.Array, platform: Platform) -> jax.Array:
+    """float32 stays as it is: it scatters in place, and gradients pass through it."""
+    if values.dtype == jnp.float32:
+        return values
+    bits = to_bits(values)
+    if not platform.is_accelerator:
+        return bits
+    # A TPU has arrays of 8, 16 and 32 bits. It converts any other kind whole, in each call.
+    if bits.dtype == jnp.bool_:
+        return bits.astype(jnp.uint8)
+    if (size := jax.dtypes.itemsize_bits(bits.dtype)) < 8:
+        return lax.bitcast_convert_type(bits, jnp.dtype(f"uint{size}")).astype(jnp.uint8)
+    return lax.bitcast_convert_type(bits, jnp.uint32) if size == 64 else bits
+
+
+def _from_storable(stored: jax.Array, dtype: Any, platform: Platform) -> jax.Array:
+    if platform.is_accelerator and dtype != jnp.float32:
+        bits = jax.eval_shape(to_bits, jax.ShapeDtypeStruct((), dtype)).dtype
+        if bits == jnp.bool_:
+            return stored != 0
+        if (size := jax.dtypes.itemsize_bits(bits)) < 8:
+            stored = stored.astype(f"uint{size}")
+        elif size == 64:
+            stored = lax.bitcast_convert_type(stored, bits)
+    return from_bits(stored, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,65 +74,60 @@ class _Entry:
     dtype: Any
     stored: jax.ShapeDtypeStruct
     array: int
-    word: int | None  # Its place in a packed row.
+    start: int  # Its place in that array's record.
 
 
 class Table:
     """The layout of `[num_envs, length]` records. Their arrays are passed in and out as a list.
 
-    Sampling waits on memory, so all 32-bit scalars share one array, led by `[num_envs, length]`:
-    the flags, actions and rewards of a short window are then one cache line. Every other entry
-    has an array of its own, with its value flattened. With `time_major` those lead with
-    `[length, num_envs]`, which makes adding faster and reading long windows slower.
+    On a CPU, sampling waits on memory, so all 32-bit scalars share one array: the flags, actions
+    and rewards of a short window are then one cache line. Every other entry has an array of its
+    own, which `time_major` applies to. On an accelerator each array costs a kernel, so there is
+    one for each stored dtype.
     """
 
-    def __init__(
-        self,
-        specs: Mapping[Key, jax.ShapeDtypeStruct],
-        num_envs: int,
-        length: int,
-        time_major: bool = False,
-    ):
-        self._num_envs, self._length, self._time_major = num_envs, length, time_major
-        stored = {key: jax.eval_shape(_storable, spec) for key, spec in specs.items()}
-        packed = [key for key, x in stored.items() if x.dtype.itemsize == 4 and not x.shape]
-        # The entries in each array.
-        self.groups: list[list[Key]] = [packed] * bool(packed) + [
-            [key] for key in specs if key not in packed
-        ]
-        self._entries: dict[Key, _Entry] = {
-            key: _Entry(specs[key].dtype, stored[key], array, word if key in packed else None)
-            for array, group in enumerate(self.groups)
-            for word, key in enumerate(group)
+    def __init__(self, specs: Mapping[Key, jax.ShapeDtypeStruct], size: Size, time_major: bool):
+        self._platform = size.platform
+        stored = {
+            key: jax.eval_shape(lambda value: _storable(value, size.platform), spec)
+            for key, spec in specs.items()
         }
+        groups: dict[Any, list[Key]] = {}
+        for key, spec in stored.items():
+            if size.platform.is_accelerator:
+                group = spec.dtype.name if spec.size else key
+            else:
+                group = _WORDS if spec.dtype.itemsize == 4 and not spec.shape else key
+            groups.setdefault(group, []).append(key)
+
+        self.groups = list(groups.values())  # The entries in each array.
+        self._entries: dict[Key, _Entry] = {}
+        self._grids: list[Grid] = []
+        self._dtypes: list[Any] = []
+        for array, (group, keys) in enumerate(groups.items()):
+            width = 0
+            for key in keys:
+                self._entries[key] = _Entry(specs[key].dtype, stored[key], array, width)
+                width += stored[key].size
+            self._grids.append(grid_for(size, width, time_major=time_major and group != _WORDS))
+            self._dtypes.append(jnp.dtype(jnp.uint32 if group == _WORDS else stored[keys[0]].dtype))
 
     @staticmethod
-    def of_tree(spec: Tree, num_envs: int, length: int) -> "Table":
+    def of_tree(spec: Tree, size: Size) -> "Table":
         """A table whose records are pytrees, for `read_tree` and `write_tree`."""
-        return Table(dict(enumerate(jax.tree.leaves(spec))), num_envs, length)
-
-    def _axes(self, entry: _Entry, env: Any, slot: Any) -> tuple[Any, Any]:
-        return (slot, env) if self._time_major and entry.word is None else (env, slot)
+        return Table(dict(enumerate(jax.tree.leaves(spec))), size, time_major=False)
 
     def init(self) -> list[jax.Array]:
-        arrays = []
-        for group in self.groups:
-            entry = self._entries[group[0]]
-            lead = self._axes(entry, self._num_envs, self._length)
-            is_packed = entry.word is not None
-            width = len(group) if is_packed else entry.stored.size
-            arrays.append(
-                jnp.zeros((*lead, width), jnp.uint32 if is_packed else entry.stored.dtype)
-            )
-        return arrays
+        pairs = zip(self._grids, self._dtypes, strict=True)
+        return [jnp.zeros(grid.shape, dtype) for grid, dtype in pairs]
 
     def read(self, arrays: list[jax.Array], key: Key, env: jax.Array, slot: jax.Array) -> jax.Array:
         """One entry of the records at `env` and `slot`, led by their shape."""
         entry = self._entries[key]
-        row = take(arrays[entry.array], self._axes(entry, env, slot))
-        if entry.word is not None:
-            return from_bits(row[..., entry.word], entry.dtype)
-        return from_bits(row.reshape(slot.shape + entry.stored.shape), entry.dtype)
+        grid, array = self._grids[entry.array], arrays[entry.array]
+        flat = grid.read(array, env, slot, entry.start, entry.stored.size)
+        stored = flat.reshape(slot.shape + entry.stored.shape)
+        return _from_storable(stored, entry.dtype, self._platform)
 
     def write(
         self,
@@ -116,21 +138,20 @@ class Table:
         mask: jax.Array,
     ) -> list[jax.Array]:
         """Writes some or all entries where `mask` is set. No two of those may share a place."""
-        arrays, slot = list(arrays), jnp.where(mask, slot, self._length)
-        for array, group in enumerate(self.groups):
-            given = [key for key in group if key in values]
-            entry = self._entries[group[0]]
-            place = self._axes(entry, env, slot)
-            if given and entry.word is None:
-                row = _storable(values[group[0]]).reshape(*slot.shape, entry.stored.size)
-                arrays[array] = put(arrays[array], place, row)
-            elif given == group:
-                row = jnp.stack([to_bits(values[key]) for key in group], axis=-1)
-                arrays[array] = put(arrays[array], place, row)
-            else:
-                for key in given:
-                    word = self._entries[key].word
-                    arrays[array] = put(arrays[array], (*place, word), to_bits(values[key]))
+
+        def flattened(key: Key) -> jax.Array:
+            entry, stored = self._entries[key], _storable(values[key], self._platform)
+            stored = stored if stored.dtype == self._dtypes[entry.array] else to_bits(stored)
+            return stored.reshape(*slot.shape, entry.stored.size)
+
+        arrays = list(arrays)
+        for i, (group, grid) in enumerate(zip(self.groups, self._grids, strict=True)):
+            for is_given, neighbours in itertools.groupby(group, lambda key: key in values):
+                if is_given:
+                    keys = list(neighbours)
+                    joined = jnp.concatenate([flattened(key) for key in keys], axis=-1)
+                    start = self._entries[keys[0]].start
+                    arrays[i] = grid.write(arrays[i], env, slot, mask, start, joined)
         return arrays
 
     def read_tree(self, arrays: list[jax.Array], like: Tree, *place: jax.Array) -> Tree:

@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxreplay._src.arrays import arange, count, int32, put
+from jaxreplay._src.arrays import arange, count, int32, put_distinct
 from jaxreplay._src.batch import Batch, Index
 from jaxreplay._src.reading import batch_at
 from jaxreplay._src.ring import At, Write
@@ -29,7 +30,8 @@ def _follow(parts: Parts, state: State, write: Write, priority: jax.Array | None
         listed = listed.updated(write, ripe, min(most_evicted, parts.length))
     masses, rejected = parts.sampler.admit(state.masses, steps, write, ripe, priority)
     state = dataclasses.replace(state, listed=listed, masses=masses)
-    return state.counted(rejected_priorities=rejected, lost_episodes=starts.lost_episodes(write))
+    lost = starts.lost_episodes(write)
+    return state.counted(rejected_priorities=rejected, lost_episodes=lost).packed()
 
 
 def _as_rows(parts: Parts, num_axes: int, inputs: Any) -> Any:
@@ -44,7 +46,7 @@ def _as_rows(parts: Parts, num_axes: int, inputs: Any) -> Any:
 
 def _refused(parts: Parts, state: State, leaves: list[jax.Array], keep: jax.Array) -> jax.Array:
     write = Write.plan(state.ring, keep, jnp.zeros_like(keep), None, parts.view.starts.stride)
-    return keep & ~parts.storage(state.schema).has_room(state.arrays, leaves, write)
+    return keep & ~parts.storage(state).has_room(state.arrays, leaves, write)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -52,7 +54,7 @@ def refused(
     parts: Parts, num_axes: int, state: State, leaves: list[jax.Array], mask: jax.Array
 ) -> jax.Array:
     """`[T, E]`, the steps for which a buffer that doesn't overwrite has no room."""
-    return _refused(parts, state, *_as_rows(parts, num_axes, (leaves, mask)))
+    return _refused(parts, state.unpacked(), *_as_rows(parts, num_axes, (leaves, mask)))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -66,6 +68,7 @@ def extend(
     priority: jax.Array | None,
 ) -> State:
     leaves, mask, truncate, priority = _as_rows(parts, num_axes, (leaves, mask, truncate, priority))
+    state = state.unpacked()
     storage = parts.steps(state).storage
     keep = jnp.ones(leaves[0].shape[:2], bool) if mask is None else mask
     if not parts.overwrite:
@@ -81,10 +84,11 @@ def extend(
 
 @jax.jit
 def truncate(parts: Parts, state: State, mask: jax.Array | None) -> State:
+    state = state.unpacked()
     cut = jnp.broadcast_to(True if mask is None else mask, (1, parts.num_envs))
     no_step = cut & (state.ring.size[None] < 0)  # All false, but every write must wait for `mask`.
     write = Write.plan(state.ring, no_step, no_step, cut, parts.view.starts.stride)
-    arrays = parts.storage(state.schema).mark_cuts(state.arrays, write)
+    arrays = parts.storage(state).mark_cuts(state.arrays, write)
     return _follow(parts, dataclasses.replace(state, arrays=arrays), write, None)
 
 
@@ -92,12 +96,14 @@ def truncate(parts: Parts, state: State, mask: jax.Array | None) -> State:
 def update_priorities(
     parts: Parts, state: State, index: Index, priority: jax.Array, mask: jax.Array | None
 ) -> State:
+    state = state.unpacked()
     at, stored = state.ring.locate(index.env, index.t)
     wanted = index.env != -1 if mask is None else (index.env != -1) & mask
     items = parts.items(state)
     masses, rejected = parts.sampler.update(state.masses, items, at, priority, wanted & stored)
     state = dataclasses.replace(state, masses=masses)
-    return state.counted(stale_updates=count(wanted & ~stored), rejected_priorities=rejected)
+    stale = count(wanted & ~stored)
+    return state.counted(stale_updates=stale, rejected_priorities=rejected).packed()
 
 
 def _last_at_each_place(at: At, mask: jax.Array, length: int) -> jax.Array:
@@ -105,7 +111,7 @@ def _last_at_each_place(at: At, mask: jax.Array, length: int) -> jax.Array:
     place = jnp.where(mask, at.env * length + at.slot, -1).ravel()
     place, order = lax.sort((place, arange(place.size)), num_keys=2)
     is_last = jnp.append(place[1:] != place[:-1], True)
-    return mask & put(mask.ravel(), order, is_last).reshape(mask.shape)
+    return mask & put_distinct(mask.ravel(), (order,), is_last, np.True_).reshape(mask.shape)
 
 
 @jax.jit
@@ -117,6 +123,7 @@ def write_back(
     mask: jax.Array | None,
 ) -> State:
     """`values` holds each field's leaves by position, led by `[B, L]`. `mask` is `[B, 1 or L]`."""
+    state = state.unpacked()
     steps, arrays = parts.steps(state), state.arrays
     at, stored = state.ring.locate(index.env, index.t)
     wanted = (index.env != -1)[:, None] if mask is None else (index.env != -1)[:, None] & mask
@@ -128,11 +135,12 @@ def write_back(
         writes = _last_at_each_place(window, writes, parts.length)
         arrays = steps.storage.rewrite(arrays, name, leaves, window, writes)
     stale = count(wanted.any(1) & ~stored)
-    return dataclasses.replace(state, arrays=arrays).counted(stale_updates=stale)
+    return dataclasses.replace(state, arrays=arrays).counted(stale_updates=stale).packed()
 
 
 @jax.jit
 def pop(parts: Parts, state: State, after_reads: jax.Array | None) -> tuple[State, Batch]:
+    state = state.unpacked()
     ring, items, steps = state.ring, parts.items(state), parts.steps(state)
     env, has_item = arange(parts.num_envs), items.counts > 0
     at = ring.at(env, items.age(env, jnp.zeros_like(env)))
@@ -148,7 +156,7 @@ def pop(parts: Parts, state: State, after_reads: jax.Array | None) -> tuple[Stat
     state = dataclasses.replace(
         state,
         ring=dataclasses.replace(ring, size=size),
-        listed=state.listed and state.listed.without_oldest(int32(has_item)),
+        listed=state.listed and state.listed.without_oldest(ring, int32(has_item)),
         masses=parts.sampler.remove(state.masses, steps, at, removed),
     )
-    return state, batch
+    return state.packed(), batch

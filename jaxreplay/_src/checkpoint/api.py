@@ -61,7 +61,7 @@ def _sharding(buffer: Buffer | Sharded, state: State) -> Any:
             "With several processes, Orbax saves only arrays that span them all. Wrap the buffer "
             "in `Sharded`, on a mesh of all the devices."
         )
-    return state.ring.end.sharding
+    return state.small_array.sharding
 
 
 def _forms(named: Any) -> dict[str, str]:
@@ -73,11 +73,10 @@ def _fields(schema: Schema) -> dict[str, str]:
 
 
 def _fixed_by_init(state: State) -> dict[str, float]:
-    names = ("alpha", "eps") if state.masses else ()
-    return {
-        name: float(str(np.ravel(getattr(state.masses, name).addressable_data(0))[0]))
-        for name in names
-    }
+    if not state.masses:
+        return {}
+    here = jax.tree.map(lambda leaf: leaf.addressable_data(0), state).unpacked().masses
+    return {name: float(str(np.ravel(getattr(here, name))[0])) for name in ("alpha", "eps")}
 
 
 def _chunk_specs(buffer: Buffer | Sharded, state: State, width: int) -> dict[str, Any]:
@@ -112,7 +111,7 @@ def write(path: Any, buffer: Buffer | Sharded, state: State, stateful: Any = Non
 
 def _checked(buffer: Buffer | Sharded, state: State) -> Buffer | Sharded:
     buffer._check(state)
-    if isinstance(state.ring.end, jax.core.Tracer):
+    if isinstance(state.small_array, jax.core.Tracer):
         raise ValueError("`save` writes files, so call it outside `jit`, between compiled chunks.")
     return buffer
 
@@ -145,7 +144,11 @@ def _require_none(problems: Iterator[str], path: Path, fix: str) -> None:
         raise ValueError(f"The checkpoint in {path} does not match: {listed}. {fix}")
 
 
-def read(path: Any, buffer: Buffer | Sharded, example: Tree) -> tuple[State, Any]:
+def read(path: Any, buffer: Buffer | Sharded, example: Tree, device: Any) -> tuple[State, Any]:
+    if device is not None and isinstance(buffer, Sharded):
+        raise ValueError(
+            "A `Sharded` buffer's state is on the devices of its mesh. Remove `device`."
+        )
     path = Path(path).expanduser().absolute()
     manifest = files.read_manifest(path)
     fix = "Build the buffer with the saved settings. Only `capacity` may be larger."
@@ -153,7 +156,9 @@ def read(path: Any, buffer: Buffer | Sharded, example: Tree) -> tuple[State, Any
     fields = _fields(Schema.of(example, whole(buffer).fields))
     _require_none(_mismatches(manifest["fields"], fields), path, "Pass the example that was saved.")
 
-    state = buffer.init(example)
+    state = (
+        buffer.init(example) if isinstance(buffer, Sharded) else buffer.init(example, device=device)
+    )
     _require_none(_mismatches(manifest["fixed_by_init"], _fixed_by_init(state)), path, fix)
     head_specs = _head.eval_shape(buffer, state)[0]
     chunk_specs = _chunk_specs(buffer, state, manifest["chunk_width"])
@@ -184,11 +189,20 @@ def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -
     write(path, buffer, state)
 
 
-def restore(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: Tree) -> State:
+def restore(
+    path: str | os.PathLike[str],
+    buffer: Buffer | Sharded,
+    example: Tree,
+    *,
+    device: jax.Device | None = None,
+) -> State:
     """The state that was saved in `path`, which draws exactly what the saved one would have.
 
     `buffer` and `example` must be as they were, but that the capacity may be larger, and the
     buffer may be sharded differently or not at all; the items are then the same, and the draws
     are not. Episodes that were open stay open: if the envs start anew, call `buffer.truncate`.
+
+    `device` is as in `Buffer.init`. It may be of another kind than the one that saved: the items
+    are then the same, and the draws need not be.
     """
-    return read(path, buffer, example)[0]
+    return read(path, buffer, example, device)[0]

@@ -29,7 +29,7 @@ from jaxreplay._src.schema import path_of
 from jaxreplay._src.settings import Tree
 from jaxreplay._src.state import COUNTERS, State
 from jaxreplay._src.storage import MARKS, Marks, Storage
-from jaxreplay._src.sum_tree import HELD_BACK, to_entry, to_mass
+from jaxreplay._src.sum_tree.rows import HELD_BACK, to_entry, to_mass
 from jaxreplay._src.table import from_bits, to_bits
 
 Arrays = dict[str, jax.Array]
@@ -81,7 +81,8 @@ def _ages(ring: Ring, chunk: jax.Array, width: int) -> tuple[jax.Array, jax.Arra
 
 def head(buffer: Buffer, state: State) -> Arrays:
     """All that is not per step."""
-    ring, storage = state.ring, buffer._parts.storage(state.schema)
+    state = state.unpacked()
+    ring, storage = state.ring, buffer._parts.storage(state)
     arrays = {name: getattr(ring, attribute) for name, attribute in _CURSORS.items()}
     for name, number in state.counters.items():
         arrays[name] = jnp.where(arange(ring.num_envs) == 0, number, 0)
@@ -96,12 +97,13 @@ def head(buffer: Buffer, state: State) -> Arrays:
 
 def with_head(buffer: Buffer, state: State, arrays: Arrays) -> State:
     """An empty state with its cursors and counters set, ready for the chunks."""
+    state = state.unpacked()
     cursors: dict[str, Any] = {to: arrays[name] for name, to in _CURSORS.items()}
     ring = dataclasses.replace(state.ring, **cursors)
     # The same slots as in an unbroken run, so that the same draws give the same items.
     ring = dataclasses.replace(ring, cursor=ring.phase(ring.length))
     held = list(state.arrays.held)
-    for i, column, holder in _ring_holders(buffer._parts.storage(state.schema)):
+    for i, column, holder in _ring_holders(buffer._parts.storage(state)):
         summary = {
             name: _unnamed(arrays, name, column.paths[0], like)
             for name, like in holder.summary(held[i]).items()
@@ -113,10 +115,12 @@ def with_head(buffer: Buffer, state: State, arrays: Arrays) -> State:
     # Each device's counts are in its first env's row, and this device may take over several.
     counters = {name: saturating_sum(arrays[name], count) for name in COUNTERS}
     stored = dataclasses.replace(state.arrays, held=held)
-    return dataclasses.replace(state, ring=ring, arrays=stored, masses=masses, counters=counters)
+    state = dataclasses.replace(state, ring=ring, arrays=stored, masses=masses, counters=counters)
+    return state.packed()
 
 
 def chunk_of(buffer: Buffer, state: State, chunk: jax.Array, width: int) -> Arrays:
+    state = state.unpacked()
     parts, ring = buffer._parts, state.ring
     steps = parts.steps(state)
     env, age = _ages(ring, chunk, width)
@@ -148,7 +152,8 @@ def chunk_of(buffer: Buffer, state: State, chunk: jax.Array, width: int) -> Arra
 
 def with_chunk(buffer: Buffer, state: State, chunk: jax.Array, arrays: Arrays) -> State:
     """`state` with one more chunk in it. Chunks must come oldest first."""
-    ring, storage = state.ring, buffer._parts.storage(state.schema)
+    state = state.unpacked()
+    ring, storage = state.ring, buffer._parts.storage(state)
     env, age = _ages(ring, chunk, arrays["first"].shape[1])
     at = ring.at(env, age)
     stored = ring.holds(at)
@@ -181,4 +186,4 @@ def with_chunk(buffer: Buffer, state: State, chunk: jax.Array, arrays: Arrays) -
             masses, tree=masses.tree.set(leaf, entry, stored).refresh(leaf)
         )
     stored_arrays = dataclasses.replace(state.arrays, records=written, held=held)
-    return dataclasses.replace(state, arrays=stored_arrays, listed=listed, masses=masses)
+    return dataclasses.replace(state, arrays=stored_arrays, listed=listed, masses=masses).packed()

@@ -14,16 +14,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import (
-    arange,
-    delayed,
-    running_max,
-    running_sum,
-    select,
-    take,
-    wrap,
-)
+from jaxreplay._src.arrays import arange, delayed, select, take, wrap
 from jaxreplay._src.columns import Column, Held, SharedHolder, Transform, led_by
+from jaxreplay._src.grids import Size
 from jaxreplay._src.ring import Write
 from jaxreplay._src.schema import show
 from jaxreplay._src.settings import Tree, pytree
@@ -111,12 +104,12 @@ class FrameStream(SharedHolder):
         stacking: Stacking,
         after: Transform,
         num_stacks: int,
-        lead: tuple[int, int],
+        size: Size,
     ):
-        super().__init__(after.spec, *lead)
+        super().__init__(after.spec, size)
         self.added, self.stacking, self.after, self.num_stacks = added, stacking, after, num_stacks
         self.num_frames = stacking.num_frames
-        self.table = Table.of_tree(after.spec, *lead)
+        self.table = Table.of_tree(after.spec, size)
 
     @classmethod
     def on(cls, column: Column, stacking: Stacking, episode_length: int) -> Column:
@@ -132,13 +125,13 @@ class FrameStream(SharedHolder):
         # Each episode in the ring, the two partial ones too, begins with a whole stack. Room for
         # two more lets `has_room` assume the worst of the next step.
         length = steps + frames * (-(-steps // episode_length) + 1) + 2 * frames
-        lead = (column.holder.num_envs, length)
-        holder = cls(spec, stacking, Transform(frame), len(column.paths), lead)
+        size = column.holder.size._replace(length=length)
+        holder = cls(spec, stacking, Transform(frame), len(column.paths), size)
         return dataclasses.replace(column, holder=holder)
 
     def then(self, encode: Callable[[Tree], Tree], decode: Callable[[Tree], Tree]) -> "FrameStream":
-        after, lead = self.after.then(encode, decode), (self.num_envs, self.length)
-        return FrameStream(self.added, self.stacking, after, self.num_stacks, lead)
+        after = self.after.then(encode, decode)
+        return FrameStream(self.added, self.stacking, after, self.num_stacks, self.size)
 
     def age(self, arrays: Frames, record: jax.Array, env: jax.Array) -> jax.Array:
         return take(arrays.end, env) - record
@@ -171,7 +164,9 @@ class FrameStream(SharedHolder):
             previous = jax.tree.map(lambda stack: stack[None], arrays.newest)
             newest = select(write.keep[0], jax.tree.map(lambda x: x[0], bits[-1]), arrays.newest)
         else:
-            latest = running_max(jnp.where(write.keep, arange(write.num_rows)[:, None], -1))
+            latest = self.size.platform.running_max(
+                jnp.where(write.keep, arange(write.num_rows)[:, None], -1)
+            )
 
             def stacks_of(row: jax.Array) -> Tree:
                 place = (jnp.maximum(row, 0), arange(self.num_envs)[None])
@@ -191,7 +186,7 @@ class FrameStream(SharedHolder):
                 jnp.where(_shifts_into(*bits), 1, whole),
             ]
         fresh = [jnp.where(write.keep, number, 0) for number in fresh]
-        end = running_sum(sum(fresh[1:], fresh[0]))
+        end = self.size.platform.running_sum(sum(fresh[1:], fresh[0]))
         return _Plan(stacks, fresh, [end - number for number in fresh[1:]] + [end], newest)
 
     def write(self, arrays: Frames, values: list[Tree], write: Write) -> Held:

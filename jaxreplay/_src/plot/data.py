@@ -76,7 +76,7 @@ def check_batch(batch: Any) -> None:
 @jax.jit
 def _marks(buffer: Buffer | Sharded, state: State) -> tuple[jax.Array, ...]:
     def on_device(buffer: Buffer, state: State) -> tuple[jax.Array, ...]:
-        ring = state.ring
+        ring = state.unpacked().ring
         env, slot = jnp.meshgrid(arange(ring.num_envs), arange(ring.length), indexing="ij")
         at = ring.at_slot(env, slot)
         marks, stored = buffer._parts.steps(state).marks(at), ring.holds(at)
@@ -104,7 +104,8 @@ def slots(buffer: Buffer | Sharded, state: State) -> Slots:
 @jax.jit
 def _episodes(buffer: Buffer | Sharded, state: State) -> Any:
     def on_device(buffer: Buffer, state: State) -> Any:
-        return *summaries.episodes(buffer._parts, state, None), state.ring.end, state.ring.open
+        ring = state.unpacked().ring
+        return *summaries.episodes(buffer._parts, state, None), ring.end, ring.open
 
     return on_each_device(buffer, on_device, state)
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxreplay._src.items import Items
-from jaxreplay._src.ring import At, Write
+from jaxreplay._src.ring import At, Ring, Write
 from jaxreplay._src.schema import Schema
 from jaxreplay._src.settings import Scalar
 from jaxreplay._src.starts import Ripe
 from jaxreplay._src.storage import StoredSteps
-from jaxreplay._src.sum_tree import TreeShape
 
 
 class Draw(NamedTuple):
@@ -38,7 +37,7 @@ class Sampler(abc.ABC):
     def check_window(self, window: int) -> None:
         """Raises unless it can work on items of at most `window` steps."""
 
-    def init(self, num_slots: int, tree_shape: TreeShape, axis_name: Any) -> Any:
+    def init(self, ring: Ring, axis_name: Any) -> Any:
         return None
 
     def admit(

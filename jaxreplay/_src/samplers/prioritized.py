@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src import draws
-from jaxreplay._src.arrays import INT32_MAX, arange, count, int32, running_max, take
+from jaxreplay._src.arrays import INT32_MAX, arange, count, int32, take
 from jaxreplay._src.items import Items
 from jaxreplay._src.ring import At, Ring, Write
 from jaxreplay._src.samplers.base import Draw, Sampler
@@ -28,7 +28,9 @@ from jaxreplay._src.settings import (
 )
 from jaxreplay._src.starts import Ripe
 from jaxreplay._src.storage import StoredSteps
-from jaxreplay._src.sum_tree import HELD_BACK, SumTree, TreeShape, to_entry, to_mass
+from jaxreplay._src.sum_tree import empty_tree
+from jaxreplay._src.sum_tree.base import SumTree
+from jaxreplay._src.sum_tree.rows import HELD_BACK, to_entry, to_mass
 
 # With this much in each of the most slots a buffer can have, 2^30, the total is still finite.
 MAX_MASS = 2.0**96
@@ -119,9 +121,10 @@ class Prioritized(Sampler):
                 f"{window}. Lower its `n_step`, or use a view with a longer window."
             )
 
-    def init(self, num_slots: int, tree_shape: TreeShape, axis_name: Any) -> Masses:
+    def init(self, ring: Ring, axis_name: Any) -> Masses:
         alpha, eps = (jnp.asarray(x, jnp.float32) for x in (self.alpha, self.eps))
-        return Masses(SumTree.empty(num_slots, tree_shape), jnp.float32(1), alpha, eps, axis_name)
+        tree = empty_tree(ring.num_envs * ring.length, ring.platform)
+        return Masses(tree, jnp.float32(1), alpha, eps, axis_name)
 
     def admit(
         self,
@@ -144,7 +147,9 @@ class Prioritized(Sampler):
             accepted = write.keep & jnp.isfinite(priority)
             rejected = count(write.keep & ~accepted)
             given = jnp.where(accepted, masses.entry(priority) + HELD_BACK, 0)
-            largest = jnp.maximum(largest, running_max(masses.largest_of(priority, accepted)))
+            largest = jnp.maximum(
+                largest, ring.platform.running_max(masses.largest_of(priority, accepted))
+            )
         new = _leaf(ring, write.at(write.offset))
         at = write.at(ripe.offset)
         leaf, mask = _leaf(ring, at), ripe.mask

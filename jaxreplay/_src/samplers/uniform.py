@@ -32,7 +32,7 @@ class Uniform(Sampler):
             rank, valid = draws.below(seed, total), jnp.broadcast_to(total > 0, (size,))
         else:
             valid = arange(size) < total
-            rank = jnp.where(valid, draws.distinct_below(seed, total), 0)
+            rank = jnp.where(valid, draws.distinct_below(seed, total, items.ring.platform), 0)
         at = items.nth(rank)
         return Draw(at, valid, self.probability(masses, items, at))
 

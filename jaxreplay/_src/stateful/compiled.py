@@ -77,7 +77,7 @@ def _refused(buffer: Buffer | Sharded, state: State, rows: Rows) -> tuple[jax.Ar
     num_axes = rows.mask.ndim
 
     def on_device(local: Buffer, state: State, steps: Any) -> tuple[jax.Array, jax.Array]:
-        parts, ring = local._parts, state.ring
+        parts, ring = local._parts, state.unpacked().ring
         is_all_waiting = parts.view.starts.oldest_waiting(ring) == ring.size
         is_stuck = is_all_waiting & (parts.items(state).counts == 0)
         return writing.refused(parts, num_axes, state, *steps), is_stuck[None]

@@ -35,7 +35,7 @@ class Owner:
         self.programs = Programs(buffer, self._treedef)
         self._lock = threading.Condition()
         # The newest steps that an env is sure to hold, and a bound on those that are unarchived.
-        self.room, self._unarchived = whole(buffer)._parts.storage(state.schema).always_held, 0
+        self.room, self._unarchived = whole(buffer)._parts.storage(state).always_held, 0
         self._is_closed = False
         self._latest = collections.deque([(jax.tree.leaves(state), None)], maxlen=1)
         # With the leaves that they apply to, so that replacing those clears them in one step.

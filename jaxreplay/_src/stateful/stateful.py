@@ -266,9 +266,10 @@ class Stateful:
         *,
         samples_per_step: float | None = None,
         archive: Archive | None = None,
+        device: jax.Device | None = None,
     ) -> Self:
         """As `jaxreplay.restore`. After `Stateful.save` the draws go on, and `seed` is unused."""
-        state, progress = checkpoint.read(path, buffer, example)
+        state, progress = checkpoint.read(path, buffer, example, device)
         self = cls(buffer, state, seed, samples_per_step=samples_per_step, archive=archive)
         if progress is not None:
             self._reader.resume(progress)
