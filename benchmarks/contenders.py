@@ -1,122 +1,18 @@
 """The same work, done with jaxreplay, with Flashbax, and as a bare copy and gather."""
 
-import dataclasses
-
 import flashbax
 import jax
 import jax.numpy as jnp
 from timing import Contender
+from workloads import ALPHA, BETA, DISCOUNT, STACK, buffer_for, cycle_of, td_error
 
 import jaxreplay
 
-DISCOUNT, ALPHA, BETA = 0.99, 0.6, 0.4
-EPISODE_LENGTH = 200
-STACK, FRAME = 4, (84, 84)
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    capacity: int = 1_000_000
-    num_envs: int = 64
-    batch_size: int = 256  # 0 for no sampling.
-    rows: int = 1  # The steps added for each env in a cycle: 0, 1, or more for `extend`.
-    n_step: int = 3
-    length: int = 0  # Of sequences, in place of transitions.
-    prioritized: bool = False
-    replace: bool = True
-    samples_first: bool = False
-    pixels: bool = False
-    dtype: str = "float32"
-
-    @property
-    def ring_length(self):
-        return -(-self.capacity // self.num_envs)
-
-    def random_steps(self, key, count):
-        """`[count, num_envs]` steps of episodes whose observations continue each other."""
-        shape, keys = (count, self.num_envs), jax.random.split(key, 5)
-        ends = jax.random.uniform(keys[0], shape) < 1 / EPISODE_LENGTH
-        ends = ends.at[-1].set(True) if self.pixels else ends  # The steps are used again.
-        truncated = ends & (jax.random.uniform(keys[1], shape) < 0.5)
-        if self.pixels:
-            frames = jax.random.bits(keys[2], (count + STACK, self.num_envs, *FRAME), jnp.uint8)
-            seen = jnp.stack([frames[i : i + count + 1] for i in range(STACK)], axis=2)
-            # Each episode's frames differ from the last one's, as after a reset.
-            episode = (jnp.cumsum(ends, 0) - ends).astype(jnp.uint8)[..., None, None, None]
-            obs, next_obs = seen[:-1] + episode, seen[1:] + episode
-        else:
-            obs, next_obs = jax.random.normal(keys[2], (2, *shape, 17)).astype(self.dtype)
-        return {
-            "obs": obs,
-            "action": jax.random.randint(keys[3], shape, 0, 18),
-            "reward": jax.random.normal(keys[4], shape),
-            "next_obs": next_obs,
-            "terminated": ends & ~truncated,
-            "truncated": truncated,
-        }
-
-    def inputs(self):
-        """The steps of one `scan`, led by `[cycles, rows, num_envs]`."""
-        cycles = max(8, min(EPISODE_LENGTH, 2**17 // (self.num_envs * max(self.rows, 1))))
-        steps = self.random_steps(jax.random.key(1), cycles * max(self.rows, 1))
-        return jax.tree.map(lambda x: x.reshape(cycles, -1, *x.shape[1:])[:, : self.rows], steps)
-
-    def example(self):
-        steps = jax.eval_shape(lambda: self.random_steps(jax.random.key(0), 1))
-        return jax.tree.map(lambda x: jnp.zeros(x.shape[2:], x.dtype), steps)
-
-    def filled(self, state, extend):
-        """`state` after random steps have wrapped its rings."""
-        count = EPISODE_LENGTH if self.pixels else max(1, self.ring_length // 7)
-        extend = jax.jit(extend, donate_argnums=0)
-        steps = self.random_steps(jax.random.key(2), count)
-        for _ in range(self.ring_length // count + 2):
-            state = jax.block_until_ready(extend(state, steps))
-        return state
-
-
-def td_error(data, discount):
-    """A stand-in that costs next to nothing, and depends on the batch as a real one does."""
-
-    def value(obs):
-        return obs.reshape(len(obs), -1)[:, 0].astype(jnp.float32)
-
-    return value(data["reward"]) + discount * value(data["next_obs"]) - value(data["obs"])
-
 
 def ours(work, wrap=lambda buffer: buffer):
-    buffer = jaxreplay.Buffer(
-        work.capacity,
-        num_envs=work.num_envs,
-        view=jaxreplay.Sequences(work.length)
-        if work.length
-        else jaxreplay.Transitions(work.n_step, discount=DISCOUNT),
-        sampler=jaxreplay.Prioritized(ALPHA, beta=BETA)
-        if work.prioritized
-        else jaxreplay.Uniform(),
-        codecs={"obs": jaxreplay.FrameStack(STACK)} if work.pixels else None,
-    )
-    buffer = wrap(buffer)
-
-    def add(state, steps):
-        if work.rows == 1:
-            return buffer.add(state, jax.tree.map(lambda x: x[0], steps))
-        return buffer.extend(state, steps)
-
-    def learn(state, key):
-        if not work.batch_size:
-            return state, None
-        batch = buffer.sample(state, key, work.batch_size, replace=work.replace)
-        error = td_error(batch.data, DISCOUNT if work.length else batch.discount)
-        return buffer.update_priorities(state, batch.index, error), batch
-
-    def cycle(state, steps, key):
-        if not work.samples_first:
-            return learn(add(state, steps), key)
-        state, batch = learn(state, key)
-        return add(state, steps), batch
-
-    return Contender(work.filled(buffer.init(work.example()), buffer.extend), cycle)
+    buffer = wrap(buffer_for(work))
+    state = work.filled(buffer.init(work.example()), buffer.extend)
+    return Contender(state, cycle_of(work, buffer))
 
 
 def sharded(work):
@@ -190,7 +86,7 @@ def _as_bits(values):
     return values.view(f"uint{8 * values.dtype.itemsize}") if is_small else values
 
 
-def floor(work):
+def baseline(work):
     """Only the bytes: each field copied to one place in its ring, and gathered at random places."""
     example = jax.tree.map(_as_bits, work.example())
     if work.pixels:

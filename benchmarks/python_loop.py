@@ -5,8 +5,8 @@ import time
 import cpprb
 import jax
 import numpy as np
-from contenders import ALPHA, BETA, DISCOUNT
 from timing import TURN_SECONDS, Timing
+from workloads import ALPHA, BETA, DISCOUNT, buffer_for
 
 import jaxreplay
 
@@ -16,12 +16,7 @@ def _td_error(data, discount):
 
 
 def _ours(work):
-    buffer = jaxreplay.Buffer(
-        work.capacity,
-        num_envs=work.num_envs,
-        view=jaxreplay.Transitions(work.n_step, discount=DISCOUNT),
-        sampler=jaxreplay.Prioritized(ALPHA, beta=BETA),
-    )
+    buffer = buffer_for(work)
     replay = jaxreplay.Stateful(buffer, work.filled(buffer.init(work.example()), buffer.extend))
 
     def cycle(step):

@@ -4,7 +4,6 @@ python benchmarks/run.py [--only WORD ...] [--chart FILE]
 """
 
 import argparse
-import dataclasses
 import functools
 import importlib.metadata
 import os
@@ -13,16 +12,14 @@ import re
 from pathlib import Path
 
 import jax
-from contenders import Workload, flashbax_peer, floor, ours, sharded
-from matplotlib.figure import Figure
-from python_loop import race_from_python
+from contenders import baseline, flashbax_peer, ours, sharded
 from timing import race
+from workloads import ATARI, LARGE, PRIORITIZED, SEQUENCES, SMALL, Workload, change
 
-PRIORITIZED = Workload(prioritized=True)
-ATARI = Workload(capacity=100_000, num_envs=8, batch_size=32, n_step=1, pixels=True)
-SEQUENCES = Workload(batch_size=32, length=64)
-SMALL, LARGE = Workload(num_envs=1, batch_size=32), Workload(num_envs=4096, batch_size=4096)
-change = dataclasses.replace
+from jaxreplay import ReturnPriority, Sequences, Transitions
+
+ADDING = change(PRIORITIZED, batch_size=0)
+DRAWING = change(PRIORITIZED, rows=0, n_step=1, batch_size=65_536)
 
 
 def beside_flashbax(work, **options):
@@ -48,6 +45,8 @@ ROWS = {
     "sequences, prioritized": beside_flashbax(change(SEQUENCES, prioritized=True)),
     "sequences, uniform": beside_flashbax(SEQUENCES),
     "extend by 128": beside_flashbax(Workload(rows=128, batch_size=0)),
+    "65,536 draws from 1e6": beside_flashbax(DRAWING),
+    "65,536 draws from 1e7": beside_flashbax(change(DRAWING, capacity=10**7)),
     "capacity 1e7, prioritized": beside_itself(
         change(PRIORITIZED, capacity=10**7), "capacity 1e5", capacity=10**5
     ),
@@ -66,6 +65,17 @@ ROWS = {
     ),
     "sample, then add": beside_itself(
         change(PRIORITIZED, samples_first=True), "add first", samples_first=False
+    ),
+    "add, padded sequences of 1,024": beside_itself(
+        change(ADDING, view=Sequences(1024, stride=512, boundary="pad")),
+        "dropped",
+        view=Sequences(1024, stride=512, boundary="drop"),
+    ),
+    "add, ReturnPriority(100)": beside_itself(
+        change(ADDING, view=Transitions(100), initial=ReturnPriority(100)),
+        "10 steps",
+        view=Transitions(10),
+        initial=ReturnPriority(10),
     ),
 }
 PYTHON_LOOP = "Python loop, prioritized, 1-step"
@@ -88,7 +98,7 @@ def report(name, timings):
         return f"{timing.median:,.1f} ± {timing.spread:,.1f}"
 
     def ratio(attribute):
-        return f"{getattr(mine, attribute) / getattr(theirs, attribute):.2f}" if rest else ""
+        return f"{getattr(mine, attribute) / getattr(theirs, attribute):.2f}" if mine.nbytes else ""
 
     speedup = theirs.median / mine.median
     cells = [name, time(mine), f"{peer}: {time(theirs)}", f"**{speedup:.2f}**"]
@@ -98,6 +108,8 @@ def report(name, timings):
 
 
 def save_chart(results, title, path):
+    from matplotlib.figure import Figure
+
     bars = {name: speedup for name, (peer, speedup) in results.items() if peer == "Flashbax"}
     figure = Figure(figsize=(8, 1.2 + 0.3 * len(bars)), layout="constrained")
     axes = figure.add_subplot(xlabel="times faster than Flashbax")
@@ -117,35 +129,38 @@ def main():
         "--devices", type=int, default=1, help="simulated CPU devices to shard over"
     )
     parser.add_argument("--chart", metavar="FILE", help="save the ratios as a picture")
+    parser.add_argument(
+        "--flashbax", action="store_true", help="only the rows beside Flashbax, with no baseline"
+    )
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", args.devices)
 
-    versions = (
-        f"{name} {importlib.metadata.version(name)}" for name in ("jax", "flashbax", "cpprb")
-    )
-    print(f"{hardware()}; Python {platform.python_version()}, {', '.join(versions)}\n")
+    names = ["jax", "flashbax"] + ["cpprb"] * (not args.flashbax)
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    print(f"{hardware()}; Python {platform.python_version()}, {versions}\n")
     print(
-        "| workload | jaxreplay, µs | peer, µs | times faster | floor, µs | compile time | memory |"
+        "| workload | jaxreplay, µs | peer, µs | times faster | baseline, µs | compile | memory |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|")
 
-    def is_chosen(name):
-        return any(word in name for word in args.only)
+    def is_chosen(name, peer):
+        return any(word in name for word in args.only) and (peer == "Flashbax" or not args.flashbax)
 
-    results = {}
-    for name in filter(is_chosen, ROWS):
-        work, peer, build_peer = ROWS[name]
-        contenders = {"jaxreplay": ours(work), peer: build_peer(), "floor": floor(work)}
-        results[name] = report(name, race(contenders, work.inputs(), args.turns))
-        del contenders
-    if is_chosen(name := f"Sharded over {jax.device_count()}, prioritized"):
-        contenders = {
-            "jaxreplay": sharded(PRIORITIZED),
-            "not sharded": ours(PRIORITIZED),
-            "floor": floor(PRIORITIZED),
-        }
-        report(name, race(contenders, PRIORITIZED.inputs(), args.turns))
-    if is_chosen(PYTHON_LOOP):
+    def row(name, work, contenders):
+        contenders |= {} if args.flashbax else {"baseline": baseline(work)}
+        return report(name, race(contenders, work.inputs(), args.turns))
+
+    results = {
+        name: row(name, work, {"jaxreplay": ours(work), peer: build_peer()})
+        for name, (work, peer, build_peer) in ROWS.items()
+        if is_chosen(name, peer)
+    }
+    if is_chosen(name := f"Sharded over {jax.device_count()}, prioritized", "not sharded"):
+        contenders = {"jaxreplay": sharded(PRIORITIZED), "not sharded": ours(PRIORITIZED)}
+        row(name, PRIORITIZED, contenders)
+    if is_chosen(PYTHON_LOOP, "cpprb"):
+        from python_loop import race_from_python
+
         report(PYTHON_LOOP, race_from_python(change(PRIORITIZED, n_step=1), args.turns))
     if args.chart:
         save_chart(results, f"{hardware()}, jax {jax.__version__}", args.chart)

@@ -82,4 +82,6 @@ def importance_weights(
     rarest = jnp.min(jnp.where(valid, probability, 1.0))
     if axis_name is not None:
         rarest = jax.lax.pmin(rarest, axis_name)
-    return jnp.where(valid, (rarest / probability) ** jnp.asarray(beta, jnp.float32), 0.0)
+    # A CPU takes a power one number at a time, but `exp` and `log` many at once.
+    log_ratio = jnp.log(rarest / jnp.minimum(probability, 1.0))
+    return jnp.where(valid, jnp.exp(log_ratio * jnp.asarray(beta, jnp.float32)), 0.0)

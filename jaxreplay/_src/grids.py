@@ -115,12 +115,13 @@ class _SharedRows(_Tiled):
 
     def read(self, array: jax.Array, env: Any, slot: Any, start: int, size: int) -> jax.Array:
         row, position = self._locate(env, slot)
-        rows = take(array, row)
-        found = rows[..., start : start + size]
+        # Flat, or a TPU may pad a short window's axis to a whole tile in each of these rows.
+        rows, position = take(array, row.ravel()), position.reshape(-1, 1)
+        found = rows[:, start : start + size]
         for i in range(1, self._per_row):
             first = i * self.width + start
-            found = jnp.where(position[..., None] == i, rows[..., first : first + size], found)
-        return found
+            found = jnp.where(position == i, rows[:, first : first + size], found)
+        return found.reshape(*row.shape, size)
 
     def write(
         self, array: jax.Array, env: Any, slot: Any, mask: Any, start: int, values: jax.Array

@@ -47,7 +47,9 @@ def batch_at(
 
     index = Index(jnp.where(valid, at.env, -1), jnp.where(valid, steps.ring.t(at), 0))
     weight = valid.astype(jnp.float32)
-    return Batch(index=index, valid=valid, weight=weight, **jax.tree.map(blank, parts))
+    # Or a GPU might gather some of it again after the next write, and copy the storage to do so.
+    parts = steps.ring.platform.computed_once(jax.tree.map(blank, parts))
+    return Batch(index=index, valid=valid, weight=weight, **parts)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

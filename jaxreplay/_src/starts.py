@@ -20,6 +20,8 @@ class Ripe(NamedTuple):
     offset: jax.Array  # From the cursor before the write, so older steps are negative.
     mask: jax.Array
     row: jax.Array  # The row of the write that completes it.
+    look_back: int | None  # No start is more steps than this before the write, if that is known.
+    is_run: bool  # Each candidate is at the same step as the one before it, or at the next.
     covers_write: bool = False  # The last candidates are the write's own rows.
 
 
@@ -84,7 +86,10 @@ class CrossingWindows(Starts):
     def ripe(self, write: Write) -> Ripe:
         offset = write.offset - (self.length - 1)
         is_start = (write.before.phase(self.stride)[None] + offset) % self.stride == 0
-        return Ripe(offset, write.keep & is_start, _rows(write), covers_write=self.length == 1)
+        wait = self.length - 1
+        return Ripe(
+            offset, write.keep & is_start, _rows(write), wait, is_run=True, covers_write=not wait
+        )
 
     def oldest_waiting(self, ring: Ring) -> jax.Array:
         incomplete = jnp.minimum(ring.size, self.length - 1)
@@ -118,17 +123,19 @@ class PaddedWindows(_WindowsInEpisodes):
         open_ = jnp.where(write.ends, 0, write.episode_length)
         complete = write.added - jnp.minimum(open_, wait)  # Starts before this offset are.
 
-        earlier = jnp.broadcast_to(arange(-wait, 0)[:, None], (wait, write.before.num_envs))
+        # Of the steps before this write, only those on the stride can be waiting.
+        before, number = write.before.open[None], -(-wait // self.stride)
+        earlier = arange(1 - number, 1)[:, None] * self.stride - 1 - (before - 1) % self.stride
         offset = jnp.concatenate([earlier, write.offset])
-        in_episode = jnp.concatenate([write.before.open[None] + earlier, write.episode_length - 1])
-        waited = jnp.concatenate([in_episode[:wait] >= 0, write.keep])
-        mask = waited & (in_episode % self.stride == 0) & (offset < complete[-1:])
+        is_start = write.keep & ((write.episode_length - 1) % self.stride == 0)
+        waited = jnp.concatenate([earlier >= -jnp.minimum(before, wait), is_start])
+        mask = waited & (offset < complete[-1:])
 
         row = jnp.zeros_like(offset)
         if write.num_rows > 1:
             search = jax.vmap(lambda a, v: jnp.searchsorted(a, v, side="right"), 1, 1)
             row = jnp.minimum(int32(search(complete, offset)), write.num_rows - 1)
-        return Ripe(offset, mask, row, covers_write=True)
+        return Ripe(offset, mask, row, wait, is_run=self.stride == 1, covers_write=True)
 
     def youngest(self, ring: Ring) -> jax.Array:
         return jnp.minimum(ring.open, self.length - 1) + 1
@@ -144,7 +151,9 @@ class FullWindows(_WindowsInEpisodes):
     def ripe(self, write: Write) -> Ripe:
         in_episode = write.episode_length - self.length
         mask = write.keep & (in_episode >= 0) & (in_episode % self.stride == 0)
-        return Ripe(write.offset - (self.length - 1), mask, _rows(write))
+        return Ripe(
+            write.offset - (self.length - 1), mask, _rows(write), self.length - 1, is_run=True
+        )
 
     def most_items(self, ring_length: int) -> int:
         return (ring_length - self.length) // min(self.stride, self.length) + 1
@@ -154,7 +163,13 @@ class WholeEpisodes(Starts):
     """Each episode's first step, once that episode has ended."""
 
     def ripe(self, write: Write) -> Ripe:
-        return Ripe(write.added - write.episode_length, write.ends, _rows(write))
+        return Ripe(
+            write.added - write.episode_length,
+            write.ends,
+            _rows(write),
+            look_back=None,
+            is_run=False,
+        )
 
     def oldest_waiting(self, ring: Ring) -> jax.Array:
         return jnp.where(ring.open <= ring.size, ring.open, 0)

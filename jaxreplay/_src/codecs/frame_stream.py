@@ -22,7 +22,7 @@ from jaxreplay._src.schema import show
 from jaxreplay._src.settings import Tree, pytree
 from jaxreplay._src.table import Table, to_bits
 
-_FOLD = 32
+_MOST_SLICES, _VECTOR = 32, 256
 
 
 @pytree
@@ -72,29 +72,26 @@ def _frame_bits(stack: jax.Array) -> jax.Array:
     return bits.reshape(*bits.shape[:3], math.prod(bits.shape[3:]))
 
 
-def _slices(array: jax.Array, number: int) -> list[jax.Array]:
-    width = array.shape[-1] // number
-    return [array[..., i * width : (i + 1) * width] for i in range(number)]
+def _differs(earlier: jax.Array, later: jax.Array, shift: int) -> jax.Array:
+    """`[T, E]`, whether `later` does not begin with the frames of `earlier` from `shift` on.
 
-
-def _differs(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`[T, E]`, whether any bit differs.
-
-    XLA vectorizes an OR of slices but not a reduction, so large frames are folded first.
+    XLA vectorizes an OR of slices but not a reduction, so large stacks are folded first. The last
+    slice may overlap the one before, which lets each be a whole number of vectors.
     """
-    size = a.shape[-1]
-    parts = max(n for n in range(1, _FOLD + 1) if size % n == 0) if size > _FOLD**2 else 1
-    pairs = zip(_slices(a, parts), _slices(b, parts), strict=True)
-    return functools.reduce(jnp.bitwise_or, (x ^ y for x, y in pairs)).any((2, 3))
+    *lead, num_frames, frame = earlier.shape
+    skip, size = shift * frame, (num_frames - shift) * frame
+    earlier, later = (x.reshape(*lead, num_frames * frame) for x in (earlier, later))
+    width = min(size, -(-size // (_MOST_SLICES * _VECTOR)) * _VECTOR)
+    changes = (
+        earlier[..., skip + i : skip + i + width] ^ later[..., i : i + width]
+        for i in (*range(0, size - width, width or 1), size - width)
+    )
+    return functools.reduce(jnp.bitwise_or, changes).any(2)
 
 
-def _equal(a: Tree, b: Tree) -> jax.Array:
-    return ~functools.reduce(jnp.logical_or, jax.tree.leaves(jax.tree.map(_differs, a, b)))
-
-
-def _shifts_into(earlier: Tree, later: Tree) -> jax.Array:
-    kept = jax.tree.map(lambda stack: stack[:, :, 1:], earlier)
-    return _equal(kept, jax.tree.map(lambda stack: stack[:, :, :-1], later))
+def _continues(earlier: Tree, later: Tree, shift: int) -> jax.Array:
+    differs = jax.tree.map(lambda a, b: _differs(a, b, shift), earlier, later)
+    return ~functools.reduce(jnp.logical_or, jax.tree.leaves(differs))
 
 
 class FrameStream(SharedHolder):
@@ -162,7 +159,6 @@ class FrameStream(SharedHolder):
 
         if write.num_rows == 1:
             previous = jax.tree.map(lambda stack: stack[None], arrays.newest)
-            newest = select(write.keep[0], jax.tree.map(lambda x: x[0], bits[-1]), arrays.newest)
         else:
             latest = self.size.platform.running_max(
                 jnp.where(write.keep, arange(write.num_rows)[:, None], -1)
@@ -179,14 +175,17 @@ class FrameStream(SharedHolder):
         has_previous = arrays.has_newest[None] | (write.offset > 0)
         whole = jnp.int32(self.num_frames)
         if self.num_stacks == 1:
-            fresh = [jnp.where(has_previous & _shifts_into(previous, bits[0]), 1, whole)]
+            fresh = [jnp.where(has_previous & _continues(previous, bits[0], 1), 1, whole)]
         else:
             fresh = [
-                jnp.where(has_previous & _equal(previous, bits[0]), 0, whole),
-                jnp.where(_shifts_into(*bits), 1, whole),
+                jnp.where(has_previous & _continues(previous, bits[0], 0), 0, whole),
+                jnp.where(_continues(bits[0], bits[1], 1), 1, whole),
             ]
         fresh = [jnp.where(write.keep, number, 0) for number in fresh]
         end = self.size.platform.running_sum(sum(fresh[1:], fresh[0]))
+        if write.num_rows == 1:
+            # The same as `write.keep`, but it waits for the comparison, so this is done in place.
+            newest = select(end[0] > 0, jax.tree.map(lambda x: x[0], bits[-1]), arrays.newest)
         return _Plan(stacks, fresh, [end - number for number in fresh[1:]] + [end], newest)
 
     def write(self, arrays: Frames, values: list[Tree], write: Write) -> Held:

@@ -58,6 +58,17 @@ def _leaf(ring: Ring, at: At) -> jax.Array:
     return at.env * ring.length + at.slot
 
 
+def _one_in_each_block(ring: Ring, run: jax.Array) -> jax.Array:
+    """Fewer leaves with the same ancestors, for `[N, E]` leaves of neighbouring steps.
+
+    A block that the run crosses whole has one of the evenly spaced leaves. Any other has an end
+    of the run, or an end of the ring.
+    """
+    ring_ends = arange(ring.num_envs)[None] * ring.length + arange(2)[:, None] * (ring.length - 1)
+    fewer = jnp.concatenate([run[:: ring.platform.leaf_block], run[-1:], ring_ends])
+    return fewer if len(fewer) < len(run) else run
+
+
 def _share(mass: jax.Array, tree: SumTree) -> jax.Array:
     return mass / jnp.where(tree.total > 0, tree.total, 1)
 
@@ -138,7 +149,7 @@ class Prioritized(Sampler):
         if most := steps.storage.most_evicted_early(write.num_rows):
             left = ring.each_env(ring.size[None] + arange(1, most + 1)[:, None])
             tree = tree.set(_leaf(ring, left), 0, left.age <= ring.length)
-            changed.append(_leaf(ring, left))
+            changed.append(_one_in_each_block(ring, _leaf(ring, left)))
 
         given = jnp.zeros_like(write.offset)
         largest = jnp.broadcast_to(masses.largest, (write.num_rows,))
@@ -160,9 +171,10 @@ class Prioritized(Sampler):
         else:
             tree = tree.set(new, given, write.stored)
             waiting = tree.entries(leaf)
-            changed.append(new)
+            changed.append(_one_in_each_block(ring, new))
         if isinstance(self.initial, ReturnPriority):
-            initial = self.initial.of(steps, at)
+            oldest = None if ripe.look_back is None else ripe.look_back + write.num_rows
+            initial = self.initial.of(steps, at, oldest)
             rejected += count(ripe.mask & (waiting >= 0) & jnp.isnan(initial))
             entry = masses.entry(jnp.where(jnp.isnan(initial), 1.0, initial))
         elif isinstance(self.initial, str):
@@ -175,7 +187,8 @@ class Prioritized(Sampler):
             entry = masses.entry(jnp.asarray(self.initial, jnp.float32))
         entry = jnp.where(waiting < 0, waiting & INT32_MAX, entry)
         tree = tree.set(leaf, jnp.where(ripe.mask, entry, waiting), mask)
-        tree = tree.refresh(jnp.concatenate([leaf, *changed]))
+        changed.append(_one_in_each_block(ring, leaf) if ripe.is_run else leaf)
+        tree = tree.refresh(jnp.concatenate(changed))
         return dataclasses.replace(masses, tree=tree, largest=largest[-1]), rejected
 
     def remove(self, masses: Masses, steps: StoredSteps, at: At, mask: jax.Array) -> Masses:

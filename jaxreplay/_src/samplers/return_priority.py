@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.arrays import arange, take
 from jaxreplay._src.returns import window_sum
 from jaxreplay._src.ring import At
 from jaxreplay._src.schema import Schema
@@ -48,16 +49,49 @@ class ReturnPriority:
         schema.require("reward", "ReturnPriority")
         schema.require_flags("ReturnPriority")
 
-    def of(self, steps: StoredSteps, at: At) -> jax.Array:
-        """float32 priorities of the items `at`, in that shape."""
-        flat = At(*(part.ravel() for part in at))
-        window = steps.ring.window(flat, self.n_step)
-        sizes = [
-            jnp.abs(leaf.astype(jnp.float32)).sum(range(2, leaf.ndim))
-            for leaf in jax.tree.leaves(steps.field(steps.schema.fields.reward, window))
-        ]
-        length = steps.run_length(flat, self.n_step)
-        total = window_sum(sum(sizes[1:], sizes[0]), length, self.discount)
+    def of(self, steps: StoredSteps, at: At, oldest: int | None) -> jax.Array:
+        """float32 priorities of the `[K, E]` items `at`, whose ages are at most `oldest`."""
+        if oldest and oldest * self.n_step.bit_length() < len(at.age) * self.n_step:
+            total = self._overlapping_returns(steps, at, min(oldest, steps.ring.length))
+        else:
+            flat = At(*(part.ravel() for part in at))
+            sizes = _reward_sizes(steps, steps.ring.window(flat, self.n_step))
+            total = window_sum(sizes, steps.run_length(flat, self.n_step), self.discount)
         scale, exponent = (jnp.asarray(x, jnp.float32) for x in (self.scale, self.exponent))
         priority = jnp.minimum(1 + scale * total**exponent, jnp.finfo(jnp.float32).max)
         return jnp.where(jnp.isfinite(total), priority, jnp.nan).reshape(at.env.shape)
+
+    def _overlapping_returns(self, steps: StoredSteps, at: At, oldest: int) -> jax.Array:
+        """Finds the return from every recent step, by joining sums of 1, 2, 4 and more steps."""
+        ring, row = steps.ring, arange(oldest)[:, None]
+        recent = ring.each_env(jnp.broadcast_to(oldest - row, (oldest, ring.num_envs)))
+        episode, discount = steps.marks(recent).episode, jnp.asarray(self.discount, jnp.float32)
+
+        def from_later(sums: jax.Array, distance: jax.Array) -> jax.Array:
+            place = jnp.minimum(row[:, 0] + distance, oldest - 1)
+            counts = (row + distance < oldest) & (take(episode, place) == episode)
+            return jnp.where(
+                counts, discount ** distance.astype(jnp.float32) * take(sums, place), 0
+            )
+
+        def double(bit: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+            total, sums = carry  # Over as many steps as `n_step` has below this bit, and `width`.
+            width = 1 << bit
+            total = jnp.where(self.n_step & width != 0, sums + from_later(total, width), total)
+            return ring.platform.computed_once((total, sums + from_later(sums, width)))
+
+        sizes = _reward_sizes(steps, recent)
+        carry = jnp.zeros_like(sizes), sizes
+        total, _ = ring.platform.repeat(
+            self.n_step.bit_length(), double, carry, (episode, discount)
+        )
+        return take(total, (oldest - jnp.clip(at.age, 1, oldest), at.env))
+
+
+def _reward_sizes(steps: StoredSteps, at: At) -> jax.Array:
+    """float32, the sum of each step's absolute rewards. `at` has two axes."""
+    sizes = [
+        jnp.abs(leaf.astype(jnp.float32)).sum(range(2, leaf.ndim))
+        for leaf in jax.tree.leaves(steps.field(steps.schema.fields.reward, at))
+    ]
+    return sum(sizes[1:], sizes[0])

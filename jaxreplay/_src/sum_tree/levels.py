@@ -18,6 +18,8 @@ from jaxreplay._src.sum_tree.base import SumTree, depth_for
 from jaxreplay._src.sum_tree.beam import Beam
 from jaxreplay._src.sum_tree.rows import row_sum, split, step_down, to_entry, to_mass
 
+_FEW_ROWS = 32
+
 
 @pytree
 class LevelTree(SumTree):
@@ -33,6 +35,11 @@ class LevelTree(SumTree):
         inner = [jnp.zeros((platform.whole_tiles(size), fan_out), jnp.int32) for size in sizes]
         leaves = jnp.zeros((platform.whole_tiles(num_blocks), platform.leaf_block), jnp.int32)
         return cls(leaves, inner, jnp.zeros((), jnp.float32), platform)
+
+    @property
+    def large_arrays(self) -> list[jax.Array]:
+        # The compiler may rewrite a level of a few rows whole, which costs nothing.
+        return [self.leaves, *(level for level in self.inner if level.shape[-2] > _FEW_ROWS)]
 
     def refresh(self, leaf: jax.Array) -> Self:
         below, (row, _), inner = self.leaves, self._place(leaf.ravel()), list(self.inner)

@@ -1,0 +1,138 @@
+"""The work that is measured: its sizes, its random steps, and jaxreplay's cycle."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxreplay
+
+DISCOUNT, ALPHA, BETA = 0.99, 0.6, 0.4
+EPISODE_LENGTH = 200
+STACK, FRAME = 4, (84, 84)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    capacity: int = 1_000_000
+    num_envs: int = 64
+    batch_size: int = 256  # 0 for no sampling.
+    rows: int = 1  # The steps added for each env in a cycle: 0, 1, or more for `extend`.
+    n_step: int = 3
+    length: int = 0  # Of sequences, in place of transitions.
+    prioritized: bool = False
+    replace: bool = True
+    samples_first: bool = False
+    pixels: bool = False
+    dtype: str = "float32"
+    obs_size: int = 17
+    action_size: int = 0  # Of a vector of floats, in place of one integer.
+    masked: bool = False
+    view: Any = None  # In place of transitions and of sequences that cross.
+    initial: Any = "max"
+
+    @property
+    def ring_length(self):
+        return -(-self.capacity // self.num_envs)
+
+    def random_steps(self, key, count):
+        """`[count, num_envs]` steps of episodes whose observations continue each other."""
+        shape, keys = (count, self.num_envs), jax.random.split(key, 5)
+        ends = jax.random.uniform(keys[0], shape) < 1 / EPISODE_LENGTH
+        ends = ends.at[-1].set(True) if self.pixels else ends  # The steps are used again.
+        truncated = ends & (jax.random.uniform(keys[1], shape) < 0.5)
+        if self.pixels:
+            frames = jax.random.bits(keys[2], (count + STACK, self.num_envs, *FRAME), jnp.uint8)
+            seen = jnp.stack([frames[i : i + count + 1] for i in range(STACK)], axis=2)
+            # Each episode's frames differ from the last one's, as after a reset.
+            episode = (jnp.cumsum(ends, 0) - ends).astype(jnp.uint8)[..., None, None, None]
+            obs, next_obs = seen[:-1] + episode, seen[1:] + episode
+        else:
+            both = jax.random.normal(keys[2], (2, *shape, self.obs_size))
+            obs, next_obs = both.astype(self.dtype)
+        return {
+            "obs": obs,
+            "action": jax.random.normal(keys[3], (*shape, self.action_size))
+            if self.action_size
+            else jax.random.randint(keys[3], shape, 0, 18),
+            "reward": jax.random.normal(keys[4], shape),
+            "next_obs": next_obs,
+            "terminated": ends & ~truncated,
+            "truncated": truncated,
+        }
+
+    def inputs(self):
+        """The steps of one `scan`, led by `[cycles, rows, num_envs]`."""
+        size = max(self.num_envs * max(self.rows, 1), self.batch_size)
+        cycles = max(8, min(EPISODE_LENGTH, 2**17 // size))
+        steps = self.random_steps(jax.random.key(1), cycles * max(self.rows, 1))
+        return jax.tree.map(lambda x: x.reshape(cycles, -1, *x.shape[1:])[:, : self.rows], steps)
+
+    def example(self):
+        steps = jax.eval_shape(lambda: self.random_steps(jax.random.key(0), 1))
+        return jax.tree.map(lambda x: jnp.zeros(x.shape[2:], x.dtype), steps)
+
+    def filled(self, state, extend):
+        """`state` after random steps have wrapped its rings."""
+        count = EPISODE_LENGTH if self.pixels else max(1, self.ring_length // 7)
+        extend = jax.jit(extend, donate_argnums=0)
+        steps = self.random_steps(jax.random.key(2), count)
+        for _ in range(self.ring_length // count + 2):
+            state = jax.block_until_ready(extend(state, steps))
+        return state
+
+
+def td_error(data, discount):
+    """A stand-in that costs next to nothing, and depends on the batch as a real one does."""
+
+    def value(obs):
+        return obs.reshape(len(obs), -1)[:, 0].astype(jnp.float32)
+
+    return value(data["reward"]) + discount * value(data["next_obs"]) - value(data["obs"])
+
+
+def buffer_for(work):
+    view = jaxreplay.Transitions(work.n_step, discount=DISCOUNT)
+    return jaxreplay.Buffer(
+        work.capacity,
+        num_envs=work.num_envs,
+        view=work.view or (jaxreplay.Sequences(work.length) if work.length else view),
+        sampler=jaxreplay.Prioritized(ALPHA, beta=BETA, initial=work.initial)
+        if work.prioritized
+        else jaxreplay.Uniform(),
+        codecs={"obs": jaxreplay.FrameStack(STACK)} if work.pixels else None,
+    )
+
+
+def cycle_of(work, buffer):
+    """A function from a state, `[rows, num_envs]` steps and a key to the next state and a batch."""
+
+    def add(state, steps):
+        if work.rows == 1:
+            steps = jax.tree.map(lambda x: x[0], steps)
+        mask = steps["reward"] > -2 if work.masked else None
+        return (buffer.add if work.rows == 1 else buffer.extend)(state, steps, mask=mask)
+
+    def learn(state, key):
+        if not work.batch_size:
+            return state, None
+        batch = buffer.sample(state, key, work.batch_size, replace=work.replace)
+        error = td_error(batch.data, DISCOUNT if batch.discount is None else batch.discount)
+        return buffer.update_priorities(state, batch.index, error), batch
+
+    def cycle(state, steps, key):
+        if not work.samples_first:
+            return learn(add(state, steps), key)
+        state, batch = learn(state, key)
+        return add(state, steps), batch
+
+    return cycle
+
+
+change = dataclasses.replace
+
+PRIORITIZED = Workload(prioritized=True)
+ATARI = Workload(capacity=100_000, num_envs=8, batch_size=32, n_step=1, pixels=True)
+SEQUENCES = Workload(batch_size=32, length=64)
+SMALL, LARGE = Workload(num_envs=1, batch_size=32), Workload(num_envs=4096, batch_size=4096)
