@@ -41,7 +41,7 @@ class State(Summarized):
     """All that a buffer holds. Carry, donate and shard it; its attributes are not API."""
 
     # On an accelerator, the small arrays of the other attributes travel together in `words`.
-    # Compiled code begins with `unpacked`, and ends with `packed`.
+    # So they do in a `Stateful`. Compiled code begins with `unpacked`, and ends with `packed`.
 
     ring: Ring
     arrays: Arrays
@@ -62,9 +62,9 @@ class State(Summarized):
             return self
         return unpack(dataclasses.replace(self, words=None), self.words)
 
-    def packed(self) -> "State":
+    def packed(self, *, even_on_cpu: bool = False) -> "State":
         platform = self.ring.platform
-        if not platform.is_accelerator:
+        if self.words is not None or not (platform.is_accelerator or even_on_cpu):
             return self
         rest, words = pack(self)
         return dataclasses.replace(rest, words=platform.computed_once(words))

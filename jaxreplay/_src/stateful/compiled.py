@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src import writing
-from jaxreplay._src.arrays import structure
+from jaxreplay._src.arrays import int32, nbytes, structure
 from jaxreplay._src.batch import Batch, Index
 from jaxreplay._src.buffer import Buffer
 from jaxreplay._src.sharded import Sharded, on_each_device
@@ -17,12 +17,38 @@ from jaxreplay._src.stateful.pieces import Rows
 
 Leaves = list[jax.Array]
 
+_SMALL_BATCH = 2**17  # Bytes.
+
 
 class Writes(NamedTuple):
     """The checked arguments of a priority update, and of an `add` or `extend` that follows it."""
 
     update: tuple[Any, Any, Any, Any] | None = None  # `env`, `t`, `priority` and `mask`.
     rows: Rows | None = None
+
+
+def as_held(buffer: Buffer | Sharded, state: State) -> State:
+    """With as few arrays as can be, since each takes time to pass to a program and back."""
+    return state.packed(even_on_cpu=isinstance(buffer, Buffer))
+
+
+def as_given(state: State) -> State:
+    """The inverse of `as_held`: the form that `init` gives."""
+    return state if state.ring.platform.is_accelerator else state.unpacked()
+
+
+def _as_one_kernel(step: Callable[[State], tuple[State, Any]], state: State) -> tuple[State, Any]:
+    """`step(state)`, in a loop of one trip.
+
+    On a CPU, XLA makes one kernel of a loop that moves little data. Outside one, it would hand
+    each access to a large array to another thread, which takes longer than the work.
+    """
+    out = jax.eval_shape(step, state)[1]
+    if nbytes(out) > _SMALL_BATCH:
+        return step(state)
+    trips = 1 + int32(state.ring.size[0] < 0)  # XLA would remove a loop that it knew to be so.
+    start = state, jax.tree.map(jnp.zeros_like, out)
+    return jax.lax.fori_loop(0, trips, lambda _, carry: step(carry[0]), start)
 
 
 def _written(buffer: Buffer | Sharded, state: State, writes: Writes) -> State:
@@ -95,8 +121,8 @@ class Programs:
     def __init__(self, buffer: Buffer | Sharded, treedef: Any):
         def donating(function: Callable[..., tuple[State, Any]], *static: int) -> Any:
             def program(leaves: Leaves, *args: Any) -> tuple[Leaves, Any]:
-                state, out = function(treedef.unflatten(leaves), *args)
-                return jax.tree.leaves(state), out
+                state, out = function(as_given(treedef.unflatten(leaves)), *args)
+                return jax.tree.leaves(as_held(buffer, state)), out
 
             return jax.jit(program, donate_argnums=0, static_argnums=static)
 
@@ -107,8 +133,13 @@ class Programs:
             return _sample(buffer, treedef.unflatten(leaves), *args)
 
         def write_and_sample(state: State, writes: Writes, *args: Any) -> tuple[State, Any]:
-            state = _written(buffer, state, writes)
-            return state, _sample(buffer, state, *args)
+            def step(state: State) -> tuple[State, Any]:
+                state = _written(buffer, state, writes)
+                return state, _sample(buffer, state, *args)
+
+            if isinstance(buffer, Sharded) or state.ring.platform.is_accelerator:
+                return step(state)
+            return _as_one_kernel(step, state)
 
         self.write = donating(lambda state, writes: (_written(buffer, state, writes), None))
         self.write_and_sample = donating(write_and_sample, 2)

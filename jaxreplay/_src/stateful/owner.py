@@ -15,7 +15,7 @@ from jaxreplay._src.arrays import structure
 from jaxreplay._src.buffer import Buffer
 from jaxreplay._src.sharded import Sharded, whole
 from jaxreplay._src.state import State
-from jaxreplay._src.stateful.compiled import Leaves, Programs, Writes
+from jaxreplay._src.stateful.compiled import Leaves, Programs, Writes, as_held
 
 _NO_WRITES = Writes()
 
@@ -31,6 +31,7 @@ class Owner:
     """
 
     def __init__(self, buffer: Buffer | Sharded, state: State, archive: Archive | None):
+        state = as_held(buffer, state)
         self.buffer, self.archive, self._treedef = buffer, archive, structure(state)
         self.programs = Programs(buffer, self._treedef)
         self._lock = threading.Condition()

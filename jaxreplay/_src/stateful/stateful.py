@@ -16,7 +16,7 @@ from jaxreplay._src.checkpoint import api as checkpoint
 from jaxreplay._src.settings import Scalar, Tree, whole_number
 from jaxreplay._src.sharded import Sharded, whole
 from jaxreplay._src.state import State
-from jaxreplay._src.stateful.compiled import Writes
+from jaxreplay._src.stateful.compiled import Writes, as_given
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pieces import Rows
 from jaxreplay._src.stateful.prefetch import prefetched
@@ -83,7 +83,7 @@ class Stateful:
     @property
     def state(self) -> State:
         """A copy of the state, which later writes leave alone."""
-        return self._read(lambda state: jax.tree.map(jnp.copy, state))
+        return self._read(lambda state: jax.tree.map(jnp.copy, as_given(state)))
 
     def _read(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
         with self._owner.lock:
