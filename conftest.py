@@ -1,5 +1,7 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,18 +10,21 @@ import pytest
 import jaxreplay
 from jaxreplay._src import platforms
 
+# Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 jax.config.update("jax_num_cpu_devices", 4)
-# The suite compiles thousands of small programs, and runs each for microseconds.
-jax.config.update("jax_disable_most_optimizations", True)
 
 FORMS = dict(platforms.BY_NAME)
 
 
 def pytest_addoption(parser):
     parser.addoption("--form", choices=list(FORMS), help="lay out every state as for this platform")
+    parser.addoption("--optimize", action="store_true", help="compile as in users' programs")
 
 
 def pytest_configure(config):
+    # The suite compiles thousands of small programs, and runs each for microseconds.
+    jax.config.update("jax_disable_most_optimizations", not config.getoption("--optimize"))
     if name := config.getoption("--form"):
         platforms.BY_NAME[jax.default_backend()] = FORMS[name]
 
@@ -43,8 +48,8 @@ def _doctest_names(doctest_namespace):
 
 
 @pytest.fixture
-def optimizing_compiler():
+def optimizing_compiler(request):
     """For tests of what the compiler does in users' programs."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", not request.config.getoption("--optimize"))

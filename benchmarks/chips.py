@@ -4,7 +4,6 @@ It needs the `chips` extra: Python 3.12 or newer, on x86-64 Linux. Nothing is ru
 """
 
 import functools
-import importlib.util
 import os
 import re
 
@@ -13,8 +12,6 @@ import numpy as np
 from jax.experimental import topologies
 
 from jaxreplay._src.hlo import NO_WORK, Program
-
-CAN_COMPILE = all(map(importlib.util.find_spec, ["libtpu", "jax_cuda13_plugin"]))
 
 # The H100 SXM's figures, in the form of XLA's `GpuTargetConfigProto`.
 _H100 = {

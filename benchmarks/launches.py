@@ -24,7 +24,7 @@ from jaxreplay._src.arrays import nbytes
 
 PADDED = change(SEQUENCES, view=Sequences(64, stride=32, boundary="pad"))
 EPISODES = change(SEQUENCES, view=Episodes(256))
-HUGE = Workload(capacity=10**7, num_envs=16_384, batch_size=65_536)
+HUGE = Workload(num_envs=16_384, batch_size=65_536)
 VECTORS = Workload(num_envs=128, obs_size=376, action_size=17)
 
 # Each workload, with the most launches on an H100 that the tests allow it, with a mask or without.
@@ -40,6 +40,7 @@ BUDGETS = {
     "wide steps, prioritized": (change(VECTORS, prioritized=True), 32),
     "4,096 envs and batch, prioritized": (change(LARGE, prioritized=True), 32),
     "16,384 envs, batch 65,536, prioritized": (change(HUGE, prioritized=True), 32),
+    "the same, capacity 1e7": (change(HUGE, prioritized=True, capacity=10**7), 36),
     "Atari, prioritized": (change(ATARI, prioritized=True), 42),
     "padded sequences, prioritized": (change(PADDED, prioritized=True), 36),
     "episodes, uniform": (EPISODES, 24),

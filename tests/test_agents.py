@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxreplay
-from jaxreplay.examples import recurrent, sac
+from jaxreplay.examples import dqn, recurrent, sac
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimizing_compiler")]
 
@@ -27,6 +27,12 @@ def mean_return(monkeypatch, capsys):
         return float(number)
 
     return run
+
+
+def test_dqn_learns_on_the_gpus_form(mean_return, use_form):
+    use_form("gpu")
+    assert "words" in str(jax.tree.leaves_with_path(jax.eval_shape(dqn.start, jax.random.key(0))))
+    assert mean_return(dqn) >= 475
 
 
 def test_sac_swings_the_pendulum_up(mean_return):

@@ -74,6 +74,21 @@ def test_files_of_every_format_version_open(case, version):
     play(harness, 10).check(0)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_committed_file_passes_through_every_platforms_form(case, use_form, tmp_path):
+    path = FIXTURES / "v1" / str(case)
+    harness = played(case)
+    for i, form in enumerate(["gpu", "tpu", "cpu"]):
+        use_form(form)
+        harness.state = restore(path, harness.buffer, EXAMPLE)
+        assert harness.state.ring.platform.name == form
+        harness.check(0)
+        play(harness, 10 * i + 10).check(0)
+        save(path := tmp_path / form, harness.buffer, harness.state)
+
+
 @pytest.mark.parametrize("case", [Case("3-step", "max", "frames"), CASES[2]], ids=str)
 def test_restoring_into_a_larger_capacity(case, tmp_path):
     harness = played(case)
@@ -120,6 +135,7 @@ def test_fields_are_found_by_name_in_any_container(tmp_path):
     assert buffer.stats(state)["unshared_steps"] == 0
 
 
+@pytest.mark.usefixtures("form")
 def test_an_empty_buffer_and_odd_fields(tmp_path):
     example = {
         "a/b": jnp.bfloat16(1.5),

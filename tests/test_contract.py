@@ -41,6 +41,11 @@ CASES = [
 ]
 
 
+def scripted(*names):
+    often = {"kept": 0.8, "ends": 0.2, "breaks": 0.1, "options": True}
+    return [often | {"name": name, "seed": seed} for seed, name in enumerate(names)]
+
+
 def test_no_option_is_left_out():
     for view in VIEWS:
         cases = [case for case in CASES if case.view == view]
@@ -61,6 +66,28 @@ def test_buffer_agrees_with_the_list_model(case, calls, origin):
         harness = Harness(case, origin)
         harness.run(calls)
         harness.check_epoch(jax.random.key(1))
+
+
+@pytest.mark.parametrize(("form", "case"), [("gpu", CASES[18]), ("tpu", CASES[5])], ids=str)
+def test_the_accelerators_forms_keep_the_contract(form, case, use_form):
+    """A quick sample. With `--form`, all the tests in this file run in one of those forms."""
+    use_form(form)
+    harness = Harness(case)
+    assert harness.state.ring.platform.name == form
+    harness.run(scripted("extend", "update", "add", "pop", "write_back", "truncate", "add"))
+
+
+@pytest.mark.parametrize(("stride", "length"), [(1, 90), (1, 38), (16, 90)])
+def test_long_windows_with_return_priorities(stride, length, monkeypatch):
+    view = {"kind": "Sequences", "length": 38, "stride": stride, "boundary": "pad"}
+    initial = {"n_step": 37, "discount": 0.9, "scale": 2.0, "exponent": 1.5}
+    monkeypatch.setitem(VIEWS, "long", view)
+    monkeypatch.setitem(SAMPLERS, "long", {"alpha": 0.5, "initial": initial})
+    harness = Harness(Case("long", "long", length=length))
+    for i, call in enumerate(scripted(*(["add"] * 24 + ["extend"]) * 6)):
+        harness.call(call | {"ends": 0.02, "options": False})
+        if i % 12 == 0:
+            harness.check(i)
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,15 @@ def test_any_order_of_calls_is_in_place(case):
     assert_in_place(everything_at_once, case.buffer(), EXAMPLE)
 
 
+def test_a_batch_that_is_wider_than_the_trees_upper_levels_is_in_place():
+    def body(buffer, state, steps, key):
+        state = buffer.add(state, steps)
+        batch = buffer.sample(state, key, 256)
+        return buffer.update_priorities(state, batch.index, errors(batch)), None
+
+    assert_in_place(body, Buffer(8, num_envs=2, sampler=Prioritized()), step())
+
+
 def test_temporary_memory_is_the_same_at_any_capacity():
     sizes = {
         temporary_bytes(

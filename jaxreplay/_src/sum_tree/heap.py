@@ -5,7 +5,6 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxreplay._src import draws
 from jaxreplay._src.arrays import arange, loop, put, take
@@ -25,8 +24,6 @@ class HeapTree(SumTree):
     Nodes are numbered from the root, 0, level by level, and row `n` of `inner` holds the children
     of node `n`. The last level has one node for each block. The leaves are an array of their own
     because XLA hands any kernel on a large array to other threads, which costs more than a level.
-
-    The first few levels are not used: the deepest level of up to 32 nodes acts as one wide root.
     """
 
     @classmethod
@@ -50,39 +47,37 @@ class HeapTree(SumTree):
 
     @property
     def _top(self) -> int:
-        """The level whose nodes are the children of the root."""
+        """The deepest level of a few nodes. A draw begins among them, as if under a wide root."""
         return max(n for n in range(1, self._depth + 1) if self._num_nodes(n) <= _WIDEST_ROOT)
 
-    def _rows(self, inner: jax.Array, level: int) -> jax.Array:
-        return inner[self._first_node(level) : self._first_node(level) + self._num_nodes(level)]
-
-    def _root(self, inner: jax.Array) -> jax.Array:
-        """`[1, n]`, the entries for those nodes."""
-        return self._rows(inner, self._top - 1).reshape(1, -1)[:, : self._num_nodes(self._top)]
+    def _rows(self, level: int) -> jax.Array:
+        first = self._first_node(level)
+        return self.inner[first : first + self._num_nodes(level)]
 
     def _block(self, node: jax.Array) -> jax.Array:
         return jnp.clip(node - self._first_node(self._depth), 0, len(self.leaves) - 1)
 
     def refresh(self, leaf: jax.Array) -> Self:
         def climb(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            inner, node = carry
+            inner, node, sums = carry
             parent, column = split(node - 1, self.platform.fan_out)
-            sums = row_sum(to_mass(take(inner, node)))
-            return put(inner, (parent, column), to_entry(sums)), parent
+            inner = put(inner, (parent, column), to_entry(sums))
+            return inner, parent, row_sum(to_mass(take(inner, parent)))
 
         block, _ = self._place(leaf.ravel())
-        parent, column = split(block + self._first_node(self._depth) - 1, self.platform.fan_out)
-        sums = row_sum(to_mass(take(self.leaves, block)))
-        carry = put(self.inner, (parent, column), to_entry(sums)), parent
-        # Where a level has fewer nodes than there are leaves, adding up all of them is less work.
-        narrow = [n for n in range(self._top, self._depth) if self._num_nodes(n) <= len(block)]
-        inner, _ = loop(self._depth - self._top - len(narrow), climb, carry, ())
-        rows = self._rows(inner, max(narrow, default=0))
-        for level in reversed(narrow):
-            sums, fan_out = to_entry(row_sum(to_mass(rows))), self.platform.fan_out
-            rows = jnp.pad(sums, (0, -len(sums) % fan_out)).reshape(-1, fan_out)
-            inner = lax.dynamic_update_slice_in_dim(inner, rows, self._first_node(level - 1), 0)
-        return dataclasses.replace(self, inner=inner, total=row_sum(to_mass(self._root(inner)))[0])
+        carry = (
+            self.inner,
+            block + self._first_node(self._depth),
+            row_sum(to_mass(take(self.leaves, block))),
+        )
+        # From a level with fewer nodes than there are leaves, going on with all is less work.
+        narrow = max(n for n in range(self._depth) if self._num_nodes(n) <= len(block))
+        inner, _, sums = loop(self._depth - narrow, climb, carry, ())
+        if narrow:
+            node = self._first_node(narrow) + arange(self._num_nodes(narrow))
+            carry = inner, node, row_sum(to_mass(take(inner, node)))
+            inner, _, sums = loop(narrow, climb, carry, ())
+        return dataclasses.replace(self, inner=inner, total=sums[0])
 
     def _descend(self, seed: jax.Array, interval: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         def descend(
@@ -93,8 +88,8 @@ class HeapTree(SumTree):
             child, interval = step_down(masses, draws.word(seed, level), interval)
             return node * self.platform.fan_out + child + 1, interval
 
-        root = to_mass(self._root(self.inner))
-        root = jnp.broadcast_to(root, (seed.shape[1], root.shape[1]))
+        root = to_mass(self._rows(self._top - 1)).ravel()[: self._num_nodes(self._top)]
+        root = jnp.broadcast_to(root, (seed.shape[1], len(root)))
         child, interval = step_down(root, draws.word(seed, jnp.int32(self._depth + 1)), interval)
         start = child + self._first_node(self._top), interval
         node, interval = loop(self._depth - self._top, descend, start, (self.inner, seed))
@@ -108,10 +103,8 @@ class HeapTree(SumTree):
     def draw_distinct(self, seed: jax.Array) -> Beam:
         size, depth = seed.shape[1], self._depth
         # The search begins among the children of the deepest level that fits the beam whole.
-        fitting = [level for level in range(self._top, depth) if self._num_nodes(level) <= size]
-        top = max(fitting, default=self._top - 1)
-        rows = self._rows(self.inner, top) if fitting else self._root(self.inner)
-        beam = Beam.among(rows, seed, top)
+        top = max(level for level in range(depth) if self._num_nodes(level) <= size)
+        beam = Beam.among(self._rows(top), seed, top)
 
         def descend(i: jax.Array, beam: Beam) -> Beam:
             rows = take(self.inner, jnp.where(beam.mass > 0, beam.node, 0))
