@@ -48,8 +48,9 @@ def _doctest_names(doctest_namespace):
 
 
 @pytest.fixture
-def optimizing_compiler(request):
-    """For tests of what the compiler does in users' programs."""
+def optimizing_compiler(request, use_form):
+    """For tests of what the compiler does in users' programs, which have their device's form."""
+    use_form(jax.default_backend())
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", not request.config.getoption("--optimize"))

@@ -40,7 +40,7 @@ BUDGETS = {
     "wide steps, prioritized": (change(VECTORS, prioritized=True), 32),
     "4,096 envs and batch, prioritized": (change(LARGE, prioritized=True), 32),
     "16,384 envs, batch 65,536, prioritized": (change(HUGE, prioritized=True), 32),
-    "the same, capacity 1e7": (change(HUGE, prioritized=True, capacity=10**7), 36),
+    "the same, capacity 1e7": (change(HUGE, prioritized=True, capacity=10**7), 34),
     "Atari, prioritized": (change(ATARI, prioritized=True), 42),
     "padded sequences, prioritized": (change(PADDED, prioritized=True), 36),
     "episodes, uniform": (EPISODES, 24),

@@ -65,6 +65,8 @@ def fast_forward(state, steps, episodes=0):
     def wrapped(number, like):
         return like + np.int64(number).astype(np.int32)
 
+    if state.words is not None and state.words.ndim > 1:  # Sharded.
+        return jax.vmap(lambda part: fast_forward(part, steps, episodes))(state)
     state = state.unpacked()
     ring = state.ring
     ring = dataclasses.replace(

@@ -6,14 +6,15 @@ import re
 import chips
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from contract import EXAMPLE
 from helpers import KEY
 from launches import BUDGETS, program
-from test_copies import CASES, everything_at_once, looped, per_env, sample_first, usual
+from test_copies import CASES, errors, everything_at_once, looped, per_env, sample_first, usual
 from workloads import PRIORITIZED, Workload, buffer_for, change
 
-from jaxreplay import Buffer, find_copies
+from jaxreplay import Buffer, Sharded, find_copies
 from jaxreplay._src.arrays import nbytes
 from jaxreplay._src.copies import copies_in
 
@@ -77,6 +78,24 @@ def test_every_view_and_codec_is_in_place_inside_scan(body, case, copies, platfo
     buffer = dataclasses.replace(case.buffer(), capacity=2**26)
     loop, arguments = looped(body, buffer, EXAMPLE, copies)
     assert_in_place(chips.compiled_for(platform, loop, *arguments), arguments[0])
+
+
+@both_chips
+@pytest.mark.parametrize("case", [CASES[0], CASES[3], CASES[5]], ids=str)
+def test_a_sharded_buffer_takes_its_meshs_form_and_is_in_place(case, platform):
+    mesh = jax.sharding.Mesh(np.array([chips.device(platform)]), ("chip",))
+    whole = dataclasses.replace(case.buffer(), capacity=2**26)
+    buffer = Sharded(whole, mesh, "chip")
+    state = jax.eval_shape(lambda: buffer.init(EXAMPLE))
+    assert state.ring.platform.name == platform
+
+    def cycle(state, steps, key):
+        state = buffer.add(state, steps)
+        batch = buffer.sample(state, key, 8)
+        state = buffer.write_back(state, batch.index, {"memory": jnp.ones((8, 2))})
+        return buffer.update_priorities(state, batch.index, errors(batch)), batch
+
+    assert_in_place(chips.compiled_for(platform, cycle, state, per_env(whole, EXAMPLE), KEY), state)
 
 
 @both_chips

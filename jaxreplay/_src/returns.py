@@ -10,6 +10,8 @@ from jaxreplay._src import inputs
 from jaxreplay._src.arrays import arange, leading, zeroed
 from jaxreplay._src.settings import Scalar, real_number, whole_number
 
+_FEW_POWERS = 8
+
 
 def return_dtype(*dtypes: Any) -> Any:
     """Sums are taken in float32 at least: bfloat16 can't even tell 0.99 from 0.988."""
@@ -18,7 +20,10 @@ def return_dtype(*dtypes: Any) -> Any:
 
 def powers(discount: Scalar, number: int, dtype: Any) -> jax.Array:
     """`[number]`: 1, `discount`, its square and so on."""
-    return jnp.asarray(discount, dtype) ** arange(number).astype(dtype)
+    base = jnp.asarray(discount, dtype)
+    if number <= _FEW_POWERS:  # These are products, which need no kernel of their own.
+        return jnp.stack([base**exponent for exponent in range(number)])
+    return base ** arange(number).astype(dtype)
 
 
 def window_sum(rewards: jax.Array, length: jax.Array, discount: Scalar) -> jax.Array:

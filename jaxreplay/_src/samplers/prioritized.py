@@ -172,6 +172,8 @@ class Prioritized(Sampler):
             tree = tree.set(new, given, write.stored)
             waiting = tree.entries(leaf)
             changed.append(_one_in_each_block(ring, new))
+        # Or a GPU might read these in the kernel that writes the leaves, and so need a copy.
+        waiting = ring.platform.computed_once(waiting)
         if isinstance(self.initial, ReturnPriority):
             oldest = None if ripe.look_back is None else ripe.look_back + write.num_rows
             initial = self.initial.of(steps, at, oldest)

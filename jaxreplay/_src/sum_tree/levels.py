@@ -5,6 +5,7 @@ rows of one level and writes their sums into the next.
 """
 
 import dataclasses
+import math
 from typing import Self
 
 import jax
@@ -18,7 +19,7 @@ from jaxreplay._src.sum_tree.base import SumTree, depth_for
 from jaxreplay._src.sum_tree.beam import Beam
 from jaxreplay._src.sum_tree.rows import row_sum, split, step_down, to_entry, to_mass
 
-_FEW_ROWS = 32
+_SMALL_LEVEL = 2**17  # Entries.
 
 
 @pytree
@@ -38,8 +39,9 @@ class LevelTree(SumTree):
 
     @property
     def large_arrays(self) -> list[jax.Array]:
-        # The compiler may rewrite a level of a few rows whole, which costs nothing.
-        return [self.leaves, *(level for level in self.inner if level.shape[-2] > _FEW_ROWS)]
+        # A level that is no larger than a batch's work is read and written whole, on purpose.
+        wide = (level for level in self.inner if math.prod(level.shape[-2:]) > _SMALL_LEVEL)
+        return [self.leaves, *wide]
 
     def refresh(self, leaf: jax.Array) -> Self:
         below, (row, _), inner = self.leaves, self._place(leaf.ravel()), list(self.inner)
