@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import INT32_MAX, arange, loop, put_distinct, take
+from jaxreplay._src.arrays import INT32_MAX, arange, loop, put, put_distinct, take
 from jaxreplay._src.platforms import Platform
 
 _MOST_PADDING = 0.22
@@ -53,7 +53,7 @@ class _Plain(Grid):
     """`[num_envs, length, width]`, or with the first two axes swapped."""
 
     time_major: bool
-    reads_whole_records: bool  # So that reads of several entries share one gather.
+    on_cpu: bool
 
     def _axes(self, env: Any, slot: Any) -> tuple[Any, Any]:
         return (slot, env) if self.time_major else (env, slot)
@@ -63,7 +63,7 @@ class _Plain(Grid):
         return *self._axes(self.num_envs, self.length), self.width
 
     def read(self, array: jax.Array, env: Any, slot: Any, start: int, size: int) -> jax.Array:
-        if self.reads_whole_records:
+        if self.on_cpu:  # So that reads of several entries share one gather.
             return take(array, self._axes(env, slot))[..., start : start + size]
         return take(array, (*self._axes(env, slot), slice(start, start + size)))
 
@@ -71,6 +71,10 @@ class _Plain(Grid):
         self, array: jax.Array, env: Any, slot: Any, mask: Any, start: int, values: jax.Array
     ) -> jax.Array:
         entries = slice(start, start + values.shape[-1])
+        if self.on_cpu:  # It uses no atomics anyway, and this way arrays share their indices.
+            return put(
+                array, (*self._axes(env, jnp.where(mask, slot, self.length)), entries), values
+            )
         return put_distinct(array, (*self._axes(env, slot), entries), values, mask)
 
 
@@ -199,7 +203,7 @@ def grid_for(size: Size, width: int, *, time_major: bool = False) -> Grid:
     tile, sizes = platform.tile_width, (num_envs, length, width)
     if tile is None or not width:
         on_cpu = not platform.is_accelerator
-        return _Plain(*sizes, time_major and on_cpu, reads_whole_records=on_cpu)
+        return _Plain(*sizes, time_major and on_cpu, on_cpu)
     if num_envs * length > INT32_MAX:
         raise ValueError(
             f"One array on a TPU holds under 2^31 frames, and this needs {num_envs * length:,}. "
