@@ -1,12 +1,8 @@
-"""Saving and restoring: exact resumes, stored fixtures, damage, mismatches and killed saves."""
+"""What a checkpoint keeps: exact resumes, other buffers that can take it over, and mismatches."""
 
 import collections
 import dataclasses
-import json
-import os
 import shutil
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract import EXAMPLE, Case, Harness
-from helpers import KEY, assert_same, everything, fast_for_every, step
+from helpers import KEY, assert_same, everything, fast_for_every, index, step
 
 import jaxreplay
 from jaxreplay import Buffer, FrameStack, Prioritized, Stateful, Transitions, restore, save
+from jaxreplay._src.checkpoint import api, groups, matching
 
 FIXTURES = Path(__file__).parent / "data/checkpoints"
 CASES = [
@@ -62,18 +59,6 @@ def test_a_resumed_run_draws_what_the_unbroken_one_does(case, tmp_path):
         play(resumed, seed)
 
 
-@pytest.mark.parametrize("version", [1])
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_files_of_every_format_version_open(case, version):
-    """The files were saved from `played(case)`, and must never be made again."""
-    path = FIXTURES / f"v{version}" / str(case)
-    assert json.loads((path / "jaxreplay.json").read_text())["version"] == version
-    harness = played(case)
-    harness.state = restore(path, harness.buffer, EXAMPLE)
-    harness.check(0)
-    play(harness, 10).check(0)
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -110,7 +95,7 @@ def test_restoring_twice_changes_nothing(tmp_path, monkeypatch):
     state, unbroken = buffer.add(state, 3), buffer.add(unbroken, 3)
     assert everything(buffer, state).data.tolist() == [1, 2, 3]
     assert_same(buffer.sample(state, KEY, 9), buffer.sample(unbroken, KEY, 9))
-    assert len(list((tmp_path / "relative/path").iterdir())) == 2
+    assert len(list((tmp_path / "relative/path").glob("*generation*"))) == 1
 
 
 def test_other_files_in_the_directory_stay(tmp_path, monkeypatch):
@@ -173,13 +158,13 @@ def test_frames_stay_shared_on_disk_and_no_chunk_is_large(tmp_path, monkeypatch)
     example = {"obs": stacks[0], "next_obs": stacks[0]}
     state = buffer.extend(buffer.init(example), {"obs": stacks[:-1], "next_obs": stacks[1:]})
 
-    in_use, write_group = [], jaxreplay._src.checkpoint.files.write_group
+    in_use, write_group = [], groups.write
 
     def watching(*args):
         in_use.append(sum(array.nbytes for array in jax.live_arrays()))
         write_group(*args)
 
-    monkeypatch.setattr("jaxreplay._src.checkpoint.files.write_group", watching)
+    monkeypatch.setattr(groups, "write", watching)
     monkeypatch.setattr("jaxreplay._src.checkpoint.api._SMALLEST_CHUNK", 2**20)
     save(tmp_path, buffer, state)
     assert max(in_use) - in_use[0] < frames.nbytes / 10
@@ -232,7 +217,7 @@ def test_newer_missing_and_edited_manifests(copy):
     manifest = copy / "jaxreplay.json"
     text = manifest.read_text()
     for edited, words in [
-        (text.replace('"version": 1', '"version": 2'), "version 2, from a newer jaxreplay"),
+        (text.replace('"version": 2', '"version": 3'), "version 3, from a newer jaxreplay"),
         (text.replace('"num_chunks": 1', '"num_chunks": 0'), "damaged.*checksum"),
         (text[:50], "damaged.*jaxreplay.json"),
     ]:
@@ -244,66 +229,65 @@ def test_newer_missing_and_edited_manifests(copy):
         restore(copy, SAVED, step())
 
 
-@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
-def test_damaged_arrays_are_never_restored(copy, damage):
-    chunk = next(copy.glob("*generation-*/chunk-0"))
-    for path in [path for path in chunk.rglob("d/*") if path.is_file()]:
-        data = bytearray(path.read_bytes())
-        data[len(data) // 2] ^= 1
-        path.write_bytes(data[: len(data) // 2] if damage == "cut" else data)
-    if damage == "remove":
-        shutil.rmtree(chunk)
-    with pytest.raises(ValueError, match=r"damaged.*chunk-0"):
-        restore(copy, SAVED, step())
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64_later", [False, True])
+def test_64_bit_mode_may_differ(x64, x64_later, tmp_path):
+    buffer = Buffer(4, sampler=Prioritized(1.0, eps=0.0))
+    with jax.enable_x64(x64):
+        state = buffer.extend(buffer.init(np.float32(0)), np.float32([7, 8]), priority=[1, 3])
+        save(tmp_path, buffer, state)
+    with jax.enable_x64(x64_later):
+        batch = everything(buffer, restore(tmp_path, buffer, np.float32(0)))
+    assert (batch.data.tolist(), batch.probability.tolist()) == ([7, 8], [0.25, 0.75])
 
 
-def test_arrays_that_orbax_reads_happily_are_still_checked(copy):
-    from orbax.checkpoint import v1
-
-    chunk = next(copy.glob("*generation-*/chunk-0"))
-    tree = v1.load(chunk)
-    shutil.rmtree(chunk)
-    v1.save(chunk, tree | {"array1": tree["array1"] + 1})
-    with pytest.raises(ValueError, match="chunk-0 does not match its checksum"):
-        restore(copy, SAVED, step())
+@pytest.mark.usefixtures("form")
+def test_a_state_on_the_host_can_be_saved(tmp_path):
+    buffer = Buffer(4, sampler=Prioritized())
+    save(tmp_path, buffer, jax.device_get(buffer.extend(buffer.init(0), [7, 8])))
+    assert everything(buffer, restore(tmp_path, buffer, 0)).data.tolist() == [7, 8]
 
 
-SAVER = """
-import os, shutil, signal, sys
-import jaxreplay
-from jaxreplay._src.checkpoint import files
+def test_a_file_that_lacks_a_counter_and_a_setting_gets_their_defaults(tmp_path, monkeypatch):
+    buffer = Buffer(4, sampler=Prioritized())
+    state = buffer.update_priorities(buffer.extend(buffer.init(0), [7, 8]), index([9]), [1])
+    with monkeypatch.context() as older:
+        head = api._head
 
-path, moment = sys.argv[1:]
-buffer = jaxreplay.Buffer(4)
-die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-if moment == "between groups":
-    write_group = files.write_group
-    files.write_group = lambda *args: (write_group(*args), die())
-elif moment == "before the commit":
-    replace = os.replace
-    os.replace = lambda a, b: die() if str(b).endswith(files.MANIFEST) else replace(a, b)
-else:
-    remove, is_old = shutil.rmtree, lambda path: "generation" in os.path.basename(path)
-    shutil.rmtree = lambda path, *a, **k: die() if is_old(path) else remove(path, *a, **k)
-jaxreplay.save(path, buffer, buffer.add(buffer.init(0), 2))
-"""
+        def without_counter(*args):
+            arrays, oldest = head(*args)
+            return {name: x for name, x in arrays.items() if name != "dropped_steps"}, oldest
+
+        older.setattr(api, "_head", without_counter)
+        older.setitem(matching.KINDS, Prioritized, ("Prioritized", "initial"))
+        save(tmp_path, buffer, state)
+    assert "stratified" not in (tmp_path / "jaxreplay.json").read_text()
+    state = restore(tmp_path, buffer, 0)
+    assert (buffer.stats(state)["dropped_steps"], buffer.stats(state)["stale_updates"]) == (0, 1)
+    assert everything(buffer, state).data.tolist() == [7, 8]
+    with pytest.raises(ValueError, match=r"`sampler\.stratified` is False in the file"):
+        restore(tmp_path, Buffer(4, sampler=Prioritized(stratified=True)), 0)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("moment", "expected"),
-    [("between groups", 1), ("before the commit", 1), ("before the clean-up", 2)],
-)
-def test_a_killed_save_leaves_a_whole_checkpoint(moment, expected, tmp_path):
+def test_every_option_and_its_static_settings_have_names_in_files():
+    exported = (getattr(jaxreplay, name) for name in jaxreplay.__all__)
+    not_settings = (jaxreplay.Batch, jaxreplay.Index, jaxreplay.Mixture, jaxreplay.Sharded)
+    options = {c for c in exported if dataclasses.is_dataclass(c) and c not in not_settings}
+    assert options == set(matching.KINDS)
+    functions = {"encode", "decode", "reward_fn"}
+    for option, (_, *names) in matching.KINDS.items():
+        static = {f.name for f in dataclasses.fields(option) if f.metadata.get("static")}
+        assert static - functions <= set(names)
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_terminal_gets_a_progress_bar(is_terminal, tmp_path, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    small, large = np.zeros(1, np.uint8), np.zeros(2**23, np.uint8)
     buffer = Buffer(4)
-    save(tmp_path, buffer, buffer.add(buffer.init(0), 1))
-    saver = subprocess.run(
-        [sys.executable, "-c", SAVER, tmp_path, moment], timeout=300, check=False
-    )
-    assert saver.returncode == -signal.SIGKILL
-    assert everything(buffer, restore(tmp_path, buffer, 0)).data.tolist() == [expected]
-
-    (tmp_path / "notes.txt").write_text("mine")
-    save(tmp_path, buffer, buffer.add(buffer.init(0), 3))
-    assert everything(buffer, restore(tmp_path, buffer, 0)).data.tolist() == [3]
-    assert len(os.listdir(tmp_path)) == 3
+    for example in (small, large):
+        save(tmp_path, buffer, buffer.extend(buffer.init(example), np.stack([example] * 4)))
+        restore(tmp_path, buffer, example)
+        shown = capsys.readouterr().err
+        assert ("Saving" in shown) == ("Restoring" in shown) == (is_terminal and example is large)

@@ -285,9 +285,8 @@ def test_two_processes_train_save_and_resume(tmp_path):
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0]
     assert [output.splitlines()[-1] for output in outputs] == ["resumed exactly; slope 3.0"] * 2
-    assert {path.name for path in tmp_path.rglob("ocdbt.process_*")} == {
-        "ocdbt.process_0",
-        "ocdbt.process_1",
+    assert {path.name for path in tmp_path.rglob("head.*")} == {
+        f"head.envs-{env}-{env}.zst" for env in range(4)
     }
 
     # What two hosts wrote opens on one device.

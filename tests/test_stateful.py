@@ -139,6 +139,7 @@ def test_the_seed_fixes_the_draws_and_each_draw_differs():
     first, second = draws(0)
     assert draws(0) == [first, second] != draws(1)
     assert first != second
+    assert draws(0) != draws(2**40) != draws(2**41)
 
 
 def test_each_epoch_covers_all_items_in_a_new_order():

@@ -127,8 +127,12 @@ class RingHolder(Holder, abc.ABC):
         """`[E]`, the entries to keep for `size` steps, of which the oldest has that record."""
 
     def summary(self, arrays: Any) -> dict[str, Tree]:
-        """The attributes of `arrays` that a file must keep too, led by `[E]`."""
+        """What else a file must keep of `arrays`, led by `[E]`, under its names there."""
         return {}
+
+    def with_summary(self, arrays: Any, summary: dict[str, Tree]) -> Any:
+        """The inverse of `summary`."""
+        return arrays
 
 
 class SharedHolder(RingHolder):

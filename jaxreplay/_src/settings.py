@@ -92,9 +92,9 @@ def describe(data: Any) -> str:
     return f"{data['kind']}({', '.join(arguments)})"
 
 
-def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+def whole_number(name: str, value: Any, minimum: int = 1, *, most: int | None = None) -> int:
     """`value` as a Python int, which may be written `1e6`."""
-    if type(value) is int and value >= minimum:
+    if type(value) is int and value >= minimum and (most is None or value <= most):
         return value
     if isinstance(value, jax.core.Tracer):
         raise ValueError(
@@ -106,6 +106,8 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and math.isfinite(value) and value == int(value) and value >= minimum):
         raise ValueError(f"`{name}` must be a whole number of at least {minimum}, got {value!r}.")
+    if most is not None and value > most:
+        raise ValueError(f"`{name}` can be at most {most:,}, got {value!r}. Lower it.")
     return int(value)
 
 

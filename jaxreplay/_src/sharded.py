@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jaxreplay._src import checks, inputs, ordering, per_device, summaries
 from jaxreplay._src.batch import Batch, Index
@@ -269,6 +269,19 @@ def whole(buffer: Any) -> Buffer:
     if not isinstance(buffer, Buffer | Sharded):
         raise ValueError(f"`buffer` must be a `Buffer` or a `Sharded` one, got {buffer!r:.80}.")
     return buffer.buffer if isinstance(buffer, Sharded) else buffer
+
+
+def on_devices(buffer: Buffer | Sharded, state: State) -> State:
+    """`state`, with any NumPy arrays, as from `jax.device_get`, put where `init` would put them."""
+    place = (
+        NamedSharding(buffer.mesh, buffer._devices.spec(0)) if isinstance(buffer, Sharded) else None
+    )
+    return jax.tree.map(
+        lambda leaf: (
+            leaf if isinstance(leaf, jax.Array) else jax.device_put(inputs.detached(leaf), place)
+        ),
+        state,
+    )
 
 
 def on_each_device(

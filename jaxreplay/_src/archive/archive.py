@@ -1,13 +1,12 @@
 """Keeps every step that passes through a buffer on disk."""
 
 import math
-import pathlib
-import threading
 import warnings
 from typing import Any, Self
 
 import numpy as np
 
+from jaxreplay._src import disk, interrupts
 from jaxreplay._src.archive.npy import Budget, PathLike
 from jaxreplay._src.archive.reading import Source, places
 from jaxreplay._src.archive.resume import History
@@ -44,9 +43,9 @@ class Archive:
 
     def __init__(self, directory: PathLike, *, shard_size: int | None = None):
         self._shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
-        self._directory = pathlib.Path(directory).expanduser().absolute()
-        self._directory.mkdir(parents=True, exist_ok=True)
-        self._lock, self._is_closed = threading.Lock(), False
+        self._directory = disk.local_path(directory)
+        disk.make_directory(self._directory)
+        self._lock, self._is_closed = interrupts.Lock(), False
         self._pending: list[Rows] = []
         self._num_pending = 0
         self._layout: Layout | None = None
@@ -66,6 +65,7 @@ class Archive:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @interrupts.held
     def write(self, buffer: Any, state: Any) -> int:
         """Copies to the host every stored step that has not been taken yet, and writes full shards.
 
@@ -94,7 +94,13 @@ class Archive:
             oldest, end = source.span(self._cursor if self._number or self._pending else None)
             missed, uncounted = self._rejoin(source, layout, oldest, end)
             missed += np.maximum(oldest - self._cursor, 0)
-            self._take(source, layout, np.maximum(self._cursor, oldest), end)
+            try:
+                self._take(source, layout, np.maximum(self._cursor, oldest), end)
+            finally:  # The cursors have passed those steps, so no later call would know.
+                self._warn_of_gaps(missed, uncounted, oldest)
+        return int(missed.sum())
+
+    def _warn_of_gaps(self, missed: np.ndarray, uncounted: np.ndarray, oldest: np.ndarray) -> None:
         if missed.any():
             env = int(missed.argmax())
             warnings.warn(
@@ -102,7 +108,7 @@ class Archive:
                 f"overwritten or popped before `write` saw them ({missed[env]} of env {env}, "
                 f"before t={oldest[env]}). The steps still stored were taken. Call `write` more "
                 "often, or raise the buffer's `capacity`.",
-                stacklevel=2,
+                stacklevel=4,
             )
         if uncounted.any():
             env = int(uncounted.argmax())
@@ -110,15 +116,16 @@ class Archive:
                 f"The archive in {self._directory} may have missed steps of a resumed run: the "
                 f"oldest one stored (env {env}, t={oldest[env]}) already differs from the archived "
                 "run. The steps still stored were taken. Call `write` right after restoring.",
-                stacklevel=2,
+                stacklevel=4,
             )
-        return int(missed.sum())
 
+    @interrupts.held
     def flush(self) -> None:
         """Writes the steps that wait in memory now, as a short shard."""
         with self._lock:
             self._flush()
 
+    @interrupts.held
     def close(self) -> None:
         """Flushes, and refuses further writes. Closing again does nothing."""
         with self._lock:
@@ -170,6 +177,7 @@ class Archive:
             if self._num_pending >= size:
                 self._flush()
                 continue
+            interrupts.stop_on_ctrl_c()
             count = min(len(t), source.most, size - self._num_pending)
             self._pending.append(source.rows(env[:count], t[:count]))
             self._num_pending += count
@@ -185,3 +193,4 @@ class Archive:
         path = shard_path(self._directory, self._number)
         write_shard(path, self._layout, self._pending[0], self._cursor)
         self._pending, self._num_pending, self._number = [], 0, self._number + 1
+        disk.sync_directory(self._directory)

@@ -79,8 +79,15 @@ class Source:
         for path, leaf in zip(schema.paths, self._get(nothing, nothing)[0], strict=True):
             data = _head(leaf, 0)
             leaves.append(Leaf(path, data.shape[1:], data.dtype.name, _key_impl(leaf)))
-        names = vars(schema.fields).items()
-        roles = {role: name for role, name in names if name in schema.numbered}
+        fields = schema.fields
+        names = {  # The keys are part of the format.
+            "obs": fields.obs,
+            "reward": fields.reward,
+            "next_obs": fields.next_obs,
+            "terminated": fields.terminated,
+            "truncated": fields.truncated,
+        }
+        roles = {role: name for role, name in names.items() if name in schema.numbered}
         is_flagless = schema.knows_episodes and not schema.flags
         return Layout(len(self._end), roles, tuple(leaves), is_flagless)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._src import disk
 from jaxreplay._src.archive import frames as archive_frames
 from jaxreplay._src.archive.npy import Budget, Damaged, read_npy, reading
 from jaxreplay._src.schema import Path, show
@@ -115,7 +116,11 @@ def _members(layout: Layout, rows: Rows) -> tuple[list[dict[str, Any]], dict[str
         if path[:1] == (layout.roles.get("next_obs"),):
             path = (layout.roles.get("obs", ""), *path[1:])
         groups.setdefault((path, *spec), []).append(i)
-    entries, arrays = [leaf._asdict() for leaf in layout.leaves], {}
+    entries: list[dict[str, Any]] = [
+        {"path": leaf.path, "shape": leaf.shape, "dtype": leaf.dtype, "key_impl": leaf.key_impl}
+        for leaf in layout.leaves
+    ]
+    arrays = {}
     for group in groups.values():
         values = [rows.values[layout.leaves[i].path] for i in group]
         values = [value.view(_storable(value.dtype)) for value in values]
@@ -152,14 +157,14 @@ def write_shard(path: pathlib.Path, layout: Layout, rows: Rows, cursor: np.ndarr
     if layout.flagless_episodes:
         manifest["flagless_episodes"] = True
     partial = path.with_suffix(".partial")
-    with open(partial, "wb") as file:
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as members:
-            members.writestr(_MANIFEST, json.dumps(manifest))
-            for name, array in arrays.items():
-                with members.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-        file.flush()
-        os.fsync(file.fileno())
+    with (
+        disk.new_file(partial) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as members,
+    ):
+        members.writestr(_MANIFEST, json.dumps(manifest))
+        for name, array in arrays.items():
+            with members.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
     os.replace(partial, path)
 
 

@@ -1,7 +1,9 @@
 """Saves a state, and restores it into a buffer that is checked to match."""
 
+import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,16 +12,18 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxreplay._src import disk, interrupts
 from jaxreplay._src.arrays import nbytes
 from jaxreplay._src.buffer import Buffer
-from jaxreplay._src.checkpoint import files, logical
-from jaxreplay._src.schema import Schema, show
-from jaxreplay._src.settings import Tree, as_data, describe
-from jaxreplay._src.sharded import Sharded, on_each_device, whole
+from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
+from jaxreplay._src.schema import Schema
+from jaxreplay._src.settings import Tree
+from jaxreplay._src.sharded import Sharded, on_devices, on_each_device, whole
 from jaxreplay._src.state import State
 
 # Saving holds one chunk beside the state. Below some size, more chunks would only cost time.
 _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22
+_LEAST_FOR_A_BAR = 2**25  # Bytes.
 
 
 @jax.jit
@@ -58,126 +62,152 @@ def _sharding(buffer: Buffer | Sharded, state: State) -> Any:
         return NamedSharding(buffer.mesh, buffer._devices.spec(0))
     if jax.process_count() > 1:
         raise ValueError(
-            "With several processes, Orbax saves only arrays that span them all. Wrap the buffer "
-            "in `Sharded`, on a mesh of all the devices."
+            "With several processes, a checkpoint is of one state that spans them all. Wrap the "
+            "buffer in `Sharded`, on a mesh of all the devices."
         )
     return state.small_array.sharding
-
-
-def _forms(named: Any) -> dict[str, str]:
-    return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in named}
-
-
-def _fields(schema: Schema) -> dict[str, str]:
-    return _forms(zip(map(show, schema.paths), schema.leaves, strict=True))
-
-
-def _fixed_by_init(state: State) -> dict[str, float]:
-    if not state.masses:
-        return {}
-    here = jax.tree.map(lambda leaf: leaf.addressable_data(0), state).unpacked().masses
-    return {name: float(str(np.ravel(getattr(here, name))[0])) for name in ("alpha", "eps")}
 
 
 def _chunk_specs(buffer: Buffer | Sharded, state: State, width: int) -> dict[str, Any]:
     return dict(_chunk_of.eval_shape(buffer, state, np.int32(0), width))
 
 
+@contextlib.contextmanager
+def _progress(verb: str, num_chunks: int, chunk_bytes: int) -> Iterator[Any]:
+    """A function to call after each chunk, which moves a bar on a terminal or in a notebook."""
+    is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
+    total = num_chunks * chunk_bytes
+    if not is_watched or total < _LEAST_FOR_A_BAR or jax.process_index():
+        yield lambda: None
+        return
+    from tqdm.auto import tqdm  # In a notebook this loads the widgets, which is slow.
+
+    with tqdm(desc=verb, total=total, unit="B", unit_scale=True, leave=False) as bar:
+        yield lambda: bar.update(chunk_bytes)
+
+
+def _write_group(path: Path, arrays: logical.Arrays, sharding: Any) -> None:
+    interrupts.stop_on_ctrl_c()
+    groups.write(path, arrays, sharding)
+
+
 def write(path: Any, buffer: Buffer | Sharded, state: State, stateful: Any = None) -> None:
-    settings, (head, oldest) = as_data(whole(buffer)), _head(_checked(buffer, state), state)
+    path, settings = disk.local_path(path), whole(buffer)
+    buffer._check(state)
+    if isinstance(state.small_array, jax.core.Tracer):
+        raise ValueError("`save` writes files, so call it outside `jit`, between compiled chunks.")
+    state = on_devices(buffer, state)
+    # Converting a failed output to NumPy can hang, where this raises.
+    head, oldest = jax.block_until_ready(_head(buffer, state))
     sharding, oldest = _sharding(buffer, state), int(oldest)
     per_age = nbytes(_chunk_specs(buffer, state, 1))
     width = max(-(-oldest // _NUM_CHUNKS), min(oldest, _SMALLEST_CHUNK // per_age), 1)
     num_chunks = -(-oldest // width)
-
-    generation = files.new_generation(Path(path).expanduser().absolute())
-    files.write_group(generation / "head", head, sharding)
-    for chunk in range(num_chunks):
-        arrays = _chunk_of(buffer, state, np.int32(chunk), width)
-        files.write_group(generation / f"chunk-{chunk}", arrays, sharding)
-        del arrays
-    contents = {
-        "settings": settings,
-        "fixed_by_init": _fixed_by_init(state),
-        "fields": _fields(state.schema),
-        "head": _forms(head.items()),
-        "chunk": _forms(_chunk_specs(buffer, state, width).items()),
+    ranges = groups.env_ranges(sharding, settings._parts.num_envs).values()
+    contents = matching.description(settings, state) | {
+        "head": groups.forms_of(head),
+        "chunk": groups.forms_of(_chunk_specs(buffer, state, width)),
         "chunk_width": width,
         "num_chunks": num_chunks,
+        "env_ranges": sorted({(envs.start, envs.stop) for envs in ranges}),
         "stateful": stateful,
     }
-    files.commit(generation, contents)
+
+    with contextlib.ExitStack() as stack:
+        number = hosts.on_first(lambda: stack.enter_context(directory.new_generation(path)))
+        generation = directory.generation_path(path, number)
+        advance = stack.enter_context(_progress("Saving", num_chunks, width * per_age))
+        hosts.on_all(_write_group, generation / "head", head, sharding)
+        for chunk in range(num_chunks):
+            arrays = jax.block_until_ready(_chunk_of(buffer, state, np.int32(chunk), width))
+            hosts.on_all(_write_group, generation / f"chunk-{chunk}", arrays, sharding)
+            del arrays
+            advance()
+        hosts.on_first(directory.commit, generation, contents)
 
 
-def _checked(buffer: Buffer | Sharded, state: State) -> Buffer | Sharded:
-    buffer._check(state)
-    if isinstance(state.small_array, jax.core.Tracer):
-        raise ValueError("`save` writes files, so call it outside `jit`, between compiled chunks.")
-    return buffer
+def _read_group(
+    group: Path, manifest: dict[str, Any], wanted: dict[str, Any], sharding: Any
+) -> logical.Arrays:
+    """Those of the `wanted` arrays that the file has."""
+    interrupts.stop_on_ctrl_c()
+    specs = groups.specs_of(manifest["head" if group.name == "head" else "chunk"])
+    num_envs = next(iter(specs.values())).shape[0]
+    if manifest["version"] == 1:
+        files = {range(num_envs): version_1.read(group, specs)}
+    else:
+        ranges = groups.env_ranges(sharding, num_envs)
+        here = {env for device in sharding.addressable_devices for env in ranges[device]}
+        saved = (range(*bounds) for bounds in manifest["env_ranges"])
+        files = {envs: groups.read(group, specs, envs) for envs in saved if here.intersection(envs)}
+    return groups.on_devices(
+        files, {name: specs[name] for name in wanted if name in specs}, sharding
+    )
 
 
-def _differences(saved: Any, found: Any, name: str) -> Iterator[str]:
-    """Settings that a later release adds are not in the file, so only those that are count."""
-    if isinstance(saved, dict) and isinstance(found, dict) and saved["kind"] == found["kind"]:
-        for key, part in saved.items():
-            setting = f"{name}.{key}" if name else key
-            if key in found:
-                yield from _differences(part, found[key], setting)
-            else:
-                yield f"`{setting}` is {describe(part)} in the file and a number here"
-    elif isinstance(saved, list) and isinstance(found, list) and len(saved) == len(found):
-        for part, other in zip(saved, found, strict=True):
-            yield from _differences(part, other, name)
-    elif saved != found and not (name == "capacity" and saved < found):
-        yield f"`{name}` is {describe(saved)} in the file and {describe(found)} here"
+def _read(
+    path: Path, manifest: dict[str, Any], buffer: Buffer | Sharded, example: Tree, device: Any
+) -> tuple[State, Any]:
+    matching.check_buffer(path, manifest, whole(buffer), Schema.of(example, whole(buffer).fields))
+    state = (
+        buffer.init(example) if isinstance(buffer, Sharded) else buffer.init(example, device=device)
+    )
+    specs = _chunk_specs(buffer, state, manifest["chunk_width"])
+    matching.check_state(path, manifest, state, specs)
+    generation, sharding = path / manifest["generation"], _sharding(buffer, state)
 
-
-def _mismatches(saved: dict[str, Any], found: dict[str, Any]) -> Iterator[str]:
-    for name in saved | found:
-        if saved.get(name) != found.get(name):
-            theirs, ours = saved.get(name, "absent"), found.get(name, "absent")
-            yield f"`{name}` is {theirs} in the file and {ours} here"
-
-
-def _require_none(problems: Iterator[str], path: Path, fix: str) -> None:
-    if listed := "; ".join(problems):
-        raise ValueError(f"The checkpoint in {path} does not match: {listed}. {fix}")
+    # What an older file lacks is as in an empty state.
+    empty = _head(buffer, state)[0]
+    head = hosts.on_all(_read_group, generation / "head", manifest, empty, sharding)
+    state = _with_head(buffer, state, empty | head)
+    lacking = specs.keys() - manifest["chunk"].keys()
+    zeros = {name: np.zeros(specs[name].shape, specs[name].dtype) for name in lacking}
+    with _progress("Restoring", manifest["num_chunks"], nbytes(specs)) as advance:
+        for chunk in reversed(range(manifest["num_chunks"])):
+            group = generation / f"chunk-{chunk}"
+            arrays = zeros | hosts.on_all(_read_group, group, manifest, specs, sharding)
+            state = jax.block_until_ready(_with_chunk(buffer, state, np.int32(chunk), arrays))
+            advance()
+    return state, manifest["stateful"]
 
 
 def read(path: Any, buffer: Buffer | Sharded, example: Tree, device: Any) -> tuple[State, Any]:
+    """The state, and what a `Stateful` saved with it, if one did.
+
+    The first try of a single host takes no lock, so readers don't wait for each other or write to
+    the directory. It can tell that a save came between, since that names a new generation.
+    """
     if device is not None and isinstance(buffer, Sharded):
         raise ValueError(
             "A `Sharded` buffer's state is on the devices of its mesh. Remove `device`."
         )
-    path = Path(path).expanduser().absolute()
-    manifest = files.read_manifest(path)
-    fix = "Build the buffer with the saved settings. Only `capacity` may be larger."
-    _require_none(_differences(manifest["settings"], as_data(whole(buffer)), ""), path, fix)
-    fields = _fields(Schema.of(example, whole(buffer).fields))
-    _require_none(_mismatches(manifest["fields"], fields), path, "Pass the example that was saved.")
+    path, takes_lock = disk.local_path(path, may_exist=True), jax.process_count() > 1
 
-    state = (
-        buffer.init(example) if isinstance(buffer, Sharded) else buffer.init(example, device=device)
-    )
-    _require_none(_mismatches(manifest["fixed_by_init"], _fixed_by_init(state)), path, fix)
-    head_specs = _head.eval_shape(buffer, state)[0]
-    chunk_specs = _chunk_specs(buffer, state, manifest["chunk_width"])
-    fix = "Use the codecs that it was saved with."
-    _require_none(_mismatches(manifest["chunk"], _forms(chunk_specs.items())), path, fix)
+    def lock(stack: contextlib.ExitStack) -> None:
+        directory.read_manifest(path)  # So that a wrong path is reported, and not created.
+        with contextlib.suppress(OSError):  # A reader may not be allowed to write there.
+            stack.enter_context(directory.locked(path))
 
-    generation, sharding = path / manifest["generation"], _sharding(buffer, state)
-    state = _with_head(buffer, state, files.read_group(generation / "head", head_specs, sharding))
-    for chunk in reversed(range(manifest["num_chunks"])):
-        arrays = files.read_group(generation / f"chunk-{chunk}", chunk_specs, sharding)
-        state = jax.block_until_ready(_with_chunk(buffer, state, np.int32(chunk), arrays))
-    return state, manifest["stateful"]
+    while True:
+        with contextlib.ExitStack() as stack, jax.debug_nans(False), jax.debug_infs(False):
+            if takes_lock:
+                hosts.on_first(lock, stack)
+            manifest = hosts.on_all(directory.read_manifest, path)
+            try:
+                return _read(path, manifest, buffer, example, device)
+            except directory.Damaged:
+                if jax.process_count() > 1 or directory.read_manifest(path) == manifest:
+                    raise
+        takes_lock = True
 
 
+@interrupts.held
 def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -> None:
     """Writes `state` to the directory `path`, replacing the checkpoint there, if any.
 
-    The old checkpoint stays whole until the new one is. With several processes, all must call
-    this with a path that all can reach, and each writes its own envs.
+    The old checkpoint stays whole until the new one is on the disk and has been read back. Savers
+    to one path take turns. With several JAX processes, all must call this with a path that all
+    can reach, and each writes its own envs.
 
     >>> import tempfile
     >>> buffer = jaxreplay.Buffer(4)
@@ -189,6 +219,7 @@ def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -
     write(path, buffer, state)
 
 
+@interrupts.held
 def restore(
     path: str | os.PathLike[str],
     buffer: Buffer | Sharded,

@@ -34,7 +34,7 @@ from jaxreplay._src.table import from_bits, to_bits
 
 Arrays = dict[str, jax.Array]
 
-# The names in files of the ring's cursors.
+# Names in files, which never change, and the attributes that they stand for.
 _CURSORS = {
     "end": "end",
     "end_wraps": "end_wraps",
@@ -42,6 +42,7 @@ _CURSORS = {
     "episode": "episode",
     "episode_steps": "open",
 }
+_MARKS = ("terminated", "truncated", "first", "episode")
 _MASS_SETTINGS = {"largest_priority": "largest", "alpha": "alpha", "eps": "eps"}
 
 
@@ -108,7 +109,7 @@ def with_head(buffer: Buffer, state: State, arrays: Arrays) -> State:
             name: _unnamed(arrays, name, column.paths[0], like)
             for name, like in holder.summary(held[i]).items()
         }
-        held[i] = dataclasses.replace(held[i], **summary)
+        held[i] = holder.with_summary(held[i], summary)
     masses = state.masses and dataclasses.replace(
         state.masses, **{to: arrays[name][0] for name, to in _MASS_SETTINGS.items()}
     )
@@ -125,7 +126,8 @@ def chunk_of(buffer: Buffer, state: State, chunk: jax.Array, width: int) -> Arra
     steps = parts.steps(state)
     env, age = _ages(ring, chunk, width)
     at = ring.at(env, age)
-    arrays: Arrays = steps.marks(at)._asdict() | {"drawable": parts.items(state).contains(at)}
+    arrays: Arrays = dict(zip(_MARKS, steps.marks(at), strict=True))
+    arrays["drawable"] = parts.items(state).contains(at)
     if state.masses:
         entry = state.masses.tree.entries(at.env * ring.length + at.slot)
         arrays |= {"mass": to_mass(entry & ~HELD_BACK), "mass_is_waiting": entry < 0}
@@ -158,9 +160,7 @@ def with_chunk(buffer: Buffer, state: State, chunk: jax.Array, arrays: Arrays) -
     at = ring.at(env, age)
     stored = ring.holds(at)
 
-    records: dict[Any, jax.Array] = {
-        MARKS: Marks(*(arrays[name] for name in Marks._fields)).packed()
-    }
+    records: dict[Any, jax.Array] = {MARKS: Marks(*(arrays[name] for name in _MARKS)).packed()}
     for i, column in enumerate(storage.columns):
         for role, path in enumerate(column.paths):
             if isinstance(column.holder, RingHolder):

@@ -143,6 +143,11 @@ class FrameStream(SharedHolder):
     def summary(self, arrays: Frames) -> dict[str, Tree]:
         return {"newest": arrays.newest, "has_newest": arrays.has_newest}
 
+    def with_summary(self, arrays: Frames, summary: dict[str, Tree]) -> Frames:
+        return dataclasses.replace(
+            arrays, newest=summary["newest"], has_newest=summary["has_newest"]
+        )
+
     def init(self) -> Frames:
         stacks = jax.tree.map(jnp.zeros_like, led_by((1, self.num_envs), self.added))
         newest = jax.tree.map(lambda x: _frame_bits(self.stacking.split(x, 2))[0], stacks)

@@ -1,5 +1,6 @@
 """The programs that `Stateful` runs. They take the state as a list, which is faster to pass."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src import writing
+from jaxreplay._src import interrupts, writing
 from jaxreplay._src.arrays import int32, nbytes, structure
 from jaxreplay._src.batch import Batch, Index
 from jaxreplay._src.buffer import Buffer
@@ -86,7 +87,7 @@ def _sample(
 def _apply(
     buffer: Buffer | Sharded, state: State, fn: Callable[..., Any], *args: Any
 ) -> tuple[State, Any]:
-    result = fn(state, *args)
+    result = interrupts.allowing_ctrl_c(fn, state, *args)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], State)):
         raise ValueError(
             f"`fn` must return `(state, out)`, got {type(result).__name__}. Return "
@@ -112,19 +113,49 @@ def _refused(buffer: Buffer | Sharded, state: State, rows: Rows) -> tuple[jax.Ar
     return on_each_device(buffer, on_device, state, steps, out=1)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    treedef: Any
+
+
+# Gives the next leaves and its output. That comes flat, because building it runs the constructors
+# of the user's classes, which may raise, and must wait until the leaves have been stored.
+Program = Callable[..., tuple[Leaves, Leaves, Structure]]
+
+
+def _is_debugging() -> bool:
+    """Under these flags `jit` raises after it has run, when a donated state is gone."""
+    return bool(jax.debug_nans.value or jax.debug_infs.value)
+
+
 class Programs:
-    """All but `sample` and `refused` donate the leaves, and give the next ones and an output.
+    """All but `sample` and `refused` are a `Program`, which donates the leaves.
 
     The buffer is closed over, since passing its floats would cost a transfer in each call.
     """
 
     def __init__(self, buffer: Buffer | Sharded, treedef: Any):
-        def donating(function: Callable[..., tuple[State, Any]], *static: int) -> Any:
-            def program(leaves: Leaves, *args: Any) -> tuple[Leaves, Any]:
+        def donating(
+            function: Callable[..., tuple[State, Any]], *static: int, is_users: bool = False
+        ) -> Program:
+            def program(leaves: Leaves, *args: Any) -> tuple[Leaves, Leaves, Structure]:
                 state, out = function(as_given(treedef.unflatten(leaves)), *args)
-                return jax.tree.leaves(as_held(buffer, state)), out
+                flat, out_treedef = jax.tree.flatten(out)
+                return jax.tree.leaves(as_held(buffer, state)), flat, Structure(out_treedef)
 
-            return jax.jit(program, donate_argnums=0, static_argnums=static)
+            in_place = jax.jit(program, donate_argnums=0, static_argnums=static)
+            copying = jax.jit(program, static_argnums=static)
+
+            def run(*args: Any) -> tuple[Leaves, Leaves, Structure]:
+                if not _is_debugging():
+                    return in_place(*args)
+                if is_users:
+                    return copying(*args)
+                with jax.debug_nans(False), jax.debug_infs(False):  # These only move values.
+                    return in_place(*args)
+
+            return run
 
         def write_back(state: State, index: Index, fields: Any, mask: Any) -> tuple[State, None]:
             return buffer._write_back(state, index, fields, mask=mask), None
@@ -143,7 +174,7 @@ class Programs:
 
         self.write = donating(lambda state, writes: (_written(buffer, state, writes), None))
         self.write_and_sample = donating(write_and_sample, 2)
-        self.apply = donating(functools.partial(_apply, buffer), 1)
+        self.apply = donating(functools.partial(_apply, buffer), 1, is_users=True)
         self.write_back = donating(write_back)
         self.truncate = donating(lambda state, mask: (buffer.truncate(state, mask), None))
         self.pop = donating(buffer.pop)

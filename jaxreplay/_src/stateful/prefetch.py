@@ -1,67 +1,99 @@
 """Makes attempts ahead of their consumer, in a thread."""
 
+import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any
 
+from jaxreplay._src import interrupts
+from jaxreplay._src.batch import Batch
+from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.waiting import NotYet, Patience
-
-T = TypeVar("T")
 
 # Long enough for a call that is compiling. Unbounded, it could hang a thread that holds the lock.
 _STOP_SECONDS = 10
 
 
-def prefetched(
-    attempt: Callable[[], T], lock: threading.Condition, ahead: int, patience: Patience
-) -> Generator[T, None, None]:
-    """Endless results of `attempt`, at most `ahead` of them before they are asked for.
+class _Worker(threading.Thread):
+    """Puts results in `ready` while there is `room`. An error goes there too, and ends it."""
 
-    An error comes out in its turn. The timeout counts only while the consumer is waiting.
-    """
-    ready: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
-    room, stop, overdue = threading.Semaphore(ahead), threading.Event(), threading.Event()
+    def __init__(self, owner: Owner, attempt: Callable[[], Batch], ahead: int):
+        super().__init__(name="jaxreplay-prefetch", daemon=True)
+        self.ready: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
+        self.room, self.is_stopped = threading.Semaphore(ahead), False
+        self.overdue_by: float | None = None  # The timeout, once the consumer has waited so long.
+        self._attempt, self._patience = attempt, Patience(owner, True, None)
 
-    def produce() -> None:
+    def _produce(self) -> None:
         try:
-            if not stop.is_set():
-                ready.put((attempt(), None))
-                overdue.clear()
+            if not self.is_stopped:
+                self.ready.put(self._attempt())
+                self.overdue_by = None
         except NotYet as reason:
-            if overdue.is_set():
-                raise patience.expired(reason) from None
+            if self.overdue_by is not None:
+                raise TimeoutError(f"Gave up after {self.overdue_by:g} s. {reason}") from None
             raise
 
-    def work() -> None:
+    def run(self) -> None:
         try:
-            while room.acquire() and not stop.is_set():
-                Patience(True, None).retry(produce, lock)
+            while self.room.acquire() and not self.is_stopped:
+                self._patience.retry(self._produce)
         except Exception as error:
-            ready.put((None, error))
+            self.ready.put(error)
 
-    def take() -> tuple[Any, Exception | None]:
-        try:
-            return ready.get(timeout=patience.timeout)
-        except queue.Empty:
-            with lock:
-                if ready.empty():
-                    overdue.set()
-                    lock.notify_all()
-            return ready.get()
 
-    thread = threading.Thread(target=work, name="jaxreplay-prefetch", daemon=True)
-    thread.start()
-    try:
-        while True:
-            result, error = take()
-            if error is not None:
-                raise error
-            room.release()
-            yield result
-    finally:
-        stop.set()
-        room.release()
-        with lock:
-            lock.notify_all()
-        thread.join(timeout=_STOP_SECONDS)
+class Prefetched(Generator[Batch, None, None]):
+    """Endless results of `attempt`, at most `ahead` of them before they are asked for.
+
+    An error comes out in its turn. The timeout counts only while the consumer is waiting. It is a
+    class because a generator function would be finished by the first Ctrl-C.
+    """
+
+    def __init__(
+        self, owner: Owner, attempt: Callable[[], Batch], ahead: int, timeout: float | None
+    ):
+        self._lock, self._worker, self._timeout = (
+            owner.lock,
+            _Worker(owner, attempt, ahead),
+            timeout,
+        )
+
+    @interrupts.held
+    def send(self, value: None) -> Batch:
+        worker, start = self._worker, time.monotonic()
+        if worker.ident is None and not worker.is_stopped:
+            worker.start()
+        while not worker.is_stopped:
+            with contextlib.suppress(queue.Empty):
+                result = worker.ready.get(timeout=interrupts.LONGEST_WAIT)
+                if isinstance(result, Exception):
+                    self.close()
+                    raise result
+                worker.room.release()
+                return result
+            interrupts.deliver()
+            if self._timeout is not None and time.monotonic() - start >= self._timeout:
+                with self._lock:
+                    if worker.ready.empty():
+                        worker.overdue_by = self._timeout
+                        self._lock.notify_all()
+        raise StopIteration
+
+    def throw(self, *error: Any) -> Batch:
+        self.close()
+        return super().throw(*error)
+
+    @interrupts.held
+    def close(self) -> None:
+        worker = self._worker
+        worker.is_stopped = True
+        if worker.is_alive() and worker is not threading.current_thread():
+            worker.room.release()
+            with self._lock:
+                self._lock.notify_all()
+            worker.join(timeout=_STOP_SECONDS)
+
+    def __del__(self) -> None:
+        self.close()

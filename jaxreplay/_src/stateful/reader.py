@@ -14,6 +14,14 @@ from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.waiting import NotYet
 
 
+def _key(seed: int) -> jax.Array:
+    """Without x64, `jax.random.key` keeps only a seed's low 32 bits."""
+    key = jax.random.key(seed % 2**32)
+    while seed := seed >> 32:
+        key = jax.random.fold_in(key, seed % 2**32)
+    return key
+
+
 class Reader:
     """All but `sampler` need the owner's lock held, and so does the function that it gives."""
 
@@ -21,7 +29,7 @@ class Reader:
         if samples_per_step is not None and not real_number("samples_per_step", samples_per_step):
             raise ValueError("`samples_per_step` must be above 0. Pass None for no limit.")
         self._owner, self._buffer, self._limit = owner, whole(owner.buffer), samples_per_step
-        keys = jax.random.split(jax.random.key(whole_number("seed", seed, 0)))
+        keys = jax.random.split(_key(whole_number("seed", seed, 0)))
         # As plain arrays, which are faster to pass than keys.
         self._key, self._epoch_key = jax.random.key_data(keys)
         self._steps_added = self._rows_sampled = 0  # Counted only under a limit.

@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src import checks, inputs, summaries
+from jaxreplay._src import checks, inputs, interrupts, summaries
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.batch import Batch, Index
 from jaxreplay._src.buffer import Buffer
 from jaxreplay._src.checkpoint import api as checkpoint
-from jaxreplay._src.settings import Scalar, Tree, whole_number
-from jaxreplay._src.sharded import Sharded, whole
+from jaxreplay._src.settings import Scalar, Tree, real_number, whole_number
+from jaxreplay._src.sharded import Sharded, on_devices, whole
 from jaxreplay._src.state import State
 from jaxreplay._src.stateful.compiled import Writes, as_given
-from jaxreplay._src.stateful.owner import Owner
+from jaxreplay._src.stateful.owner import Owner, refuse_transforms
 from jaxreplay._src.stateful.pieces import Rows
-from jaxreplay._src.stateful.prefetch import prefetched
+from jaxreplay._src.stateful.prefetch import Prefetched
 from jaxreplay._src.stateful.reader import Reader
 from jaxreplay._src.stateful.waiting import NotYet, Patience
 from jaxreplay._src.stateful.writer import Writer
@@ -29,11 +29,11 @@ from jaxreplay._src.views.base import View
 class Stateful:
     """Owns a state and a random key, and has the buffer's methods without those two arguments.
 
-    Every write is in place, and any number of threads may call it. A call that fails leaves the
-    state usable, unless a write fails on the device, as when a host callback in it raises. NumPy
-    arguments may be changed as soon as a call returns. Where a method takes `wait`, it waits for
-    other threads if that is true, and raises `TimeoutError` after `timeout` seconds; a `timeout`
-    alone implies `wait`.
+    Every write is in place, and any number of threads may call it. After an error or a Ctrl-C the
+    state is whole. Only a write that fails on the device, as when a host callback in it raises,
+    loses it, and every later call then says so. NumPy arguments may be changed as soon as a call
+    returns. Where a method takes `wait`, it waits for other threads if that is true, and raises
+    `TimeoutError` after `timeout` seconds; a `timeout` alone implies `wait`.
 
     Args:
       buffer: a `Buffer`, or a `Sharded` one.
@@ -51,6 +51,7 @@ class Stateful:
     {'x': Array([7, 7], dtype=int32)}
     """
 
+    @interrupts.held
     def __init__(
         self,
         buffer: Buffer | Sharded,
@@ -65,7 +66,7 @@ class Stateful:
         if not isinstance(archive, Archive | None):
             raise ValueError(f"`archive` must be an `Archive(directory)`, got {archive!r}.")
         self._schema = state.schema
-        self._owner = Owner(buffer, state, archive)
+        self._owner = Owner(buffer, on_devices(buffer, state), archive)
         self._writer = Writer(self._owner)
         self._reader = Reader(self._owner, seed, samples_per_step)
 
@@ -75,20 +76,22 @@ class Stateful:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @interrupts.held
     def close(self) -> None:
-        """Gives the archive, if there is one, the steps that it lacks, and closes it."""
-        with self._owner.lock:
-            self._owner.close()
+        """Makes waiting calls raise. Gives an archive its last steps, and closes it."""
+        self._owner.close()
 
     @property
     def state(self) -> State:
         """A copy of the state, which later writes leave alone."""
         return self._read(lambda state: jax.tree.map(jnp.copy, as_given(state)))
 
+    @interrupts.held
     def _read(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        with self._owner.lock:
+        with self._owner:
             return method(self._owner.state, *args, **options)
 
+    @interrupts.held
     def apply(self, fn: Callable[..., tuple[State, Any]], *args: Any) -> Any:
         """Runs `fn(state, *args) -> (state, out)`, jitted, in place and locked. Gives `out`.
 
@@ -96,12 +99,13 @@ class Stateful:
         `samples_per_step`. A callback in `fn` that raises loses the state, which is in use by then.
         """
         owner, args = self._owner, jax.tree.map(inputs.detached, args)
-        with owner.lock:
+        with owner:
             owner.before_adding(owner.room + 1)
             out = owner.change(owner.programs.apply, fn, *args)
             owner.catch_up_archive()
             return out
 
+    @interrupts.held
     def add(
         self,
         step: Tree,
@@ -114,8 +118,9 @@ class Stateful:
     ) -> None:
         """As `Buffer.add`. With `overwrite=False`, it can wait until every env has room."""
         rows = inputs.write(self._schema, step, self._whole._envs, mask, truncate, priority)
-        self._writer.add(Rows(*rows), Patience(wait, timeout))
+        self._writer.add(Rows(*rows), Patience(self._owner, wait, timeout))
 
+    @interrupts.held
     def extend(
         self,
         steps: Tree,
@@ -132,12 +137,14 @@ class Stateful:
         """
         lead = (inputs.num_steps(self._schema, steps), *self._whole._envs)
         rows = inputs.write(self._schema, steps, lead, mask, truncate, priority)
-        self._writer.extend(Rows(*rows), lead, Patience(wait, timeout))
+        self._writer.extend(Rows(*rows), lead, Patience(self._owner, wait, timeout))
 
+    @interrupts.held
     def truncate(self, mask: Any = None) -> None:
         """As `Buffer.truncate`."""
         self._writer.truncate(inputs.optional_flag("mask", mask, self._whole._envs, or_scalar=True))
 
+    @interrupts.held
     def sample(
         self,
         batch_size: int,
@@ -154,8 +161,9 @@ class Stateful:
         That is so with fewer than `min_items` items, and beyond `samples_per_step`.
         """
         attempt = self._reader.sampler(batch_size, beta, replace, view, min_items)
-        return Patience(wait, timeout).retry(attempt, self._owner.lock)
+        return Patience(self._owner, wait, timeout).retry(attempt)
 
+    @interrupts.held
     def batches(
         self,
         batch_size: int,
@@ -174,53 +182,61 @@ class Stateful:
         """
         attempt = self._reader.sampler(batch_size, beta, replace, view, min_items)
         ahead = whole_number("prefetch", prefetch)
-        return prefetched(attempt, self._owner.lock, ahead, Patience(True, timeout))
+        timeout = None if timeout is None else real_number("timeout", timeout)
+        with self._owner:
+            return Prefetched(self._owner, attempt, ahead, timeout)
 
     def get(self, index: Index, *, view: View | None = None) -> Batch:
         """As `Buffer.get`."""
         return self._read(self._buffer.get, index, view=view)
 
+    @interrupts.held
     def update_priorities(self, index: Index, priority: Any, *, mask: Any = None) -> None:
         """As `Buffer.update_priorities`. Items that were overwritten meanwhile are skipped."""
         index, priority, mask = inputs.update(index, priority, mask)
-        lock = self._owner.lock  # Refuses a transform before its tracers can reach NumPy.
-        if not self._whole.sampler.uses_priorities:
-            return
+        refuse_transforms()  # Before its tracers can reach NumPy.
         place = (index.env, index.t)
         env, t = map(np.asarray, place) if isinstance(priority, np.ndarray) else place
-        with lock:
-            self._owner.write(Writes(update=(env, t, priority, mask)))
+        with self._owner:
+            if self._whole.sampler.uses_priorities:
+                self._owner.write(Writes(update=(env, t, priority, mask)))
 
+    @interrupts.held
     def write_back(self, index: Index, values: Mapping[str, Tree], *, mask: Any = None) -> None:
         """As `Buffer.write_back`. An archive keeps the values as they were added."""
         index = inputs.index(index)
-        with self._owner.lock:
+        with self._owner:
             checked = checks.written_back(
                 self._whole._parts, self._owner.state, values, mask, len(index.t)
             )
             self._owner.catch_up_archive()
             self._owner.change(self._owner.programs.write_back, index, *checked)
 
+    @interrupts.held
     def pop(self, *, wait: bool = False, timeout: float | None = None) -> Batch:
         """As `Buffer.pop`. An env with no item gives an invalid row. It can wait for an item."""
-        owner, patience = self._owner, Patience(wait, timeout)
+        owner, patience = self._owner, Patience(self._owner, wait, timeout)
+
+        def num_steps() -> int:
+            return int(self._buffer.stats(owner.state)["num_steps"])
 
         def attempt() -> Batch:
             owner.catch_up_archive()
-            before = int(self.stats()["num_steps"]) if patience.waits else 0
+            before = num_steps() if patience.waits else 0
             # With no item, steps may still be freed. Only then is there reason to wake others.
             batch = owner.change(owner.programs.pop, notify=not patience.waits)
-            if patience.waits and int(self.stats()["num_steps"]) < before:
+            if patience.waits and num_steps() < before:
                 owner.lock.notify_all()
             if patience.waits and not batch.valid.any():
                 raise NotYet("The buffer holds no item.")
             return batch
 
-        return patience.retry(attempt, owner.lock)
+        return patience.retry(attempt)
 
+    @interrupts.held
     def epoch(self, batch_size: int, i: int) -> Batch:
         """As `Buffer.epoch`. Asking for batch 0 begins a pass in a new order."""
-        with self._owner.lock:
+        with self._owner:
             return self._reader.epoch(batch_size, i)
 
     def span(self) -> tuple[jax.Array, jax.Array]:
@@ -247,16 +263,18 @@ class Stateful:
         """As `Buffer.spec`."""
         return self._buffer.spec(example, batch_size)
 
+    @interrupts.held
     def save(self, path: str | os.PathLike[str]) -> None:
         """As `jaxreplay.save`, with the random keys too, and without a copy of the state."""
         owner = self._owner
-        with owner.lock:
+        with owner:
             if owner.archive is not None:
                 owner.catch_up_archive()
                 owner.archive.flush()
             checkpoint.write(path, self._buffer, owner.state, self._reader.progress())
 
     @classmethod
+    @interrupts.held
     def restore(
         cls,
         path: str | os.PathLike[str],

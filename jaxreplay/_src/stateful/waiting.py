@@ -1,11 +1,13 @@
 """Calls that can't succeed yet, and how long they wait for other threads."""
 
-import threading
+import math
 import time
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
 from jaxreplay._src.settings import real_number
+from jaxreplay._src.stateful.owner import Owner
 
 T = TypeVar("T")
 
@@ -17,27 +19,38 @@ class NotYet(Exception):
 class Patience:
     """How long one call may wait, in all."""
 
-    def __init__(self, wait: bool, timeout: float | None):
+    def __init__(self, owner: Owner, wait: bool, timeout: float | None):
         self.waits, self.timeout = bool(wait) or timeout is not None, timeout
-        self._end = None if timeout is None else time.monotonic() + real_number("timeout", timeout)
+        seconds = math.inf if timeout is None else float(real_number("timeout", timeout))
+        self._end = time.monotonic() + seconds
+        self._owner, self._times_closed = owner, owner.times_closed
 
-    @property
-    def remaining(self) -> float | None:
-        return None if self._end is None else max(self._end - time.monotonic(), 0.0)
+    def wait(self, reason: object) -> None:
+        """Waits for another thread's write, or raises. It needs the owner's lock held."""
+        owner = self._owner
+        is_endless = owner.refuses_steps and self.timeout is None
+        if owner.times_closed > self._times_closed or is_endless:
+            raise RuntimeError(f"The `Stateful` was closed, so this call stops waiting. {reason}")
+        if time.monotonic() >= self._end:
+            raise TimeoutError(f"Gave up after {self.timeout:g} s. {reason}")
+        if owner.times_closed and self.timeout is None:
+            warnings.warn(
+                "This call waits on a `Stateful` that was closed, perhaps for ever. Stop the "
+                "threads that use it, or pass a `timeout`.",
+                stacklevel=2,
+            )
+        owner.lock.wait(self._end)
+        owner.check_whole()
 
-    def expired(self, reason: object) -> TimeoutError:
-        return TimeoutError(f"Gave up after {self.timeout:g} s. {reason}")
-
-    def retry(self, attempt: Callable[[], T], lock: threading.Condition) -> T:
-        """The result of `attempt`, which runs under `lock`, again after each write if need be."""
-        with lock:
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """The result of `attempt`, which runs under the lock, again after each write if need be."""
+        with self._owner:
             while True:
                 try:
                     return attempt()
-                except NotYet as reason:
-                    if not self.waits:
-                        fix = "Add more first, or pass `wait=True` if another thread is adding."
-                        raise RuntimeError(f"{reason} {fix}") from None
-                    if self.remaining == 0:
-                        raise self.expired(reason) from None
-                lock.wait(self.remaining)
+                except NotYet as error:
+                    reason = str(error)
+                if not self.waits:
+                    fix = "Add more first, or pass `wait=True` if another thread is adding."
+                    raise RuntimeError(f"{reason} {fix}")
+                self.wait(reason)

@@ -33,25 +33,21 @@ class Writer:
     @contextlib.contextmanager
     def _turn(self, patience: Patience, mask: Any, truncate: Any = None) -> Iterator[None]:
         """Holds the lock, once no other call is part of the way through the same envs."""
-        lock, claims, token = self._owner.lock, self._claims, object()
-        with lock:
+        owner, claims, token = self._owner, self._claims, object()
+        with owner:
             if claims or self._waits_for_room(patience):
                 envs = self._envs_of(mask, truncate)
-
-                def is_free() -> bool:
-                    return not any((envs & other).any() for other in claims.values())
-
                 reason = "Another writer waits for room in the same envs. Nothing was written."
-                if not (patience.waits or is_free()):
-                    raise RuntimeError(f"{reason} Wait too, or give each writer its own envs.")
-                if not lock.wait_for(is_free, patience.remaining):
-                    raise patience.expired(reason)
+                while any((envs & other).any() for other in claims.values()):
+                    if not patience.waits:
+                        raise RuntimeError(f"{reason} Wait too, or give each writer its own envs.")
+                    patience.wait(reason)
                 claims[token] = envs
             try:
                 yield
             finally:
                 if claims.pop(token, None) is not None:
-                    lock.notify_all()
+                    owner.lock.notify_all()
 
     def _first_refused(self, rows: Rows, start: int) -> int | None:
         """The first row for which there is no room. Raises if none can be made for row `start`."""
@@ -75,38 +71,39 @@ class Writer:
             self._owner.write(Writes(rows=rows))
 
         with self._turn(patience, rows.mask, rows.truncate):
-            patience.retry(attempt, self._owner.lock)
+            patience.retry(attempt)
 
     def extend(self, rows: Rows, lead: tuple[int, ...], patience: Patience) -> None:
         longest = INT32_MAX if self._owner.archive is None else self._owner.room
-        with self._turn(patience, rows.mask, rows.truncate):
-            done = 0
-            for piece, size in pieces(rows, lead, longest):
-                self._extend(piece, size, done, patience)
-                done += size
-
-    def _extend(self, piece: Rows, size: int, earlier: int, patience: Patience) -> None:
-        row, start = np.arange(len(piece.mask)), 0
+        remaining = pieces(rows, lead, longest)
+        piece, size, start, added = rows, 0, 0, 0  # `start` is the piece's first row not yet added.
 
         def attempt() -> None:
-            nonlocal start
-            while start < size:
+            nonlocal piece, size, start, added
+            while added < lead[0]:
+                if start == size:
+                    (piece, size), start = next(remaining), 0
                 rest, stop = piece, size
                 if self._waits_for_room(patience):
+                    row = np.arange(len(piece.mask))
                     refused = self._first_refused(only(piece, row >= start), start)
                     stop = size if refused is None else refused
                     rest = only(piece, (row >= start) & (row < stop))
                 if stop == start:
-                    raise NotYet(
-                        f"The buffer is full. The first {earlier + start} rows were added."
-                    )
+                    raise NotYet(f"The buffer is full. The first {added} rows were added.")
                 self._owner.before_adding(stop - start)
                 # Not put off, or `sample` would be compiled again for each length.
                 self._owner.write(Writes(rows=rest), can_put_off=False)
-                start = stop
+                start, added = stop, added + stop - start
 
-        patience.retry(attempt, self._owner.lock)
+        with self._turn(patience, rows.mask, rows.truncate):
+            try:
+                patience.retry(attempt)
+            except BaseException as error:
+                if added and "rows were added" not in str(error):
+                    error.add_note(f"The first {added} rows were added.")
+                raise
 
     def truncate(self, mask: Any) -> None:
-        with self._turn(Patience(False, None), mask):
+        with self._turn(Patience(self._owner, False, None), mask):
             self._owner.change(self._owner.programs.truncate, mask)

@@ -1,0 +1,118 @@
+"""A group of arrays that lead with the env axis, in one file for each device's envs.
+
+A file is one Zstandard frame, with its checksum. It holds its own name, so that it can't stand in
+for another, and then the arrays' bytes in the order of their names.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay._src import disk
+from jaxreplay._src.arrays import nbytes
+from jaxreplay._src.checkpoint.directory import Damaged, damaged
+
+Specs = dict[str, jax.ShapeDtypeStruct]
+HostArrays = dict[str, np.ndarray]
+
+
+def forms_of(arrays: dict[str, Any]) -> dict[str, str]:
+    """As a manifest lists them: `uint8[4, 84]`."""
+    return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
+
+
+def specs_of(forms: dict[str, str]) -> Specs:
+    """The inverse of `forms_of`, in the order of the names."""
+    parts = ((name, *forms[name].partition("[")) for name in sorted(forms))
+    return {
+        name: jax.ShapeDtypeStruct(json.loads(bracket + shape), jnp.dtype(dtype))
+        for name, dtype, bracket, shape in parts
+    }
+
+
+def env_ranges(sharding: Any, num_envs: int) -> dict[Any, range]:
+    """The envs on each device, of every host."""
+    indices = sharding.devices_indices_map((num_envs,))
+    return {device: range(num_envs)[index[0]] for device, index in indices.items()}
+
+
+def _file(group: Path, envs: range) -> tuple[Path, bytes]:
+    path = group.with_name(f"{group.name}.envs-{envs.start}-{envs.stop - 1}.zst")
+    return path, f"{path.parent.name}/{path.name}\n".encode()
+
+
+def write(group: Path, arrays: dict[str, jax.Array], sharding: Any) -> None:
+    """Writes this host's files, and reads each back."""
+    import zstandard  # Here, so that the buffers themselves need only JAX.
+
+    specs = specs_of(forms_of(arrays))
+    files: dict[range, list[jax.Array]] = {}
+    for name, spec in specs.items():
+        for shard in jax.device_put(arrays[name], sharding).addressable_shards if spec.size else ():
+            if shard.replica_id == 0:
+                files.setdefault(range(spec.shape[0])[shard.index[0]], []).append(shard.data)
+    compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+    for envs, pieces in files.items():
+        path, label = _file(group, envs)
+        size = len(label) + nbytes(pieces)
+        with (
+            disk.new_file(path) as file,
+            compressor.stream_writer(file, size, closefd=False) as out,
+        ):
+            out.write(label)
+            for piece in pieces:
+                out.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+        try:
+            read(group, specs, envs)
+        except Damaged as error:
+            raise OSError(
+                f"{path} could not be read back as it was written, so nothing was saved. Check "
+                "the disk, or save to another."
+            ) from error
+
+
+def read(group: Path, specs: Specs, envs: range) -> HostArrays:
+    """The rows in one file."""
+    import zstandard
+
+    path, label = _file(group, envs)
+    rows = {name: spec.update(shape=(len(envs), *spec.shape[1:])) for name, spec in specs.items()}
+    try:
+        packed = path.read_bytes()
+        if zstandard.frame_content_size(packed) != len(label) + nbytes(rows):
+            raise damaged(path, "does not have the size that the manifest gives")
+        data = zstandard.ZstdDecompressor().decompress(packed)
+    except FileNotFoundError:
+        raise damaged(path, "is missing") from None
+    except zstandard.ZstdError as error:
+        raise damaged(path, f"can't be read ({error})") from error
+    if not data.startswith(label):
+        raise damaged(path, "was written under another name")
+    arrays, offset = {}, len(label)
+    for name, spec in rows.items():
+        arrays[name] = np.frombuffer(data, spec.dtype, spec.size, offset).reshape(spec.shape)
+        offset += nbytes(spec)
+    return arrays
+
+
+def on_devices(files: dict[range, HostArrays], specs: Specs, sharding: Any) -> dict[str, Any]:
+    """Whole arrays, from rows that cover the envs of this host's devices."""
+
+    def whole(name: str, spec: jax.ShapeDtypeStruct) -> Any:
+        def rows_at(index: Any) -> np.ndarray:
+            wanted = range(spec.shape[0])[index[0]]
+            pieces = [
+                arrays[name][max(wanted.start - envs.start, 0) : max(wanted.stop - envs.start, 0)]
+                for envs, arrays in files.items()
+            ]
+            return np.concatenate(pieces)
+
+        if not spec.size:
+            return np.zeros(spec.shape, spec.dtype)
+        return jax.make_array_from_callback(spec.shape, sharding, rows_at)
+
+    return {name: whole(name, spec) for name, spec in specs.items()}

@@ -1,0 +1,111 @@
+"""What releases have offered: their signatures, and the checkpoints that they wrote."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import signatures
+from contract import EXAMPLE
+from helpers import everything
+from test_checkpoint import CASES, FIXTURES, play, played
+
+from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore
+
+BY_PRIORITY = Prioritized(1.0, eps=0.0)
+
+
+def assert_accepts_the_same_calls(name, now, released):
+    by_position = [parameter for parameter in released if not parameter.startswith("*")]
+    kept = [parameter.lstrip("*") for parameter in now]
+    for i, parameter in enumerate(released):
+        candidates = now[i : i + 1] if parameter in by_position else kept
+        wanted = parameter.lstrip("*")
+        # An argument that was required may have got a default.
+        assert any(wanted in (other, other.partition("=")[0]) for other in candidates), name
+    old_names = {parameter.lstrip("*").partition("=")[0] for parameter in released}
+    assert {parameter for parameter in kept if "=" not in parameter} <= old_names, name
+
+
+@pytest.mark.parametrize(
+    "release", sorted(Path(__file__).parent.glob("data/signatures/*.json")), ids=lambda p: p.stem
+)
+def test_every_released_name_argument_and_flag_is_still_there(release):
+    now = signatures.offered()
+    for name, released in json.loads(release.read_text()).items():
+        assert_accepts_the_same_calls(name, now[name], released)
+
+
+@pytest.mark.parametrize(
+    "now", [["b=1", "a", "*c=2"], ["a", "*b=1", "*c=2"], ["a", "b=1", "*c=3"], ["a", "b=1"]]
+)
+def test_a_changed_signature_is_noticed(now):
+    assert_accepts_the_same_calls("f", ["a=0", "b=1", "d=5", "c=2"], ["a", "b=1", "*c=2"])
+    with pytest.raises(AssertionError):
+        assert_accepts_the_same_calls("f", now, ["a", "b=1", "*c=2"])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_files_of_every_format_version_open(case, version):
+    path = FIXTURES / f"v{version}" / str(case)
+    assert json.loads((path / "jaxreplay.json").read_text())["version"] == version
+    harness = played(case)
+    harness.state = restore(path, harness.buffer, EXAMPLE)
+    harness.check(0)
+    play(harness, 10).check(0)
+
+
+def test_a_stateful_goes_on_with_its_keys_and_its_allowance():
+    """It had seed 3, took x = 0 to 9 with priority x, and gave 4 samples."""
+    buffer = Buffer(8, sampler=BY_PRIORITY)
+    replay = Stateful.restore(FIXTURES / "v1/stateful", buffer, {"x": 0}, samples_per_step=1)
+    batch = everything(buffer, replay.state)
+    assert batch.data["x"].tolist() == list(range(2, 10))
+    np.testing.assert_allclose(batch.probability, np.arange(2, 10) / 44, 1e-6)
+    key = jax.random.split(jax.random.split(jax.random.key(3))[0])[0]
+    expected = buffer.sample(replay.state, jax.random.split(key)[1], 6)
+    assert replay.sample(6).data["x"].tolist() == expected.data["x"].tolist()
+    with pytest.raises(RuntimeError, match="allows 0 more"):
+        replay.sample(1)
+
+
+@pytest.mark.parametrize("num_devices", [None, 2, 4])
+def test_a_sharded_buffer_opens_on_any_number_of_devices(num_devices):
+    """It took 5 rows of x = 0 to 19 with priority x, and two stale updates."""
+    buffer = Buffer(12, num_envs=4, sampler=BY_PRIORITY)
+    if num_devices:
+        buffer = Sharded(buffer, jax.make_mesh((num_devices,), ("data",)), "data")
+    state = restore(FIXTURES / "v1/sharded", buffer, {"x": 0})
+    batch = jax.device_get(buffer.sample(state, jax.random.key(0), 12, replace=False))
+    assert sorted(batch.data["x"].tolist()) == list(range(8, 20))
+    assert (batch.data["x"] == 4 * batch.index.t + batch.index.env).all()
+    assert buffer.stats(state)["stale_updates"] == 2
+    if num_devices is None:
+        np.testing.assert_allclose(batch.probability, batch.data["x"] / sum(range(8, 20)), 1e-6)
+
+
+@pytest.mark.parametrize("folder", ["plain", "hidden=[256,256]", "a\\b", "50% é?#"])
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_save_that_orbax_left_unmerged_opens_under_any_path(folder, x64, tmp_path):
+    path, buffer = shutil.copytree(FIXTURES / "v1/unmerged", tmp_path / folder), Buffer(4)
+    with jax.enable_x64(x64):
+        assert everything(buffer, restore(path, buffer, np.int32(0))).data.tolist() == [7, 8]
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "remove", "swap"])
+def test_damage_to_version_1_is_found(damage, tmp_path):
+    path = shutil.copytree(FIXTURES / "v1" / str(CASES[2]), tmp_path / "copy")
+    chunk = next(path.glob("*generation-*/chunk-0"))
+    for file in [file for file in chunk.rglob("d/*") if file.is_file()]:
+        data = bytearray(file.read_bytes())
+        data[len(data) // 2] ^= 1
+        file.write_bytes(data[: len(data) // 2] if damage == "cut" else data)
+    if damage in ("remove", "swap"):
+        shutil.rmtree(chunk)
+    if damage == "swap":
+        shutil.copytree(chunk.with_name("chunk-1"), chunk)
+    with pytest.raises(ValueError, match=r"damaged.*chunk-0"):
+        restore(path, CASES[2].buffer(), EXAMPLE)
