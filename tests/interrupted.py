@@ -29,6 +29,8 @@ def interrupt_again_and_again(loop, check):
         loop()
         OTHER_THREAD.submit(check).result(60)
     longest, moments = 3 * statistics.median(timeit.repeat(loop, number=1)), random.Random(0)
+    # Python drops an interrupt that strikes one of JAX's finalizers between our calls.
+    sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, longest)
     for i in range(TIMES):
         # A timer can strike between any two steps of Python. Half are passed on as a real Ctrl-C.
         ctrl_c = lambda *_: os.kill(os.getpid(), signal.SIGINT)  # noqa: E731
@@ -48,8 +50,8 @@ def interrupt_again_and_again(loop, check):
 
 def counting(**options):
     """A `Stateful` in which step `t` is to hold `t`, the next `t`, and a check that it does."""
-    replay = Stateful(BUFFER, BUFFER.extend(BUFFER.init({"x": 0}), {"x": [0, 1]}), **options)
-    end = [2]
+    full = BUFFER.extend(BUFFER.init({"x": 0}), {"x": np.arange(CAPACITY)})
+    replay, end = Stateful(BUFFER, full, **options), [CAPACITY]
 
     def check():
         first, last = map(int, replay.span())

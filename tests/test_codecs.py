@@ -16,12 +16,15 @@ gymnasium.register_envs(ale_py)
 def rollout(envs, count):
     """Steps of random play under the default autoreset, and the mask that drops its false steps."""
     envs.action_space.seed(0)
-    obs, _ = envs.reset(seed=0)
+    obs, info = envs.reset(seed=0)
     done, steps = np.zeros(envs.num_envs, bool), []
     for _ in range(count):
         action = envs.action_space.sample()
-        next_obs, reward, terminated, truncated, _ = envs.step(action)
-        values = (obs, action, reward, next_obs, terminated, truncated, ~done)
+        frame = np.copy(info["episode_frame_number"])
+        next_obs, reward, terminated, truncated, info = envs.step(action)
+        # A lost life ends an episode too, but the game goes on with a real step.
+        is_reset = done & (info["episode_frame_number"] < frame)
+        values = (obs, action, reward, next_obs, terminated, truncated, ~is_reset)
         names = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "mask")
         steps.append(dict(zip(names, map(np.copy, values), strict=True)))
         obs, done = next_obs, terminated | truncated
@@ -53,6 +56,8 @@ def gymnasium_envs(padding):
 def test_atari_stacks_come_back_exactly_through_resets_and_wrapping(make_envs):
     steps, mask = rollout(make_envs(), 400)
     assert (steps["terminated"] | steps["truncated"])[250:].any(0).all()
+    is_a_step = (steps["obs"][:, :, 1:] == steps["next_obs"][:, :, :-1]).all((2, 3, 4))
+    assert (mask == is_a_step).all()
     codecs = {"obs": FrameStack(4, episode_length=15)}
     buffer = Buffer(300, num_envs=2, view=Transitions(), sampler=Prioritized(), codecs=codecs)
     state = buffer.extend(
@@ -115,6 +120,23 @@ def test_any_axis_and_order(axis, newest_first, with_next):
     assert buffer.stats(state)["unshared_steps"] == 0
 
 
+@pytest.mark.parametrize(
+    ("frame", "axis", "newest_first"),
+    [((3, 6, 6), 0, False), ((6, 6, 3), -1, True), ((2, 5), 0, True), ((17,), 0, False)],
+)
+@pytest.mark.usefixtures("form")
+def test_frames_of_several_channels_that_are_joined_along_them(frame, axis, newest_first):
+    frames = np.random.default_rng(0).integers(0, 256, (53, *frame), np.uint8)
+    order = slice(None, None, -1 if newest_first else 1)
+    joined = np.stack([np.concatenate(frames[t : t + 3][order], axis) for t in range(51)])
+    steps = {"obs": joined[:-1], "next_obs": joined[1:]}
+    buffer = Buffer(40, codecs={"obs": FrameStack(3, axis=axis, newest_first=newest_first)})
+    state = buffer.extend(buffer.init(rows(steps, 0)), steps)
+    assert_same(buffer.get(state, index(range(10, 50))).data, rows(steps, slice(10, 50)))
+    assert buffer.stats(state)["unshared_steps"] == 0
+    assert buffer.spec(rows(steps, 0), 1).stored["obs"].shape[1:] == frame
+
+
 def test_a_wrong_axis_costs_room_and_is_counted():
     steps, buffer = stacks(50, -1, False), Buffer(40, codecs={"obs": FrameStack(3)})
     state = filled(buffer, steps)
@@ -140,6 +162,14 @@ def test_sharing_compares_bits_and_not_values():
         (jnp.int8, np.int32([-300, -5, 127, 128]), [-128, -5, 127, 127]),
         (jnp.float16, np.float32([1e9, -np.inf, 1 + 2**-12, 0.5]), [65504, -np.inf, 1, 0.5]),
         (jnp.float8_e4m3fn, np.float32([1e3, -1e3, 1.05, 2]), [448, -448, 1, 2]),
+        (jnp.float8_e4m3fn, np.float32([np.inf, -np.inf, 0, 2]), [448, -448, 0, 2]),
+        (jnp.bool_, np.float32([0.1, 0.9, -3, np.nan]), [0, 1, 0, 0]),
+        (jnp.bool_, np.int32([0, 1, -3, 7]), [0, 1, 0, 1]),
+        (jnp.int32, np.float32([np.inf, -1e30, np.nan, 2.6]), [2**31, -(2**31), 0, 3]),
+        (jnp.uint8, np.float16([np.inf, -np.inf, np.nan, 255]), [255, 0, 0, 255]),
+        (jnp.float16, np.array([1e9, -1e9, 1, 2], jnp.bfloat16), [65504, -65504, 1, 2]),
+        (jnp.bfloat16, np.int32([2**31 - 1, -(2**31), 0, 1]), [2**31 - 1, -(2**31), 0, 1]),
+        (jnp.float16, np.int32([100_000, -100_000, 0, 1]), [65504, -65504, 0, 1]),
         (jnp.bfloat16, np.int32([257, -3, 0, 2**20]), [256, -3, 0, 2**20]),
     ],
 )

@@ -203,11 +203,76 @@ class TestFindCopies:
         assert {copy.field for copy in found} == {
             "obs",
             "next_obs",
-            "episode flags, reward",
+            "episode flags",
+            "reward",
             "priorities",
         }
         assert all("not donated" in copy.cure for copy in found)
         assert self.buffer.num_items(carry["replay"]) == 0
+
+    @pytest.mark.parametrize("copies", [False, True])
+    @pytest.mark.parametrize("extra", ["constant", "print", "ref", "key", "stratified", "pmap"])
+    def test_other_inputs_hide_no_copy(self, extra, copies):
+        buffer = Buffer(100_000, sampler=Prioritized(stratified=extra == "stratified"))
+        table, counter = jnp.arange(5000.0), jax.new_ref(jnp.zeros(7))
+
+        def read(state):
+            return buffer.sample(state, KEY, 512).data["obs"]
+
+        def train(unused, carry):
+            if not copies:
+                carry = carry | {"state": buffer.add(carry["state"], carry["new"])}
+            obs = jax.jit(read)(carry["state"])
+            if extra == "constant":
+                obs += table[obs.astype(int)]
+            if extra == "print":
+                jax.debug.print("{}", obs[0, 0], ordered=True)
+            if extra == "ref":
+                counter[...] += obs[0, 0]
+            if copies:
+                carry = carry | {"state": buffer.add(carry["state"], carry["new"])}
+            return jax.tree.map(lambda x: x, carry), obs
+
+        new = {"obs": jnp.zeros(17)}
+        args = jnp.zeros(3), {"state": buffer.init(new), "new": new}
+        if extra == "key":
+            args[1]["aθ"] = jnp.zeros(2)
+        if extra == "pmap":
+            args = jax.tree.map(lambda x: np.stack([x, x]), args)
+            train = jax.pmap(train, donate_argnums=1)
+        assert [copy.field for copy in find_copies(train, *args)] == ["obs"] * copies
+
+    def test_a_state_that_is_rebuilt_between_a_read_and_a_write_and_its_cure(self):
+        def rebuilt(buffer, state, steps, key):
+            obs = buffer.sample(state, key, 8).data["obs"]
+            return buffer.add(jax.tree.map(lambda x: x, state), steps), obs
+
+        def rebuilt_later(buffer, state, steps, key):
+            obs = buffer.sample(state, key, 8).data["obs"]
+            return jax.tree.map(lambda x: x, buffer.add(state, steps)), obs
+
+        assert "rebuild the state" in self.copied(rebuilt)["obs"].cure
+        assert self.copied(rebuilt_later) == {}
+
+    @pytest.mark.parametrize(
+        "garble",
+        [
+            lambda text: None,
+            lambda text: text.replace("%", ""),
+            lambda text: text.replace(" parameter(", " parameter["),
+            lambda text: text.replace(",17]", ",18]"),
+        ],
+    )
+    def test_a_program_that_it_cannot_read_never_passes(self, garble, monkeypatch):
+        as_text = jax.stages.Compiled.as_text
+        monkeypatch.setattr(jax.stages.Compiled, "as_text", lambda self: garble(as_text(self)))
+        buffer, new = Buffer(100), {"obs": jnp.zeros(17)}
+        with pytest.raises(RuntimeError, match="could not check"):
+            find_copies(buffer.add, buffer.init(new), new)
+
+    def test_a_step_that_leaves_its_state_alone(self):
+        with pytest.warns(UserWarning, match="nothing to check"):
+            find_copies(lambda state, x: x + 1, self.buffer.init(WIDE), 1.0)
 
     def test_without_a_state(self):
         with pytest.raises(ValueError, match="no buffer's state"):

@@ -148,10 +148,20 @@ def test_the_pickle_is_never_run(tmp_path):
             return pathlib.Path.touch, (tmp_path / "ran",)
 
     logs = shutil.copytree(LOGS, tmp_path / "logs")
-    for data in (gzip.compress(pickle.dumps(Trap())), b"junk"):
-        (logs / "episode_end_indices_ckpt.1.gz").write_bytes(data)
-        np.testing.assert_equal(datasets.load_dopamine(logs, 1), datasets.load_dopamine(LOGS, 1))
+    expected, ends = datasets.load_dopamine(LOGS, 1), logs / "episode_end_indices_ckpt.1.gz"
+    ends.write_bytes(gzip.compress(pickle.dumps(Trap())))
+    np.testing.assert_equal(datasets.load_dopamine(logs, 1), expected)
     assert not (tmp_path / "ran").exists()
+    ends.write_bytes(b"junk")
+    with pytest.warns(UserWarning, match="episode_end_indices.*damaged"):
+        np.testing.assert_equal(datasets.load_dopamine(logs, 1), expected)
+
+
+def test_the_newer_orbax_logs_are_named_as_such(tmp_path):
+    (tmp_path / "3/replay").mkdir(parents=True)
+    for call in (lambda: datasets.load_dopamine(tmp_path, 3), lambda: datasets.stream(tmp_path)):
+        with pytest.raises(FileNotFoundError, match=r"Orbax.*legacy `\$store\$` logs"):
+            call()
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Data sets that Minari itself creates."""
 
+import json
 import warnings
 
 import numpy as np
@@ -96,3 +97,23 @@ def test_bad_data_sets_are_explained(cartpole, tmp_path):
     for source in ("toy/walk-v0", path.parent):
         with pytest.raises(ValueError, match=r"walk-v0.* is cut off"):
             datasets.load_minari(source)
+
+
+@pytest.mark.parametrize("space", ["action_space", "observation_space"])
+def test_an_env_that_the_file_names_is_never_imported(space, cartpole, tmp_path, monkeypatch):
+    (tmp_path / f"trap_{space}.py").write_text(
+        "import pathlib; pathlib.Path(__file__).with_name('ran').touch()\n"
+        "from gymnasium.envs.classic_control import CartPoleEnv"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    path = tmp_path / "toy/walk-v0/data/metadata.json"
+    metadata = json.loads(path.read_text())
+    del metadata[space]
+    spec = json.loads(metadata["env_spec"]) | {"entry_point": f"trap_{space}:CartPoleEnv"}
+    path.write_text(json.dumps(metadata | {"env_spec": json.dumps(spec)}))
+    for source in ("toy/walk-v0", path.parent):
+        with pytest.raises(ValueError, match=rf"no `{space}`.*trust.*`minari\.MinariDataset"):
+            datasets.load_minari(source)
+    assert not (tmp_path / "ran").exists()
+    np.testing.assert_equal(datasets.load_minari(minari.MinariDataset(path.parent)), cartpole[1])
+    assert (tmp_path / "ran").exists()

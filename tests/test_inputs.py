@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_same, filled, index, rows, stack, step
+from helpers import KEY, assert_same, episodes, everything, filled, index, rows, stack, step
 
 import jaxreplay
 from jaxreplay import (
@@ -52,6 +52,9 @@ def round_trip(example, value):
         (np.uint32, np.int64(2**32 - 1)),
         (np.uint8, [0, 255]),
         (np.bool_, 1),
+        (np.float16, np.int32(2048)),
+        (np.float16, np.array([1.5, 2], ">f2")),
+        (np.float32, np.array([-np.inf, 2], ">f8")),
     ],
 )
 def test_values_are_converted_when_nothing_is_lost(dtype, value):
@@ -70,6 +73,11 @@ def test_values_are_converted_when_nothing_is_lost(dtype, value):
         (0, np.int64(2**32 + 5), ValueError, "4294967301.*int32"),
         (0, 2**70, TypeError, "64 bits"),
         (np.float16(0), np.float32(1), TypeError, "float16.*float32"),
+        (np.float16(0), np.int32(100_000), ValueError, "100000.*float16.*`Cast`"),
+        (np.float16(0), jnp.int32(100_000), ValueError, "100000.*float16"),
+        (np.float16(0), 1e5, ValueError, "100000.*float16"),
+        (jnp.float8_e4m3fn(0), np.inf, ValueError, "inf.*float8"),
+        (0.0, np.float64(1e300), ValueError, r"1e\+300.*float32"),
         (0.0, 1j, TypeError, "float32.*complex"),
         (False, 2, ValueError, "2.*bool"),
         (0.0, "one", TypeError, "numbers"),
@@ -87,6 +95,40 @@ def test_other_values_are_refused_by_path(example, value, error, words):
 def test_a_traced_integer_is_not_squeezed_into_a_byte():
     with pytest.raises(TypeError, match="uint8"):
         jax.jit(lambda x: round_trip(np.uint8(0), x))(300)
+
+
+def test_a_traced_integer_that_may_overflow_a_small_float_warns():
+    with pytest.warns(UserWarning, match=r"`a\.x` is int32.*float16"):
+        assert jax.jit(lambda x: round_trip(np.float16(0), x))(300) == 300
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">i2", ">u4"])
+def test_a_big_endian_example(dtype):
+    value = np.array([1, 258], dtype)
+    assert round_trip(value, value).tolist() == [1, 258]
+
+
+@pytest.mark.parametrize("boundary", ["cross", "pad", "drop"])
+@pytest.mark.parametrize("stride", [2**30 + 1, 2**31 - 1])
+def test_the_longest_strides(boundary, stride):
+    buffer = Buffer(8, view=Sequences(2, stride=stride, boundary=boundary))
+    state = filled(buffer, episodes([1, 2, 3], [4, 5]))
+    expected = [[1, 2]] if boundary == "cross" else [[1, 2], [4, 5]]
+    assert everything(buffer, state).data["obs"].tolist() == expected
+
+
+def test_windows_that_are_longer_than_any_ring():
+    buffer = Buffer(8)
+    goals = [{"achieved_goal": np.float32(x), "desired_goal": np.float32(9)} for x in range(3)]
+    steps = [
+        step(reward=1, end="T" * x) | {"obs": goals[x], "next_obs": goals[x + 1]} for x in (0, 1)
+    ]
+    state = filled(buffer, steps)
+    batch = buffer.get(state, index([0]), view=Transitions(2**40, discount=0.5))
+    assert batch.data["reward"].tolist() == [1.5]
+    view = Hindsight(jnp.equal, horizon=2**40, strategy="final", ratio=1.0)
+    batch = buffer.sample(state, KEY, 1, view=view)
+    assert batch.data["obs"]["desired_goal"].tolist() == [2]
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int32, np.float32])
@@ -193,6 +235,7 @@ STACKED = step() | {"obs": np.zeros((5, 4)), "next_obs": np.zeros((5, 4))}
         (lambda: Transitions(discount=np.nan), "`discount`"),
         (lambda: Sequences(2, boundary="wrap"), "`boundary`.*'pad'"),
         (lambda: Sequences(2, stride=0), "`stride`"),
+        (lambda: Sequences(2, stride=2**31), "`stride` can be at most"),
         (lambda: Prioritized(-1), "`alpha`"),
         (lambda: Prioritized(initial="min"), "`initial`"),
         (lambda: Hindsight(None, horizon=3), "`reward_fn`"),
@@ -259,6 +302,7 @@ BOTH = stack([step(memory=0.0)] * 2)
         (lambda s: BUFFER.sample(s, 0, 4), TypeError, "`key`"),
         (lambda s: BUFFER.sample(s, jax.random.split(KEY), 4), ValueError, "one key"),
         (lambda s: BUFFER.sample(s, KEY, 0), ValueError, "`batch_size`"),
+        (lambda s: BUFFER.sample(s, KEY, 2**31), ValueError, "`batch_size` can be at most"),
         (lambda s: jax.jit(BUFFER.sample)(s, KEY, 4), ValueError, "`batch_size`.*static"),
         (lambda s: BUFFER.sample(s, KEY, 4, beta=-1), ValueError, "`beta`"),
         (lambda s: BUFFER.sample(s, KEY, 4, view=Episodes(2)), ValueError, "can't draw through"),

@@ -1,11 +1,13 @@
 """Array helpers that keep their dtypes and ranks under x64 and strict promotion."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreplay._src.settings import Tree
@@ -78,9 +80,41 @@ def nbytes(tree: Tree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+@functools.cache
+def value_range(dtype: Any) -> tuple[float, float]:
+    """The lowest and highest finite values."""
+    if dtype == jnp.bool_:
+        return 0, 1
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+
+
+def is_donated(array: Any) -> bool:
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return is_concrete and array.is_deleted()
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    """`array` in this machine's byte order, the only one that JAX takes."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 def leading(mask: jax.Array, like: jax.Array) -> jax.Array:
     """`mask` with trailing axes added, to line up with the first axes of `like`."""
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
+
+
+@jax.custom_jvp
+def _select_bits(mask: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """For small floats, which XLA would widen to select them. That is slow and alters NaNs."""
+    bits = f"uint{8 * a.dtype.itemsize}"
+    return jnp.where(mask, a.view(bits), b.view(bits)).view(a.dtype)
+
+
+@_select_bits.defjvp
+def _(values: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _select_bits(*values), jnp.where(values[0], tangents[1], tangents[2])
 
 
 def select(mask: jax.Array, chosen: Tree, other: Tree) -> Tree:
@@ -88,9 +122,7 @@ def select(mask: jax.Array, chosen: Tree, other: Tree) -> Tree:
 
     def pick(a: jax.Array, b: jax.Array) -> jax.Array:
         if jnp.issubdtype(a.dtype, jnp.floating) and jax.dtypes.itemsize_bits(a.dtype) in (8, 16):
-            # XLA would widen these to select them, which is slow and alters NaNs.
-            bits = f"uint{8 * a.dtype.itemsize}"
-            return pick(a.view(bits), b.view(bits)).view(a.dtype)
+            return _select_bits(leading(mask, a), a, b)
         return jnp.where(leading(mask, a), a, b)
 
     return jax.tree.map(pick, chosen, other)

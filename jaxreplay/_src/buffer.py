@@ -14,10 +14,11 @@ from jaxreplay._src.batch import Batch, Index
 from jaxreplay._src.columns import led_by
 from jaxreplay._src.display import Row, Summarized
 from jaxreplay._src.layout import Codecs, parse_codecs
+from jaxreplay._src.modes import with_nans_unchecked
 from jaxreplay._src.ring import MAX_LENGTH
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
-from jaxreplay._src.schema import Fields, Schema, show
+from jaxreplay._src.schema import Fields, show
 from jaxreplay._src.settings import (
     Scalar,
     Tree,
@@ -131,7 +132,7 @@ class Buffer(Summarized):
         created on `device` and stays there, laid out for that kind of device. Without one, it is
         on JAX's default device.
         """
-        schema = Schema.of(example, self.fields)
+        schema = checks.schema_of(example, self.fields, self.view)
         return empty_state_on(checks.device(device), self._parts, schema, self._signature)
 
     def add(
@@ -209,10 +210,10 @@ class Buffer(Summarized):
           replace: if false, the items are distinct and distributed as successive draws, and rows
             beyond the number of items are invalid.
           view: another view to draw through, uniformly: `Steps`, `Transitions`, or `Sequences`
-            that cross.
+            with `boundary="cross"` or, at stride 1, `"pad"`.
         """
         self._check(state)
-        how = (whole_number("batch_size", batch_size), boolean("replace", replace))
+        how = (checks.batch_size(batch_size), boolean("replace", replace))
         key, beta = checks.key(key), checks.beta(beta)
         if view is None:
             return ordering.noted(state, reading.sample(self._parts, *how, state, key, beta))
@@ -291,7 +292,7 @@ class Buffer(Summarized):
         `i` may be traced. Rows past the last item are invalid. Priorities play no part.
         """
         self._check(state)
-        size, i = whole_number("batch_size", batch_size), inputs.scalar("i", i, jnp.int32)
+        size, i = checks.batch_size(batch_size), inputs.scalar("i", i, jnp.int32)
         return ordering.noted(state, reading.epoch(self._parts, size, state, checks.key(key), i))
 
     def span(self, state: State) -> tuple[jax.Array, jax.Array]:
@@ -330,9 +331,8 @@ class Buffer(Summarized):
           for `length`, which are NaN while `count` is 0. Returns are not discounted.
         """
         self._check(state)
-        return ordering.noted(
-            state, summaries.episode_stats(self._parts, state, checks.last_steps(last))
-        )
+        arguments = self._parts, state, checks.last_steps(last)
+        return ordering.noted(state, with_nans_unchecked(summaries.episode_stats, *arguments))
 
     def spec(self, example: Tree, batch_size: int) -> summaries.Spec:
         """Shapes and dtypes as `added`, `stored` and `sampled`, and `nbytes`. Allocates nothing."""

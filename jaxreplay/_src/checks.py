@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src import inputs
-from jaxreplay._src.arrays import nbytes
+from jaxreplay._src.arrays import INT32_MAX, is_donated, nbytes
 from jaxreplay._src.ring import MAX_LENGTH
-from jaxreplay._src.schema import show
-from jaxreplay._src.settings import real_number, whole_number
+from jaxreplay._src.schema import Fields, Schema, show
+from jaxreplay._src.settings import Tree, real_number, whole_number
 from jaxreplay._src.state import Parts, Signature, State
 from jaxreplay._src.views.base import View
 
@@ -38,6 +38,11 @@ def state(value: Any, signature: Signature, lead: tuple[int, ...] = ()) -> None:
             f"This state is from a buffer with {'; '.join(differences)}. Use it with the buffer "
             "whose `init` made it."
         )
+    if is_donated(value.small_array):
+        raise ValueError(
+            "This state was donated to a jitted function or a `Stateful`, which has reused its "
+            "memory. Go on with the state that the function returned, or with `Stateful.state`."
+        )
     if value.small_array.shape[:-1] != lead:
         raise ValueError(
             f"This is a stack of states, led by the axes {value.small_array.shape[:-1]}. Call the "
@@ -60,6 +65,13 @@ def warn_if_copied(value: State) -> None:
         )
 
 
+def schema_of(example: Tree, fields: Fields, view: View) -> Schema:
+    schema = Schema.of(example, fields)
+    for doubt in (*schema.doubts(), *view.doubts(schema)):
+        warnings.warn(doubt, stacklevel=3)
+    return schema
+
+
 def device(value: Any) -> Any:
     if not (value is None or isinstance(value, jax.Device)):
         raise ValueError(
@@ -67,6 +79,10 @@ def device(value: Any) -> Any:
             "split a buffer over several, use `Sharded`."
         )
     return value
+
+
+def batch_size(value: Any) -> int:
+    return whole_number("batch_size", value, most=INT32_MAX)
 
 
 def key(value: Any) -> jax.Array:
@@ -108,6 +124,8 @@ def other_view(view: Any, parts: Parts, value: State, *, to_sample: bool) -> Non
     """Checks a `view=` argument."""
     is_view(view)
     view.check(value.schema)
+    for doubt in view.doubts(value.schema):
+        warnings.warn(doubt, stacklevel=3)
     starts = view.starts
     ring_holds(view, starts.shortest, parts.length, parts.num_envs)
     for name, stride in parts.view.sparse_fields.items():
@@ -120,7 +138,8 @@ def other_view(view: Any, parts: Parts, value: State, *, to_sample: bool) -> Non
     if to_sample and not starts.evenly_spaced:
         raise ValueError(
             f"`sample` can't draw through {view}, whose starts only a buffer built with it keeps "
-            "track of. Use `Steps`, `Transitions` or `Sequences` that cross, or `get(view=...)`."
+            "track of. Build the buffer with it, or draw through `Steps`, `Transitions`, or "
+            '`Sequences` with `boundary="cross"` or, at stride 1, `"pad"`.'
         )
 
 

@@ -1,12 +1,14 @@
 """Shows which of a buffer's arrays a training step would copy."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxreplay._src.arrays import nbytes
+from jaxreplay._src.arrays import nbytes, structure
 from jaxreplay._src.hlo import Instruction, Program, is_in_place
 from jaxreplay._src.state import State
 
@@ -20,8 +22,9 @@ _MASK = (
 )
 _ORDER = (
     "It is read in a way that its next write does not depend on, or both an old and a new state "
-    "are kept. Add before you sample, use each state for one write only, and pass "
-    "`update_priorities` the index of the batch that was read. On a CPU it may also help to pass "
+    "are kept. Add before you sample, don't rebuild the state between a read and a write, use each "
+    "state for one write only, and pass `update_priorities` the index of the batch that was read. "
+    "On a CPU it may also help to pass "
     '`compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True}` to `jax.jit`.'
 )
 
@@ -49,17 +52,54 @@ def _states(tree: Any) -> list[State]:
     return [node for node in nodes if isinstance(node, State)]
 
 
-def _large_inputs(args_info: Any, program: Program) -> Iterator[tuple[Instruction, str, Any]]:
+def _cannot_look(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"`find_copies` could not check this step: {reason}. Compare the step's time, or its "
+        "`.lower(...).compile().memory_analysis()`, at two capacities: a copy grows with that."
+    )
+
+
+def _inputs(compiled: jax.stages.Compiled, program: Program) -> list[tuple[Instruction, Any]]:
+    """The program's parameter for each argument that it uses, with JAX's record of that.
+
+    Unused arguments are left out, and the rest keep their order. Constants, tokens and `Ref`s that
+    the step closes over come before or after them, so the sizes must show where they begin.
+    """
+    infos, treedef = jax.tree.leaves(compiled.args_info), structure(compiled.args_info)
+    pairs = zip(infos, treedef.flatten_up_to(compiled.input_shardings), strict=True)
+    used = [(info, sharding) for info, sharding in pairs if sharding is not None]
+
+    def fits(parameter: Instruction, info: Any, sharding: Any) -> bool:
+        if jax.dtypes.issubdtype(info.dtype, jax.dtypes.extended):  # It has hidden axes.
+            return True
+        return parameter.sizes == [math.prod(sharding.shard_shape(info.shape))]
+
+    parameters = program.inputs
+    runs = (parameters[i : i + len(used)] for i in range(len(parameters) - len(used) + 1))
+    fitting = [run for run in runs if all(fits(p, *u) for p, u in zip(run, used, strict=True))]
+    if used and len(fitting) != 1:
+        raise _cannot_look("the state can't be told among the compiled program's inputs")
+    return [(parameter, info) for parameter, (info, _) in zip(fitting[0], used, strict=True)]
+
+
+def _large_inputs(
+    compiled: jax.stages.Compiled, program: Program
+) -> list[tuple[Instruction, str, Any]]:
     """The program's inputs that grow with a capacity, with the name and JAX's record of each."""
-    names = {id(info): name for state in _states(args_info) for name, info in state.large_arrays()}
-    # Unused arguments are left out of the program, which keeps the order of the others.
-    leaves = iter(jax.tree.leaves_with_path(args_info))
-    for parameter in program.inputs:
-        for keys, info in leaves:
-            if parameter.label.endswith(jax.tree_util.keystr(keys[2:])):
-                if id(info) in names:
-                    yield parameter, names[id(info)], info
-                break
+    states = _states(compiled.args_info)
+    if not states:
+        raise _cannot_look("no state is among the arguments that it was compiled for")
+    names = {id(info): name for state in states for name, info in state.large_arrays()}
+    found = [
+        (p, names[id(info)], info) for p, info in _inputs(compiled, program) if id(info) in names
+    ]
+    if not found:
+        warnings.warn(
+            "`find_copies` had nothing to check: the step uses no stored data of the state among "
+            "its arguments. Pass the state in as an argument, and return the next one.",
+            stacklevel=4,
+        )
+    return found
 
 
 def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
@@ -76,6 +116,9 @@ def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
 
     Returns:
       One entry for each copied array, with `field`, `nbytes` and `cure`. Print it to read it.
+
+    Raises:
+      RuntimeError: if the compiled program can't be read, or the state can't be found in it.
 
     >>> buffer = jaxreplay.Buffer(100_000)
     >>> step = {"obs": jnp.zeros(10)}
@@ -96,9 +139,12 @@ def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
 
 def copies_in(compiled: jax.stages.Compiled) -> list[Copy]:
     """As `find_copies`, for a program that has been compiled."""
-    program = Program(compiled.as_text() or "")
+    try:
+        program = Program(compiled.as_text() or "")
+    except ValueError as error:
+        raise _cannot_look(str(error)) from None
     copies = []
-    for parameter, name, info in _large_inputs(compiled.args_info, program):
+    for parameter, name, info in _large_inputs(compiled, program):
         writes = [how for source, how in program.writes(parameter.sizes[0]) if source is parameter]
         # Even a write in place needs a copy first, if the caller keeps the array.
         copying = [how for how in writes if not (info.donated and is_in_place(how))]

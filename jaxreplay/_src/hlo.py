@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)$")
+_ASSIGNMENT = re.compile(r"^\s+(ROOT )?%\S+ = ")
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
 _NAME = re.compile(r"%([\w.-]+)")
 
@@ -28,7 +29,6 @@ class Instruction:
     operands: list[str]
     callees: list[str]
     number: int | None  # Of a parameter, or of a tuple's element.
-    label: str  # JAX's name for it.
     attributes: str
 
     @property
@@ -56,6 +56,10 @@ class Program:
                 self.callers |= dict.fromkeys(instruction.callees, instruction)
                 if match[1]:
                     self.roots[computation] = instruction
+            elif _ASSIGNMENT.match(line):
+                raise ValueError(f"the compiler's line {line.strip()[:80]!r} can't be read")
+        if self.entry not in self.roots:
+            raise ValueError("the compiler gave no program that can be read")
 
     @property
     def inputs(self) -> list[Instruction]:
@@ -124,7 +128,6 @@ def is_in_place(opcodes: set[str]) -> bool:
 def _parse(computation: str, shape: str, opcode: str, operands: str, rest: str) -> Instruction:
     arrays = re.findall(r"\w+\[([\d,]*)\]", shape)
     number = re.match(r"(\d+)$", operands) or re.match(r", index=(\d+)", rest)
-    label = re.search(r'op_name="((?:[^"\\]|\\.)*)"', rest)
     return Instruction(
         computation=computation,
         opcode=opcode,
@@ -133,6 +136,5 @@ def _parse(computation: str, shape: str, opcode: str, operands: str, rest: str) 
         operands=_NAME.findall(operands),
         callees=[name for group in _CALLEES.findall(rest) for name in _NAME.findall(group)],
         number=number and int(number[1]),
-        label=label[1].replace("\\", "") if label else "",
         attributes=rest,
     )

@@ -4,12 +4,14 @@ This runs before `jit` sees the values, since `jit` narrows a host's int64 witho
 Host arrays are copied, since a program may read them after the call that started it has returned.
 """
 
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._src.arrays import native, value_range
 from jaxreplay._src.batch import Index
 from jaxreplay._src.schema import Path, Schema, children, show
 from jaxreplay._src.settings import Tree
@@ -26,7 +28,9 @@ def detached(value: Any) -> Any:
 
 
 def _as_array(name: str, value: Any) -> Any:
-    if (type(value) is np.ndarray and value.dtype.kind in "biuf") or isinstance(value, jax.Array):
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return native(value)
+    if isinstance(value, jax.Array):
         return value
     try:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
@@ -39,15 +43,27 @@ def _as_array(name: str, value: Any) -> Any:
             f"`{name}` must hold numbers of at most 64 bits, or bools, got {value!r:.80}. "
             "Convert it to a numeric array."
         )
-    return array
+    return native(array)
+
+
+def _shape_fix(found: Shape, lead: Shape, shape: Shape) -> str:
+    """Reshaping is advised only where it can't scramble the values."""
+    given, wanted = ([n for n in axes if n != 1] for axes in (found, lead + shape))
+    if given == wanted:
+        return "Add or remove the axes of size 1 with `reshape`."
+    if len(lead) == 2 and len(found) > 1 and found[0] == lead[1] != found[1] and found[2:] == shape:
+        return "If it leads with `[envs, T]`, use `swapaxes(0, 1)` on every field and option."
+    if sorted(given) == sorted(wanted):
+        return "Put its axes in that order with `transpose`. `reshape` would scramble it."
+    return "Nothing is broadcast: use `jnp.broadcast_to` if that is what you mean."
 
 
 def _check_shape(name: str, array: Any, lead: Shape, shape: Shape = ()) -> None:
     if array.shape != lead + shape:
         parts = f" (leading axes {lead}, then the example's {shape})" if lead and shape else ""
         raise ValueError(
-            f"`{name}` must have shape {lead + shape}{parts}, got {array.shape}. Nothing is "
-            "broadcast: reshape it, or use `jnp.broadcast_to` if that is what you mean."
+            f"`{name}` must have shape {lead + shape}{parts}, got {array.shape}. "
+            + _shape_fix(array.shape, lead, shape)
         )
 
 
@@ -60,13 +76,33 @@ def _kind(dtype: Any) -> int:
 def _check_fits(name: str, array: Any, dtype: Any) -> None:
     if isinstance(array, jax.core.Tracer) or not array.size:
         return
-    low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    low, high = value_range(dtype)
     for value in (int(array.min()), int(array.max())):
         if not low <= value <= high:
             raise ValueError(
                 f"`{name}` holds {value}, which does not fit its dtype {dtype}. Give it a wider "
                 "dtype in the example (64 bits need `jax_enable_x64`), or store it in parts."
             )
+
+
+def _narrowed(name: str, array: Any, dtype: Any) -> Any:
+    """`array` as floats of a smaller range, none of which may become infinite or NaN."""
+    fix = "Give it a wider dtype in the example. To store it in fewer bits, saturating, use `Cast`."
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrowed = array.astype(dtype)
+    if isinstance(array, jax.core.Tracer):
+        if jnp.finfo(dtype).bits < 32:
+            warnings.warn(
+                f"`{name}` is {array.dtype}, and inside `jit` it can't be checked that it fits its "
+                f"dtype {dtype}. Convert it yourself if it does. {fix}",
+                stacklevel=2,
+            )
+    elif not np.isfinite(narrowed).all():
+        lost = (np.isinf(narrowed) != np.isinf(array)) | (np.isnan(narrowed) != np.isnan(array))
+        if lost.any():
+            value = np.asarray(array)[lost][0]
+            raise ValueError(f"`{name}` holds {value}, which does not fit its dtype {dtype}. {fix}")
+    return narrowed
 
 
 def _convert(name: str, value: Any, array: Any, dtype: Any) -> Any:
@@ -94,6 +130,8 @@ def _convert(name: str, value: Any, array: Any, dtype: Any) -> Any:
             f"`{name}` must have dtype {dtype}, as in the example, got {source}, which could "
             f"lose information. Convert it with `.astype`, or give the example that dtype."
         )
+    if wanted >= 2 and value_range(source)[1] > value_range(dtype)[1]:
+        return _narrowed(name, array, dtype)
     return array.astype(dtype)
 
 

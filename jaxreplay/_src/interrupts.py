@@ -41,10 +41,10 @@ class _Noting:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if _hold.depth:
+            _hold.noted[number] = self.handler, frame
         if not _hold.depth or (_hold.allows_ctrl_c and self.handler is _signal.default_int_handler):
             self.handler(number, frame)
-        else:
-            _hold.noted[number] = self.handler, frame
 
 
 def deliver() -> None:
@@ -75,6 +75,13 @@ def allowing_ctrl_c(function: Callable[P, T], *args: P.args, **options: P.kwargs
         _hold.allows_ctrl_c = _hold.depth == 1
         stop_on_ctrl_c()
         return function(*args, **options)
+    except KeyboardInterrupt:
+        # It was noted as well, since Python drops one that it raises in a finalizer.
+        _hold.allows_ctrl_c = False
+        _hold.noted = {
+            n: x for n, x in _hold.noted.items() if x[0] is not _signal.default_int_handler
+        }
+        raise
     finally:
         _hold.allows_ctrl_c = before
 

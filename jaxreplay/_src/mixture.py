@@ -1,7 +1,6 @@
 """Several buffers sampled as one."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxreplay._src import checks, inputs, ordering
 from jaxreplay._src.arrays import count, select, structure, take
 from jaxreplay._src.batch import Batch, Index, importance_weights
 from jaxreplay._src.buffer import Buffer
+from jaxreplay._src.modes import compiled
 from jaxreplay._src.schema import path_of, show
 from jaxreplay._src.settings import (
     Scalar,
@@ -21,7 +21,6 @@ from jaxreplay._src.settings import (
     real_number,
     settings,
     static,
-    whole_number,
 )
 from jaxreplay._src.shares import divide
 from jaxreplay._src.state import State
@@ -126,9 +125,9 @@ class Mixture:
         to 0, for weights of 1: fixed shares are usually meant to bias the batch.
         """
         self._members(states)
-        how = (whole_number("batch_size", batch_size), boolean("replace", replace))
+        size, replace = checks.batch_size(batch_size), boolean("replace", replace)
         options = (checks.key(key), checks.beta(beta), checks.optional_view(view))
-        batch = _sample(self, *how, dict(states), *options)
+        batch = _sample(self, size, replace, dict(states), *options)
         return self._noted(states, batch)
 
     def get(self, states: States, index: Index, *, view: View | None = None) -> Batch:
@@ -221,7 +220,7 @@ def _earliest(batches: list[Batch], times: list[jax.Array]) -> jax.Array:
     return jax.lax.top_k(-jnp.where(valid, time, jnp.inf), len(times[0]))[1]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled(1, 2)
 def _sample(
     mixture: Mixture,
     size: int,
@@ -268,7 +267,7 @@ def _sample(
     )
 
 
-@jax.jit
+@compiled()
 def _get(mixture: Mixture, states: States, index: Index, view: View | None) -> Batch:
     members = enumerate(mixture._members(states))
     batches = [buffer.get(state, _index_of(index, i), view=view) for i, (buffer, state) in members]

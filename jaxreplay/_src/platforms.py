@@ -38,6 +38,11 @@ class Platform:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def has_float64(self) -> bool:
+        """A TPU would convert a whole array of them in each call."""
+        return self.name != "tpu"
+
     def whole_tiles(self, num_rows: int) -> int:
         """`num_rows`, rounded up so that the arrays of states under `vmap` simply follow on."""
         return num_rows if self.tile_width is None else -(-num_rows // _TILE_ROWS) * _TILE_ROWS

@@ -1,7 +1,6 @@
 """The compiled functions that read items from a state. Their inputs have been checked."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jaxreplay._src import draws
 from jaxreplay._src.arrays import arange, zeroed
 from jaxreplay._src.batch import Batch, Index, importance_weights
+from jaxreplay._src.modes import compiled
 from jaxreplay._src.ring import At
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.settings import Scalar
@@ -52,7 +52,7 @@ def batch_at(
     return Batch(index=index, valid=valid, weight=weight, **parts)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled(1, 2)
 def sample(
     parts: Parts, size: int, replace: bool, state: State, key: jax.Array, beta: Scalar | None
 ) -> Batch:
@@ -65,7 +65,7 @@ def sample(
     return dataclasses.replace(batch, weight=weight)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled(1, 2)
 def sample_through(
     parts: Parts, size: int, replace: bool, state: State, key: jax.Array, view: View
 ) -> Batch:
@@ -74,7 +74,7 @@ def sample_through(
     return batch_at(parts.steps(state), view, at, valid, probability, key=key)
 
 
-@jax.jit
+@compiled()
 def get(parts: Parts, state: State, index: Index) -> Batch:
     state = state.unpacked()
     items = parts.items(state)
@@ -83,7 +83,7 @@ def get(parts: Parts, state: State, index: Index) -> Batch:
     return batch_at(parts.steps(state), parts.view, at, stored & items.contains(at), probability)
 
 
-@jax.jit
+@compiled()
 def get_through(parts: Parts, state: State, index: Index, view: View) -> Batch:
     steps = parts.steps(state)
     at, stored = steps.ring.locate(index.env, index.t)
@@ -91,7 +91,7 @@ def get_through(parts: Parts, state: State, index: Index, view: View) -> Batch:
     return batch_at(steps, view, view.start_of(steps, at), stored, probability, check_complete=True)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled(1)
 def epoch(
     parts: Parts,
     size: int,

@@ -23,7 +23,8 @@ def powers(discount: Scalar, number: int, dtype: Any) -> jax.Array:
     base = jnp.asarray(discount, dtype)
     if number <= _FEW_POWERS:  # These are products, which need no kernel of their own.
         return jnp.stack([base**exponent for exponent in range(number)])
-    return base ** arange(number).astype(dtype)
+    # The first is apart, since the gradient of `0.0 ** 0.0` is NaN.
+    return jnp.concatenate([jnp.ones(1, dtype), base ** arange(1, number).astype(dtype)])
 
 
 def window_sum(rewards: jax.Array, length: jax.Array, discount: Scalar) -> jax.Array:
@@ -99,9 +100,9 @@ def n_step_returns(
     def one_step_more(returns: jax.Array, _: None) -> tuple[jax.Array, None]:
         return reward + factor * jnp.where(stops, value, jnp.roll(returns, -1, 0)), None
 
-    more_steps = max(min(n_step, len(reward)) - 1, 0)
-    one_step = reward + factor * jnp.where(stops, value, value)  # Varies as `stops` does.
-    returns, _ = lax.scan(one_step_more, one_step, length=more_steps)
+    returns = reward + factor * jnp.where(stops, value, value)  # Varies as `stops` does.
+    if (more_steps := min(n_step, len(reward)) - 1) > 0:
+        returns, _ = lax.scan(one_step_more, returns, length=more_steps)
     return jnp.moveaxis(returns, 0, axis % ends.ndim)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxreplay._src.settings import Tree, settings, static
 Path = tuple[str, ...]
 
 FLAGS = ("terminated", "truncated")
+_NAMES_FOR_ANY_END = ("done", "dones", "is_done", "last", "is_last")
 
 
 @settings
@@ -77,7 +78,9 @@ def _leaf_spec(path: Path, leaf: Any) -> jax.ShapeDtypeStruct:
             f"`{show(path)}` must be an array of numbers or bools, got dtype {leaf.dtype}. "
             "Convert it, or leave it out of the step."
         )
-    return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    dtype = np.dtype(leaf.dtype)
+    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,6 +166,17 @@ class Schema:
                     f"{jax.tree.map(np.shape, spec)}. The example is one step of one env, "
                     "without an env axis, and an env has one flag for all its agents."
                 )
+
+    def doubts(self) -> Iterator[str]:
+        """What is allowed, but most likely a mistake."""
+        done, truncated = self.fields.terminated, self.fields.truncated
+        if done and truncated and done.lower() in _NAMES_FOR_ANY_END:
+            yield (
+                f"`{done}` is read as `terminated`. If it is also set at a time limit, as in Brax, "
+                "those steps get a discount of 0 where they should bootstrap. Add "
+                f"a field `terminated`, true where `{done}` is and `{truncated}` is not, and "
+                f'pass `Fields(truncated="{truncated}")`.'
+            )
 
     def _check_names(self) -> None:
         for role, name in vars(self.fields).items():

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
+from jaxreplay._src import serialization
 from jaxreplay._src.display import Summarized
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ def static(**options: Any) -> Any:
 
 
 def _frozen(cls: type[T]) -> type[T]:
+    serialization.register(cls)
     return dataclasses.dataclass(frozen=True, repr=not issubclass(cls, Summarized))(cls)
 
 

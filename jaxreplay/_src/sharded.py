@@ -17,9 +17,9 @@ from jax.sharding import Mesh, NamedSharding
 from jaxreplay._src import checks, inputs, ordering, per_device, summaries
 from jaxreplay._src.batch import Batch, Index
 from jaxreplay._src.buffer import Buffer
+from jaxreplay._src.modes import with_nans_unchecked
 from jaxreplay._src.per_device import Devices
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import Scalar, Tree, boolean, settings, static, whole_number
+from jaxreplay._src.settings import Scalar, Tree, boolean, settings, static
 from jaxreplay._src.state import Signature, State
 from jaxreplay._src.views.base import View
 
@@ -116,9 +116,8 @@ class Sharded:
 
     def init(self, example: Tree) -> State:
         """As `Buffer.init`. Each device allocates only its own part."""
-        return per_device.init(
-            self._devices, Schema.of(example, self.buffer.fields), self._signature
-        )
+        schema = checks.schema_of(example, self.buffer.fields, self.buffer.view)
+        return per_device.init(self._devices, schema, self._signature)
 
     def add(
         self,
@@ -181,7 +180,7 @@ class Sharded:
         `replace=False` and `stratified` apply to each device's part.
         """
         self._check(state)
-        size = self._per_device("batch_size", whole_number("batch_size", batch_size))
+        size = self._per_device("batch_size", checks.batch_size(batch_size))
         options = (checks.key(key), checks.beta(beta), checks.optional_view(view))
         batch = per_device.sample(self._devices, size, boolean("replace", replace), state, *options)
         return self._drawn(state, batch)
@@ -228,7 +227,7 @@ class Sharded:
     def epoch(self, state: State, key: jax.Array, batch_size: int, i: Any) -> Batch:
         """As `Buffer.epoch`. The shuffle is global, so the batch's rows do cross devices."""
         self._check(state)
-        size = self._per_device("batch_size", whole_number("batch_size", batch_size)) * self._size
+        size = self._per_device("batch_size", checks.batch_size(batch_size)) * self._size
         i = inputs.scalar("i", i, jnp.int32)
         batch = per_device.epoch(self._devices, size, state, checks.key(key), i)
         return ordering.noted(state, batch)
@@ -254,12 +253,12 @@ class Sharded:
     def episode_stats(self, state: State, last: Any = None) -> dict[str, jax.Array]:
         """As `Buffer.episode_stats`."""
         self._check(state)
-        stats = per_device.episode_stats(self._devices, state, checks.last_steps(last))
-        return self._replicated(state, stats)
+        arguments = self._devices, state, checks.last_steps(last)
+        return self._replicated(state, with_nans_unchecked(per_device.episode_stats, *arguments))
 
     def spec(self, example: Tree, batch_size: int) -> summaries.Spec:
         """As `Buffer.spec`. `nbytes` is the sum over the mesh axis."""
-        size = self._per_device("batch_size", whole_number("batch_size", batch_size))
+        size = self._per_device("batch_size", checks.batch_size(batch_size))
         nbytes = self._devices.local.spec(example, size).nbytes * self._size
         return dataclasses.replace(self.buffer.spec(example, batch_size), nbytes=nbytes)
 

@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import make_single_device_sharding
 
-from jaxreplay._src.arrays import nbytes, saturating_add
+from jaxreplay._src import serialization
+from jaxreplay._src.arrays import is_donated, nbytes, saturating_add
 from jaxreplay._src.display import Row, Summarized, form, known, size_in_words
 from jaxreplay._src.grids import Size
 from jaxreplay._src.items import Items, StartList, items_of
@@ -72,15 +75,15 @@ class State(Summarized):
     def _summary(self) -> tuple[str, list[Row]]:
         words: Any = known(self.words)
         on_host = dataclasses.replace(self, words=words).unpacked()
-        built, size, small = dict(self.signature), known(on_host.ring.size), self.small_array
+        built, size = dict(self.signature), known(on_host.ring.size)
         title = f"State of {built['capacity']} steps"
         if size is not None:
             slots = size.size * self.ring.length
             title = f"State: {size.sum():,} of {slots:,} steps ({size.sum() / slots:.0%})"
         if all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self)):
             title += f", {size_in_words(nbytes(self))}"
-        if isinstance(small, jax.Array) and not isinstance(small, jax.core.Tracer):
-            title += ", donated and no longer usable" * small.is_deleted()
+        if is_donated(self.small_array):
+            title += ", donated and no longer usable"
         rows: list[Row] = [
             (show(path), form(leaf))
             for path, leaf in zip(self.schema.paths, self.schema.leaves, strict=True)
@@ -107,6 +110,19 @@ class State(Summarized):
             if isinstance(number, jax.Array):
                 counters[name] = saturating_add(counters[name], number)
         return dataclasses.replace(self, counters=counters)
+
+
+def _layout(state: State) -> int:
+    num_leading = np.ndim(state.small_array) - 1
+    shapes = [np.shape(leaf)[num_leading:] for leaf in jax.tree.leaves(state)]
+    forms = [
+        (path, leaf.shape, str(leaf.dtype))
+        for path, leaf in zip(state.schema.paths, state.schema.leaves, strict=True)
+    ]
+    return zlib.crc32(repr((state.signature, state.ring.platform, forms, shapes)).encode()) >> 1
+
+
+serialization.register(State, _layout)
 
 
 @pytree

@@ -1,7 +1,6 @@
 """What a buffer says about its contents."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 
 from jaxreplay._src.arrays import arange, count, int32, leading, structure
 from jaxreplay._src.batch import Batch
+from jaxreplay._src.modes import compiled
 from jaxreplay._src.returns import return_dtype
 from jaxreplay._src.schema import path_of, show
 from jaxreplay._src.settings import Tree
@@ -45,18 +45,18 @@ def stored_specs(storage: Storage, has_env_axis: bool) -> dict[str, jax.ShapeDty
     }
 
 
-@jax.jit
+@compiled()
 def num_items(parts: Parts, state: State) -> jax.Array:
     return parts.items(state).total
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled(1)
 def span(state: State, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     ring = state.unpacked().ring
     return (ring.end - ring.size).reshape(shape), jnp.copy(ring.end).reshape(shape)
 
 
-@jax.jit
+@compiled()
 def stats(parts: Parts, state: State) -> dict[str, jax.Array]:
     state = state.unpacked()
     sizes = {"num_items": parts.items(state).total, "num_steps": count(state.ring.size)}
@@ -113,7 +113,7 @@ def episodes(
     return returns, per_episode(jnp.ones(shape, jnp.int32)), per_episode(int32(marks.first)) > 0
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@compiled(3)
 def episode_stats(
     parts: Parts, state: State, last: jax.Array | None, axis_name: Any = None
 ) -> dict[str, Any]:

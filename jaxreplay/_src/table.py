@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxreplay._src.settings import Tree
 
 Key = Any  # Hashable and ordered.
 
-_WORDS = "words"
+_WORDS, _FLOATS = "words", "floats"
 
 
 def to_bits(values: jax.Array) -> jax.Array:
@@ -42,11 +43,34 @@ def from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
     return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
 
 
+@jax.custom_jvp
+def _without_gradient(values: jax.Array) -> jax.Array:
+    return values
+
+
+@_without_gradient.defjvp
+def _(values: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    warnings.warn(
+        f"A field of dtype {values[0].dtype} is stored as bits, so the gradient through the buffer "
+        "is 0. Store it as float32, or pass it through `jax.lax.stop_gradient` if you need none.",
+        stacklevel=2,
+    )
+    return values[0], jnp.zeros_like(tangents[0])
+
+
+def _is_kept_as_float(dtype: Any, platform: Platform) -> bool:
+    """These scatter in place as they are, so gradients can pass through them."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return False
+    size = jnp.finfo(dtype).bits
+    return bool(size == 32 or (size == 64 and platform.has_float64))
+
+
 def _storable(values: jax.Array, platform: Platform) -> jax.Array:
-    """float32 stays as it is: it scatters in place, and gradients pass through it."""
-    if values.dtype == jnp.float32:
-        return values
-    bits = to_bits(values)
+    if _is_kept_as_float(values.dtype, platform):
+        return jnp.stack([values.real, values.imag], -1) if jnp.iscomplexobj(values) else values
+    is_inexact = jnp.issubdtype(values.dtype, jnp.inexact)
+    bits = to_bits(_without_gradient(values) if is_inexact else values)
     if not platform.is_accelerator:
         return bits
     # A TPU has arrays of 8, 16 and 32 bits. It converts any other kind whole, in each call.
@@ -58,7 +82,7 @@ def _storable(values: jax.Array, platform: Platform) -> jax.Array:
 
 
 def _from_storable(stored: jax.Array, dtype: Any, platform: Platform) -> jax.Array:
-    if platform.is_accelerator and dtype != jnp.float32:
+    if platform.is_accelerator and not _is_kept_as_float(dtype, platform):
         bits = jax.eval_shape(to_bits, jax.ShapeDtypeStruct((), dtype)).dtype
         if bits == jnp.bool_:
             return stored != 0
@@ -80,10 +104,10 @@ class _Entry:
 class Table:
     """The layout of `[num_envs, length]` records. Their arrays are passed in and out as a list.
 
-    On a CPU, sampling waits on memory, so all 32-bit scalars share one array: the flags, actions
-    and rewards of a short window are then one cache line. Every other entry has an array of its
-    own, which `time_major` applies to. On an accelerator each array costs a kernel, so there is
-    one for each stored dtype.
+    On a CPU, sampling waits on memory, so 32-bit scalars share an array, and a short window of
+    them is one cache line. Floats have a second one, since no gradient passes through integers.
+    Every other entry has an array of its own, which `time_major` applies to. On an accelerator each
+    array costs a kernel, so there is one for each stored dtype.
     """
 
     def __init__(self, specs: Mapping[Key, jax.ShapeDtypeStruct], size: Size, time_major: bool):
@@ -96,8 +120,10 @@ class Table:
         for key, spec in stored.items():
             if size.platform.is_accelerator:
                 group = spec.dtype.name if spec.size else key
+            elif spec.dtype.itemsize == 4 and not spec.shape:
+                group = _FLOATS if spec.dtype == jnp.float32 else _WORDS
             else:
-                group = _WORDS if spec.dtype.itemsize == 4 and not spec.shape else key
+                group = key
             groups.setdefault(group, []).append(key)
 
         self.groups = list(groups.values())  # The entries in each array.
@@ -109,8 +135,9 @@ class Table:
             for key in keys:
                 self._entries[key] = _Entry(specs[key].dtype, stored[key], array, width)
                 width += stored[key].size
-            self._grids.append(grid_for(size, width, time_major=time_major and group != _WORDS))
-            self._dtypes.append(jnp.dtype(jnp.uint32 if group == _WORDS else stored[keys[0]].dtype))
+            is_shared = group in (_WORDS, _FLOATS)
+            self._grids.append(grid_for(size, width, time_major=time_major and not is_shared))
+            self._dtypes.append(stored[keys[0]].dtype)
 
     @staticmethod
     def of_tree(spec: Tree, size: Size) -> "Table":
@@ -141,7 +168,6 @@ class Table:
 
         def flattened(key: Key) -> jax.Array:
             entry, stored = self._entries[key], _storable(values[key], self._platform)
-            stored = stored if stored.dtype == self._dtypes[entry.array] else to_bits(stored)
             return stored.reshape(*slot.shape, entry.stored.size)
 
         arrays = list(arrays)

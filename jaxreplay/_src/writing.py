@@ -1,7 +1,6 @@
 """The compiled functions that change a state. Their inputs have been checked."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax import lax
 
 from jaxreplay._src.arrays import arange, count, int32, put_distinct
 from jaxreplay._src.batch import Batch, Index
+from jaxreplay._src.modes import REPLICATED, compiled
 from jaxreplay._src.reading import batch_at
 from jaxreplay._src.ring import At, Write
 from jaxreplay._src.state import Parts, State
@@ -49,7 +49,7 @@ def _refused(parts: Parts, state: State, leaves: list[jax.Array], keep: jax.Arra
     return keep & ~parts.storage(state).has_room(state.arrays, leaves, write)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled(1)
 def refused(
     parts: Parts, num_axes: int, state: State, leaves: list[jax.Array], mask: jax.Array
 ) -> jax.Array:
@@ -57,7 +57,7 @@ def refused(
     return _refused(parts, state.unpacked(), *_as_rows(parts, num_axes, (leaves, mask)))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled(1, out_specs=lambda parts, num_axes, state, *_: state)
 def extend(
     parts: Parts,
     num_axes: int,
@@ -82,7 +82,7 @@ def extend(
     return _follow(parts, state, write, priority)
 
 
-@jax.jit
+@compiled(out_specs=lambda parts, state, *_: state)
 def truncate(parts: Parts, state: State, mask: jax.Array | None) -> State:
     state = state.unpacked()
     cut = jnp.broadcast_to(True if mask is None else mask, (1, parts.num_envs))
@@ -92,7 +92,7 @@ def truncate(parts: Parts, state: State, mask: jax.Array | None) -> State:
     return _follow(parts, dataclasses.replace(state, arrays=arrays), write, None)
 
 
-@jax.jit
+@compiled(out_specs=lambda parts, state, *_: state)
 def update_priorities(
     parts: Parts, state: State, index: Index, priority: jax.Array, mask: jax.Array | None
 ) -> State:
@@ -114,7 +114,7 @@ def _last_at_each_place(at: At, mask: jax.Array, length: int) -> jax.Array:
     return mask & put_distinct(mask.ravel(), (order,), is_last, np.True_).reshape(mask.shape)
 
 
-@jax.jit
+@compiled(out_specs=lambda parts, state, *_: state)
 def write_back(
     parts: Parts,
     state: State,
@@ -138,7 +138,7 @@ def write_back(
     return dataclasses.replace(state, arrays=arrays).counted(stale_updates=stale).packed()
 
 
-@jax.jit
+@compiled(out_specs=lambda parts, state, _: (state, REPLICATED))
 def pop(parts: Parts, state: State, after_reads: jax.Array | None) -> tuple[State, Batch]:
     state = state.unpacked()
     ring, items, steps = state.ring, parts.items(state), parts.steps(state)

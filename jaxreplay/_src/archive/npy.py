@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxreplay._src.arrays import native
 from jaxreplay._src.settings import whole_number
 
 PathLike = str | os.PathLike[str]
@@ -95,8 +96,3 @@ def read_npy(file: Any, subject: str, budget: Budget, if_pickled: str = "") -> n
         filled += count
     file.read(1)  # Reaching the end is what makes gzip and zip test their checksums.
     return native(np.ndarray(shape, dtype, data, order="F" if is_fortran else "C"))
-
-
-def native(array: np.ndarray) -> np.ndarray:
-    """`array` in this machine's byte order, the only one that JAX takes."""
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

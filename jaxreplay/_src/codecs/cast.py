@@ -5,31 +5,49 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jaxreplay._src.arrays import value_range
 from jaxreplay._src.columns import BaseCodec, Column
+from jaxreplay._src.schema import path_of, show
 from jaxreplay._src.settings import normalize, settings, static
 
 
-def _limits(dtype: Any) -> tuple[float, float]:
-    if dtype == jnp.bool_:
-        return 0, 1
-    if jnp.issubdtype(dtype, jnp.integer):
-        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
-    return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+def _nearest_integer(values: jax.Array, dtype: Any) -> jax.Array:
+    low, high = value_range(dtype)
+    # The float nearest to 2^31 - 1 is above it.
+    top = np.array(high, values.dtype)
+    top = top if int(top) <= high else np.nextafter(top, np.zeros_like(top))
+    inside = jnp.clip(jnp.where(jnp.isnan(values), 0, jnp.round(values)), float(low), top)
+    return jnp.where(values > top, np.array(high, dtype), inside.astype(dtype))
 
 
 def _nearest(values: jax.Array, dtype: Any) -> jax.Array:
-    """The nearest values that `dtype` has. `astype` alone would truncate, wrap or overflow."""
-    if dtype == jnp.bool_ or values.dtype == jnp.bool_ or jnp.iscomplexobj(values):
+    """The nearest values that `dtype` has. Out of its range, `astype` differs by backend."""
+    if values.dtype in (dtype, jnp.bool_):
         return values.astype(dtype)
-    (low, high), (own_low, own_high) = _limits(dtype), _limits(values.dtype)
-    low, high = max(low, own_low), min(high, own_high)
+    if jnp.iscomplexobj(values):
+        if not jnp.issubdtype(dtype, jnp.complexfloating):
+            return _nearest(values.real, dtype)
+        return lax.complex(
+            *(_nearest(x, jnp.finfo(dtype).dtype) for x in (values.real, values.imag))
+        )
+    (low, high), (own_low, own_high) = value_range(dtype), value_range(values.dtype)
     if jnp.issubdtype(values.dtype, jnp.integer):
-        bounds = (jnp.asarray(np.array(int(bound), values.dtype)) for bound in (low, high))
+        bounds = (np.array(int(x), values.dtype) for x in (max(low, own_low), min(high, own_high)))
         return jnp.clip(values, *bounds).astype(dtype)
+    values = values.astype(jnp.float32) if values.dtype.itemsize < 4 else values  # For the bounds.
+    if dtype == jnp.bool_:
+        return values > 0.5
     if jnp.issubdtype(dtype, jnp.integer):
-        return jnp.round(values).astype(dtype)  # XLA saturates this conversion.
-    return jnp.where(jnp.isfinite(values), jnp.clip(values, low, high), values).astype(dtype)
+        return _nearest_integer(values, dtype)
+    has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+    if has_infinity and high >= own_high:
+        return values.astype(dtype)
+    clipped = jnp.clip(values, low, high)
+    return (jnp.where(jnp.isinf(values), values, clipped) if has_infinity else clipped).astype(
+        dtype
+    )
 
 
 @settings
@@ -37,6 +55,7 @@ class Cast(BaseCodec):
     """Stores a field in `dtype`, and gives it back in the dtype in which it was added.
 
     Each value becomes the nearest one that `dtype` has, so those out of its range saturate.
+    An infinity stays if `dtype` has one, and NaN becomes 0 in integers and bools.
     Nothing is rescaled: for floats from 0 to 1 held as uint8, use `Codec`.
 
     >>> buffer = jaxreplay.Buffer(1000, codecs={"obs": jaxreplay.Cast(jnp.float16)})
@@ -57,7 +76,13 @@ class Cast(BaseCodec):
 
     def apply(self, column: Column) -> Column:
         added, dtype = column.holder.spec, jax.dtypes.canonicalize_dtype(self.dtype)
+        for keys, leaf in jax.tree.leaves_with_path(added):
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                raise TypeError(
+                    f"`{show(column.paths[0] + path_of(keys))}` is a random key, which can't be "
+                    "cast. Remove its `Cast`, or give it to the other parts alone, by their paths."
+                )
         return column.then(
             lambda value: jax.tree.map(lambda leaf: _nearest(leaf, dtype), value),
-            lambda value: jax.tree.map(lambda leaf, spec: leaf.astype(spec.dtype), value, added),
+            lambda value: jax.tree.map(lambda leaf, spec: _nearest(leaf, spec.dtype), value, added),
         )

@@ -19,8 +19,9 @@ class FrameStack(BaseCodec):
     correctness, and shows in `stats(state)["unshared_steps"]`.
 
     Attributes:
-      num_frames: the size of the stack's axis.
-      axis: that axis, in one step's value.
+      num_frames: the frames in a stack.
+      axis: the axis of one step's value along which they are joined. Each may take several places
+        there, as three RGB frames do in `(9, H, W)`.
       newest_first: whether the newest frame is at position 0.
       episode_length: the full capacity is held while episodes average at least this many steps.
         With shorter ones, the oldest steps leave early.
@@ -48,20 +49,29 @@ class FrameStack(BaseCodec):
             episode_length=whole_number("episode_length", self.episode_length),
         )
 
+    def _check(self, name: str, shape: tuple[int, ...], is_alone: bool) -> None:
+        plain = [axis for axis, size in enumerate(shape) if size == self.num_frames]
+        rgb = [axis for axis, size in enumerate(shape) if size == 3 * self.num_frames]
+        fitting = plain + (rgb if len(shape) >= 3 else [])
+        if -len(shape) <= self.axis < len(shape):
+            # Any multiple could be chance, as 84 is of 4. So it counts only if nothing fits better.
+            is_multiple = is_alone and not fitting and shape[self.axis] % self.num_frames == 0
+            if is_multiple or self.axis % len(shape) in fitting:
+                return
+        raise ValueError(
+            f"FrameStack needs `{name}` to have size {self.num_frames} on axis {self.axis}, or "
+            f"that times a frame's channels, got shape {shape}. "
+            + (
+                f"Pass `axis={fitting[0]}`."
+                if fitting
+                else "Set `num_frames` and `axis` to match, or give the codec to the stacked "
+                "part alone, by its path: `('obs', 'pixels')`."
+            )
+        )
+
     def apply(self, column: Column) -> Column:
-        for keys, leaf in jax.tree.leaves_with_path(column.transform.spec):
-            shape = leaf.shape
-            if not -len(shape) <= self.axis < len(shape) or shape[self.axis] != self.num_frames:
-                fitting = [axis for axis, size in enumerate(shape) if size == self.num_frames]
-                raise ValueError(
-                    f"FrameStack needs `{show(column.paths[0] + path_of(keys))}` to have size "
-                    f"{self.num_frames} on axis {self.axis}, got shape {shape}. "
-                    + (
-                        f"Pass `axis={fitting[0]}`."
-                        if fitting
-                        else "Set `num_frames` and `axis` to match, or give the codec to the "
-                        "stacked part alone, by its path: `('obs', 'pixels')`."
-                    )
-                )
+        leaves = jax.tree.leaves_with_path(column.transform.spec)
+        for keys, leaf in leaves:
+            self._check(show(column.paths[0] + path_of(keys)), leaf.shape, len(leaves) == 1)
         stacking = Stacking(self.num_frames, self.axis, self.newest_first)
         return FrameStream.on(column, stacking, self.episode_length)

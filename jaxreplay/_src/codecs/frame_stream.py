@@ -45,18 +45,19 @@ class Stacking:
     newest_first: bool = False
 
     def split(self, value: jax.Array, num_axes: int) -> jax.Array:
-        """`[..., num_frames, *frame]`, oldest first. A frame keeps the stack's axis, at size 1."""
+        """`[..., num_frames, *frame]`, oldest first. A frame keeps its part of the stack's axis."""
         if self.axis is None:
             return jnp.expand_dims(value, num_axes)
         axis = num_axes + self.axis % (value.ndim - num_axes)
-        value = jnp.flip(value, axis) if self.newest_first else value
-        return jnp.expand_dims(jnp.moveaxis(value, axis, num_axes), axis + 1)
+        parts = (self.num_frames, value.shape[axis] // self.num_frames)
+        value = value.reshape(*value.shape[:axis], *parts, *value.shape[axis + 1 :])
+        return jnp.moveaxis(jnp.flip(value, axis) if self.newest_first else value, axis, num_axes)
 
     def join(self, frames: jax.Array, num_axes: int) -> jax.Array:
         if self.axis is None:
             return jnp.squeeze(frames, num_axes)
         axis = num_axes + self.axis % (frames.ndim - num_axes - 1)
-        return jnp.moveaxis(jnp.squeeze(frames, axis + 1), num_axes, axis)
+        return jax.lax.collapse(jnp.moveaxis(frames, num_axes, axis), axis, axis + 2)
 
 
 class _Plan(NamedTuple):

@@ -1,5 +1,6 @@
 """Loads what an `Archive` wrote."""
 
+import pathlib
 import warnings
 from typing import Any
 
@@ -11,6 +12,8 @@ from jaxreplay._src.archive.shard import Layout, Rows, Shard, shard_numbers, sha
 from jaxreplay._src.datasets.common import existing_directory, listed, nested
 from jaxreplay._src.schema import FLAGS, Path, children, path_of, show
 from jaxreplay._src.settings import Tree, whole_number
+
+_MOST_LISTED = 10**6
 
 
 def _flags(layout: Layout, rows: Rows) -> dict[str, np.ndarray]:
@@ -59,6 +62,15 @@ def _standard(layout: Layout, values: dict[Path, Any], flags: dict[str, np.ndarr
     return {roles.get(name, name): field for name, field in fields.items()} | flags
 
 
+def warn_of_missing_shards(directory: pathlib.Path, numbers: list[int]) -> None:
+    if missing := sorted(set(range(min(numbers[-1], _MOST_LISTED))) - set(numbers)):
+        warnings.warn(
+            f"The archive in {directory} lacks shards ({listed(missing)}), so their steps are left "
+            "out. Put the files back, or name the shards that you want.",
+            stacklevel=3,
+        )
+
+
 def load_archive(
     directory: PathLike,
     shard: int | None = None,
@@ -94,6 +106,8 @@ def load_archive(
         if whole_number("shard", shard, minimum=0) not in numbers:
             raise FileNotFoundError(f"{directory} has no shard {shard}: it has {listed(numbers)}.")
         numbers = [int(shard)]
+    else:
+        warn_of_missing_shards(directory, numbers)
     parts, layouts = [], []
     for number in numbers:
         with Shard(shard_path(directory, number), budget) as opened:

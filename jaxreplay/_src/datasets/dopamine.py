@@ -5,6 +5,7 @@ import os
 import pathlib
 import pickletools
 import re
+import warnings
 import zlib
 from typing import Any
 
@@ -26,6 +27,12 @@ def _files(directory: pathlib.Path) -> dict[int, dict[str, pathlib.Path]]:
     for name in sorted(os.listdir(directory)):
         if match := re.fullmatch(r"([^.].*)_ckpt\.(\d+)\.gz", name):
             files.setdefault(int(match[2]), {})[match[1]] = directory / name
+    if not files and any(path.parent.name.isdecimal() for path in directory.glob("*/replay")):
+        raise FileNotFoundError(
+            f"{directory} holds the Orbax checkpoints of Dopamine's newer replay buffer, which "
+            "can't be opened without running a pickle. Only its legacy `$store$` logs load. Open "
+            "these with Dopamine, and pass their transitions to `datasets.load` as a dict."
+        )
     return files
 
 
@@ -50,6 +57,11 @@ def _listed_ends(path: pathlib.Path | None, terminal: np.ndarray) -> np.ndarray 
             data = file.read(64 * len(terminal) + 1024)
         numbers = [x for _, x, _ in pickletools.genops(data) if type(x) is bytes and len(x) == 8]
     except (ValueError, EOFError, zlib.error, gzip.BadGzipFile):
+        warnings.warn(
+            f"{path} is cut off or damaged, so episodes that were cut short are found only by the "
+            "padding after them. Copy or download it again.",
+            stacklevel=3,
+        )
         return None
     return np.isin(np.arange(len(terminal)), np.frombuffer(b"".join(numbers), "<i8"))
 

@@ -1,6 +1,5 @@
 """Loads Minari's data sets."""
 
-import contextlib
 import json
 import os
 import pathlib
@@ -10,9 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
+from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike, reading
 from jaxreplay._src.datasets.common import optional
 from jaxreplay._src.datasets.steps import whole_steps
+
+
+def _places(minari: Any, dataset: PathLike) -> Iterator[pathlib.Path]:
+    path = pathlib.Path(dataset).expanduser()
+    yield from (path / "data", path)
+    yield minari.storage.get_dataset_path(os.fspath(dataset)) / "data"
 
 
 def _opened(dataset: Any) -> Any:
@@ -24,16 +29,17 @@ def _opened(dataset: Any) -> Any:
             "`dataset` must be a `MinariDataset`, its id or its directory, got "
             f"{type(dataset).__name__}."
         )
-    path = pathlib.Path(dataset).expanduser()
-    for directory in (path / "data", path):
-        if (directory / "metadata.json").is_file():
-            with reading(directory / "metadata.json", ValueError, KeyError):
+    for directory in _places(minari, dataset):
+        if (file := directory / "metadata.json").is_file():
+            with reading(file, ValueError, TypeError):
+                lacking = {"observation_space", "action_space"} - set(json.loads(file.read_bytes()))
+            if lacking:
+                raise ValueError(
+                    f"{file} has no `{min(lacking)}`, so Minari would import and run the env that "
+                    "it names. If you trust the file, pass `minari.MinariDataset(directory)`."
+                )
+            with reading(file, ValueError, KeyError):
                 return minari.MinariDataset(directory)
-    with (
-        reading(f"The Minari data set {dataset}", json.JSONDecodeError),
-        contextlib.suppress(FileNotFoundError),
-    ):
-        return minari.load_dataset(os.fspath(dataset), download=False)
     raise FileNotFoundError(
         f"{dataset} is neither the id of a local Minari data set nor its directory. To fetch it, "
         "call `minari.download_dataset`."

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreplay._src.archive.npy import PathLike
 from jaxreplay._src.archive.shard import shard_numbers
-from jaxreplay._src.datasets.archives import load_archive
+from jaxreplay._src.datasets.archives import load_archive, warn_of_missing_shards
 from jaxreplay._src.datasets.common import existing_directory, listed
 from jaxreplay._src.datasets.dopamine import load_dopamine, suffixes
 from jaxreplay._src.settings import Tree, boolean, one_of, whole_number
@@ -113,6 +113,8 @@ def stream(
                 f"{chosen!r:.80}."
             )
         numbers = chosen
+    elif loader is load_archive:
+        warn_of_missing_shards(directory, numbers)
     positions = _positions(
         one_of("order", order, ("sequential", "random", "stratified", "early")),
         len(numbers),

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike, native, read_npy, reading
+from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike, read_npy, reading
+from jaxreplay._src.arrays import native
 from jaxreplay._src.datasets.common import nested, optional
 from jaxreplay._src.datasets.names import standard_names
 from jaxreplay._src.datasets.steps import whole_steps

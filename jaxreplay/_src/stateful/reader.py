@@ -59,7 +59,7 @@ class Reader:
         self, size: Any, beta: Any, replace: Any, view: Any, min_items: Any
     ) -> Callable[[], Batch]:
         """Checks the arguments of `sample`, and gives one attempt at it."""
-        size, replace = whole_number("batch_size", size), boolean("replace", replace)
+        size, replace = checks.batch_size(size), boolean("replace", replace)
         beta, view = checks.beta(beta), checks.optional_view(view)
         most = self._buffer._parts.most_items if view is None else self._buffer.capacity
         distinct = 1 if replace else checks.min_items(size, most, "batch_size")

@@ -1,6 +1,7 @@
 """What every view provides."""
 
 import abc
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -63,6 +64,10 @@ class View(abc.ABC):
     def check(self, schema: Schema) -> None:
         """Raises unless the steps have all that the view reads."""
         schema.require_flags(type(self).__name__)
+
+    def doubts(self, schema: Schema) -> Iterator[str]:
+        """What the view accepts in these steps, but is most likely a mistake."""
+        return iter(())
 
     def start_of(self, steps: StoredSteps, at: At) -> At:
         """Where the items that are asked for at the steps `at` begin."""

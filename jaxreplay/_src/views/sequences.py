@@ -6,6 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.arrays import INT32_MAX
 from jaxreplay._src.ring import At
 from jaxreplay._src.schema import Schema
 from jaxreplay._src.settings import field_names, normalize, one_of, settings, static, whole_number
@@ -54,7 +55,7 @@ class Sequences(View):
         normalize(
             self,
             length=whole_number("length", self.length),
-            stride=whole_number("stride", self.stride),
+            stride=whole_number("stride", self.stride, most=INT32_MAX),
             boundary=one_of("boundary", self.boundary, tuple(_RULES)),
             start_fields=field_names("start_fields", self.start_fields),
         )

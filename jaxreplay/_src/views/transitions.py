@@ -1,6 +1,7 @@
 """The view in which an item is an n-step transition."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +68,16 @@ class NStepView(View):
             raise ValueError(
                 f"`{schema.fields.reward}` is summed over the window, so it can't be in "
                 "`last_fields`. Add it to the step under a second name, and list that one."
+            )
+
+    def doubts(self, schema: Schema) -> Iterator[str]:
+        others = schema.numbered.keys() - {*vars(schema.fields).values(), *self.last_fields}
+        ahead = sorted(name for name in others if "next" in name.lower().split("_"))
+        if ahead and self.n_step > 1:
+            yield (
+                f"`{'`, `'.join(ahead)}` will be one step ahead, where `{schema.fields.next_obs}` "
+                f"is up to {self.n_step} ahead. Pass `last_fields={(*self.last_fields, *ahead)}` "
+                "to take both from the window's last step, or rename what is meant as it is."
             )
 
     def window_of(self, steps: StoredSteps, at: At) -> At:
