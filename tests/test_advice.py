@@ -116,6 +116,7 @@ BRAX = [each | {"done": each["truncated"], "truncation": each["truncated"]} for 
 BRAX = [{k: v for k, v in each.items() if k not in ("terminated", "truncated")} for each in BRAX]
 CRITIC = [each | {"critic": each["obs"], "next_critic": each["next_obs"]} for each in PATH]
 NESTED = [{"obs": {"a": np.ones(2), "b": 0}}]
+TWO_ACTIONS = {"act": [7, 8, 9], "actions": [0, 0, 0]}
 ROLLOUT = np.arange(6).reshape(2, 3)
 
 # The advice, the mistake, the same with the advice followed, and the right result.
@@ -225,8 +226,8 @@ ADVICE = [
      lambda: called(lambda b, s: Stateful(b, s).apply(lambda s: (s, None))), None),
     ("`rename=\\{'your_name': 'obs'\\}`", lambda: loaded("obs", "obs", more={"seen": [0, 1, 2]}),
      lambda: loaded("obs", "obs", more={"seen": [0, 1, 2]}, rename={"seen": "obs"}), [0, 1, 2]),
-    ("`rename=\\{'obs': 'obs'\\}`", lambda: loaded("obs", more={"observations": [7, 8, 9]}),
-     lambda: loaded("obs", more={"observations": [7, 8, 9]}, rename={"obs": "obs"}), [0, 1, 2]),
+    ("`rename=\\{'act': 'action'\\}`", lambda: loaded("action", more=TWO_ACTIONS),
+     lambda: loaded("action", more=TWO_ACTIONS, rename={"act": "action"}), [7, 8, 9]),
     ("`rename=\\{'your_name': 'terminated'\\}`", lambda: loaded("obs", "terminated"),
      lambda: loaded("terminated", "terminated", more={"over": [0, 1, 1]},
                     rename={"over": "terminated"}), [False, True, True]),

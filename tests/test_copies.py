@@ -150,6 +150,15 @@ def test_waiting_for_reads_changes_no_value_and_leaks_no_tracer():
         state = expected[0]
 
 
+# From this version on, XLA's CPU compiler puts a read before an unrelated write by itself.
+ORDERS_HIDDEN_READS = jax.__version_info__ >= (0, 12, 2)
+
+
+def after(values):
+    """A key that depends on `values`. Reading an old state with it makes a copy unavoidable."""
+    return jax.random.fold_in(KEY, values.sum().astype(jnp.int32))
+
+
 class TestFindCopies:
     buffer = Buffer(100_000, num_envs=4, view=Transitions(3), sampler=Prioritized())
 
@@ -164,21 +173,29 @@ class TestFindCopies:
     def test_clean_steps(self, body):
         assert self.copied(body) == {}
 
-    def test_a_hidden_read_before_a_write_names_the_field_that_was_read(self):
+    @pytest.mark.parametrize("is_late", [False, True])
+    def test_a_hidden_read_names_the_field_that_was_read(self, is_late):
         def body(buffer, state, steps, key):
-            obs = jax.jit(lambda state: buffer.sample(state, key, 8).data["obs"])(state)
-            return buffer.add(state, steps), obs
+            new = buffer.add(state, steps)
+            key = after(buffer.sample(new, key, 8).data["obs"]) if is_late else key
+            return new, jax.jit(lambda state: buffer.sample(state, key, 8).data["obs"])(state)
 
         found = self.copied(body)
         assert "next_obs" not in found
-        assert found["obs"].nbytes == 100_000 * 17 * 4
-        assert "Add before you sample" in str(found["obs"])
+        assert ("obs" in found) == (is_late or not ORDERS_HIDDEN_READS)
+        if "obs" in found:
+            assert found["obs"].nbytes == 100_000 * 17 * 4
+            assert "Add before you sample" in str(found["obs"])
 
     def test_priorities_read_apart_from_their_update(self):
         def body(buffer, state, steps, key):
-            index = jaxreplay.Index(0, jax.random.randint(key, (8,), 0, 99))
-            chances = jax.jit(lambda state: buffer.get(state, index).probability)(state)
-            return buffer.update_priorities(state, index, jnp.ones(8)), chances
+            def chances(state, key):
+                index = jaxreplay.Index(0, jax.random.randint(key, (8,), 0, 99))
+                return index, buffer.get(state, index).probability
+
+            index, _ = chances(state, key)
+            new = buffer.update_priorities(state, index, jnp.ones(8))
+            return new, chances(state, after(chances(new, key)[1]))
 
         assert list(self.copied(body)) == ["priorities"]
 
@@ -211,36 +228,48 @@ class TestFindCopies:
         assert self.buffer.num_items(carry["replay"]) == 0
 
     @pytest.mark.parametrize("copies", [False, True])
-    @pytest.mark.parametrize("extra", ["constant", "print", "ref", "key", "stratified", "pmap"])
+    @pytest.mark.parametrize("extra", ["constant", "print", "ref", "key", "stratified"])
     def test_other_inputs_hide_no_copy(self, extra, copies):
         buffer = Buffer(100_000, sampler=Prioritized(stratified=extra == "stratified"))
         table, counter = jnp.arange(5000.0), jax.new_ref(jnp.zeros(7))
 
-        def read(state):
-            return buffer.sample(state, KEY, 512).data["obs"]
-
         def train(unused, carry):
-            if not copies:
-                carry = carry | {"state": buffer.add(carry["state"], carry["new"])}
-            obs = jax.jit(read)(carry["state"])
+            state = buffer.add(carry["state"], carry["new"])
+            obs = buffer.sample(state, KEY, 512).data["obs"]
+            if copies:
+                obs = buffer.sample(carry["state"], after(obs), 512).data["obs"]
             if extra == "constant":
                 obs += table[obs.astype(int)]
             if extra == "print":
                 jax.debug.print("{}", obs[0, 0], ordered=True)
             if extra == "ref":
                 counter[...] += obs[0, 0]
-            if copies:
-                carry = carry | {"state": buffer.add(carry["state"], carry["new"])}
-            return jax.tree.map(lambda x: x, carry), obs
+            return carry | {"state": state}, obs
 
         new = {"obs": jnp.zeros(17)}
-        args = jnp.zeros(3), {"state": buffer.init(new), "new": new}
-        if extra == "key":
-            args[1]["aθ"] = jnp.zeros(2)
-        if extra == "pmap":
-            args = jax.tree.map(lambda x: np.stack([x, x]), args)
-            train = jax.pmap(train, donate_argnums=1)
-        assert [copy.field for copy in find_copies(train, *args)] == ["obs"] * copies
+        carry = {"state": buffer.init(new), "new": new} | ({"aθ": 0} if extra == "key" else {})
+        found = [copy.field for copy in find_copies(train, jnp.zeros(3), carry)]
+        assert found[:1] == ["obs"] * copies
+
+    @pytest.mark.parametrize("donated", [(), 1])
+    def test_pmap(self, donated):
+        buffer, new = Buffer(100_000), {"obs": jnp.zeros(17)}
+        add = jax.pmap(lambda _, state, new: buffer.add(state, new), donate_argnums=donated)
+        args = jax.tree.map(lambda x: np.stack([x, x]), (0, buffer.init(new), new))
+        cures = {copy.field: copy.cure for copy in find_copies(add, *args)}
+        assert "obs" not in cures if donated else "not donated" in cures["obs"]
+
+    def test_two_states_are_told_apart(self):
+        buffer = Buffer(100_000)
+        steps = [{name: jnp.zeros(17)} for name in "ab"]
+
+        def both(first, second):
+            return buffer.add(first, steps[0]), buffer.add(second, steps[1])
+
+        for donated, copied in enumerate("ba"):
+            found = find_copies(jax.jit(both, donate_argnums=donated), *map(buffer.init, steps))
+            kept = [copy.field for copy in found if "not donated" in copy.cure]
+            assert kept == [copied, "episode flags"]
 
     def test_a_state_that_is_rebuilt_between_a_read_and_a_write_and_its_cure(self):
         def rebuilt(buffer, state, steps, key):
@@ -251,7 +280,8 @@ class TestFindCopies:
             obs = buffer.sample(state, key, 8).data["obs"]
             return jax.tree.map(lambda x: x, buffer.add(state, steps)), obs
 
-        assert "rebuild the state" in self.copied(rebuilt)["obs"].cure
+        found = self.copied(rebuilt)
+        assert found == {} if ORDERS_HIDDEN_READS else "rebuild the state" in found["obs"].cure
         assert self.copied(rebuilt_later) == {}
 
     @pytest.mark.parametrize(

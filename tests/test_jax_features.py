@@ -10,7 +10,18 @@ import optax
 import pytest
 from contract import EXAMPLE, Case
 from flax.training.train_state import TrainState
-from helpers import KEY, assert_same, episodes, everything, filled, index, rows, stack, step
+from helpers import (
+    KEY,
+    assert_same,
+    episodes,
+    everything,
+    fast_for_every,
+    filled,
+    index,
+    rows,
+    stack,
+    step,
+)
 from jax.sharding import NamedSharding, PartitionSpec
 from test_transforms import CASES, assert_close, every_method, plain, scanned, script
 
@@ -97,21 +108,27 @@ def split(tree, *axes):
     return jax.device_put(tree, NamedSharding(jax.make_mesh((2,), ("x",)), PartitionSpec(*axes)))
 
 
-@pytest.mark.parametrize(
-    ("case", "is_set"),
-    [
-        (CASES[2], False),
-        *(pytest.param(c, i, marks=pytest.mark.slow) for i, c in enumerate(CASES[:2])),
-    ],
-    ids=str,
-)
-def test_vmap_over_seeds_on_an_explicit_axis_with_init_inside(case, is_set):
+@pytest.mark.parametrize("case", fast_for_every(3, CASES[::-1]), ids=str)
+def test_vmap_over_seeds_on_an_explicit_axis_with_init_inside(case):
     buffer = case.buffer()
     inputs = split(stack([script(case, seed) for seed in (0, 1)]), "x")
-    with jax.set_mesh(jax.make_mesh((2,), ("x",)) if is_set else None):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):  # As for any `scan` from a constant carry.
         found = jax.jit(jax.vmap(lambda rows: scanned(buffer, buffer.init(EXAMPLE), rows)))(inputs)
     assert found[0].valid.sharding.spec[0] == "x"
     assert_close(jax.device_get(found), stack([plain(case, seed) for seed in (0, 1)]))
+
+
+@pytest.mark.usefixtures("form")
+def test_the_same_without_a_mesh_being_set():
+    buffer, keys = Buffer(4, sampler=Prioritized()), jax.random.split(KEY)
+
+    def train(key):
+        state = buffer.add(buffer.init(0.0), jax.random.normal(key))
+        batch = buffer.sample(state, key, 1)
+        return buffer.sample(buffer.update_priorities(state, batch.index, batch.data), key, 1).data
+
+    found = jax.jit(jax.vmap(train))(split(keys, "x"))
+    np.testing.assert_allclose(found, [[jax.random.normal(key)] for key in keys], 1e-6)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])

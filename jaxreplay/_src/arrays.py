@@ -90,11 +90,6 @@ def value_range(dtype: Any) -> tuple[float, float]:
     return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
 
 
-def is_donated(array: Any) -> bool:
-    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    return is_concrete and array.is_deleted()
-
-
 def native(array: np.ndarray) -> np.ndarray:
     """`array` in this machine's byte order, the only one that JAX takes."""
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

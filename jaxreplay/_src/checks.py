@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src import inputs
-from jaxreplay._src.arrays import INT32_MAX, is_donated, nbytes
+from jaxreplay._src.arrays import INT32_MAX, nbytes
 from jaxreplay._src.ring import MAX_LENGTH
 from jaxreplay._src.schema import Fields, Schema, show
 from jaxreplay._src.settings import Tree, real_number, whole_number
@@ -38,7 +38,7 @@ def state(value: Any, signature: Signature, lead: tuple[int, ...] = ()) -> None:
             f"This state is from a buffer with {'; '.join(differences)}. Use it with the buffer "
             "whose `init` made it."
         )
-    if is_donated(value.small_array):
+    if value.is_donated:
         raise ValueError(
             "This state was donated to a jitted function or a `Stateful`, which has reused its "
             "memory. Go on with the state that the function returned, or with `Stateful.state`."

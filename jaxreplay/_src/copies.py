@@ -59,47 +59,57 @@ def _cannot_look(reason: str) -> RuntimeError:
     )
 
 
-def _inputs(compiled: jax.stages.Compiled, program: Program) -> list[tuple[Instruction, Any]]:
-    """The program's parameter for each argument that it uses, with JAX's record of that.
+def _used(compiled: jax.stages.Compiled) -> list[list[tuple[Any, int]]]:
+    """For each state, JAX's record of each array that the program takes, and its size there."""
+    infos = jax.tree.leaves(compiled.args_info)
+    found = structure(compiled.args_info).flatten_up_to(compiled.input_shardings)
+    shardings = dict(zip(map(id, infos), found, strict=True))
+    return [
+        [
+            (info, math.prod(shardings[id(info)].shard_shape(info.shape)))
+            for info in jax.tree.leaves(state)
+            if shardings[id(info)] is not None
+        ]
+        for state in _states(compiled.args_info)
+    ]
 
-    Unused arguments are left out, and the rest keep their order. Constants, tokens and `Ref`s that
-    the step closes over come before or after them, so the sizes must show where they begin.
-    """
-    infos, treedef = jax.tree.leaves(compiled.args_info), structure(compiled.args_info)
-    pairs = zip(infos, treedef.flatten_up_to(compiled.input_shardings), strict=True)
-    used = [(info, sharding) for info, sharding in pairs if sharding is not None]
 
-    def fits(parameter: Instruction, info: Any, sharding: Any) -> bool:
-        if jax.dtypes.issubdtype(info.dtype, jax.dtypes.extended):  # It has hidden axes.
-            return True
-        return parameter.sizes == [math.prod(sharding.shard_shape(info.shape))]
-
-    parameters = program.inputs
-    runs = (parameters[i : i + len(used)] for i in range(len(parameters) - len(used) + 1))
-    fitting = [run for run in runs if all(fits(p, *u) for p, u in zip(run, used, strict=True))]
-    if used and len(fitting) != 1:
-        raise _cannot_look("the state can't be told among the compiled program's inputs")
-    return [(parameter, info) for parameter, (info, _) in zip(fitting[0], used, strict=True)]
+def _places(runs: list[list[int]], sizes: list[int]) -> list[int]:
+    """The positions in `sizes` of each run's entries, with the runs in order and earliest."""
+    places: list[int] = []
+    for run in runs:
+        starts = range(places[-1] + 1 if places else 0, len(sizes) + 1)
+        start = next((i for i in starts if sizes[i : i + len(run)] == run), None)
+        if start is None:
+            raise _cannot_look("the state is not among the compiled program's inputs")
+        places += range(start, start + len(run))
+    return places
 
 
 def _large_inputs(
     compiled: jax.stages.Compiled, program: Program
 ) -> list[tuple[Instruction, str, Any]]:
-    """The program's inputs that grow with a capacity, with the name and JAX's record of each."""
+    """The program's inputs that grow with a capacity, with the name and JAX's record of each.
+
+    Inputs keep their order but not always their names, and constants, tokens and `Ref`s join them.
+    So a state is found by the sizes of its arrays, searching from both ends to be sure.
+    """
     states = _states(compiled.args_info)
-    if not states:
-        raise _cannot_look("no state is among the arguments that it was compiled for")
     names = {id(info): name for state in states for name, info in state.large_arrays()}
-    found = [
-        (p, names[id(info)], info) for p, info in _inputs(compiled, program) if id(info) in names
-    ]
-    if not found:
+    used = [arrays for arrays in _used(compiled) if any(id(info) in names for info, _ in arrays)]
+    if not used:
         warnings.warn(
             "`find_copies` had nothing to check: the step uses no stored data of the state among "
             "its arguments. Pass the state in as an argument, and return the next one.",
             stacklevel=4,
         )
-    return found
+    inputs = program.inputs
+    runs, sizes = [[size for _, size in arrays] for arrays in used], [sum(p.sizes) for p in inputs]
+    places, from_end = _places(runs, sizes), _places([r[::-1] for r in runs[::-1]], sizes[::-1])
+    if places != [len(sizes) - 1 - i for i in reversed(from_end)]:
+        raise _cannot_look("the state can't be told from the compiled program's other inputs")
+    pairs = zip(places, (info for arrays in used for info, _ in arrays), strict=True)
+    return [(inputs[i], names[id(info)], info) for i, info in pairs if id(info) in names]
 
 
 def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
@@ -146,10 +156,11 @@ def copies_in(compiled: jax.stages.Compiled) -> list[Copy]:
     copies = []
     for parameter, name, info in _large_inputs(compiled, program):
         writes = [how for source, how in program.writes(parameter.sizes[0]) if source is parameter]
+        is_donated = parameter.number in program.donated
         # Even a write in place needs a copy first, if the caller keeps the array.
-        copying = [how for how in writes if not (info.donated and is_in_place(how))]
+        copying = [how for how in writes if not (is_donated and is_in_place(how))]
         if any("select" in how for how in copying):
             copies.append(Copy(name, nbytes(info), _MASK))
         elif copying:
-            copies.append(Copy(name, nbytes(info), _ORDER if info.donated else _DONATE))
+            copies.append(Copy(name, nbytes(info), _ORDER if is_donated else _DONATE))
     return sorted(copies, key=lambda copy: -copy.nbytes)

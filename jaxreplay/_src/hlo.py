@@ -9,6 +9,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)$")
 _ASSIGNMENT = re.compile(r"^\s+(ROOT )?%\S+ = ")
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
+_ALIAS = re.compile(r"\((\d+), \{[\d,]*\}, \w+-alias\)")
 _NAME = re.compile(r"%([\w.-]+)")
 
 _IN_PLACE = {"scatter", "dynamic-update-slice"}
@@ -45,6 +46,8 @@ class Program:
         self.bodies: dict[str, list[Instruction]] = {}
         self.roots: dict[str, Instruction] = {}
         self.callers: dict[str, Instruction] = {}
+        # The numbers of the inputs whose memory an output reuses.
+        self.donated = {int(number) for number in _ALIAS.findall(text.partition("\n")[0])}
         self.entry = computation = ""
         for line in text.splitlines():
             if match := _COMPUTATION.match(line):

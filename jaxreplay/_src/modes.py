@@ -56,6 +56,12 @@ def compiled(
     return decorate
 
 
+def on_current_mesh(tree: Any) -> Any:
+    """New scalars belong to no mesh, so `scan` can't carry them under `vmap` on explicit axes."""
+    is_explicit = AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types
+    return jax.reshard(tree, REPLICATED) if is_explicit else tree
+
+
 def with_nans_unchecked(compute: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
     """Statistics that are NaN while their `count` is 0, which is no fault for `debug_nans`."""
     with jax.debug_nans(False), jax.debug_infs(False):

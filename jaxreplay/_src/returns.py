@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxreplay._src import inputs
 from jaxreplay._src.arrays import arange, leading, zeroed
+from jaxreplay._src.modes import compiled
 from jaxreplay._src.settings import Scalar, real_number, whole_number
 
 _FEW_POWERS = 8
@@ -37,10 +38,10 @@ def window_sum(rewards: jax.Array, length: jax.Array, discount: Scalar) -> jax.A
     return zeroed(arange(n)[None] < length[:, None], terms).sum(1)
 
 
-def _time_major(
+def _checked(
     reward: Any, terminated: Any, truncated: Any, next_value: Any, discount: Scalar, axis: int
-) -> tuple[jax.Array, ...]:
-    """Rewards, whether each step ends its episode, what it bootstraps from, and the discount."""
+) -> tuple[Any, ...]:
+    """The same arguments as arrays, and the axis counted from 0."""
     reward = jnp.asarray(reward)
     shape = jnp.shape(jnp.asarray(terminated if truncated is None else truncated))
     if not -len(shape) <= axis < len(shape) or reward.shape[: len(shape)] != shape:
@@ -48,15 +49,61 @@ def _time_major(
             f"The flags must have the time axis {axis}, and `reward` must lead with their shape. "
             f"Got flags of shape {shape} and `reward` of shape {reward.shape}."
         )
-    terminated = jnp.asarray(inputs.flag("terminated", terminated, shape))
-    ends = terminated | inputs.flag("truncated", truncated, shape)
-
-    value = jnp.zeros_like(reward) if next_value is None else jnp.asarray(next_value)
-    dtype = return_dtype(reward.dtype, value.dtype)
-    value = inputs.array_like("next_value", value, jax.ShapeDtypeStruct(reward.shape, dtype), ())
-    arrays = (reward.astype(dtype), ends, zeroed(~terminated, value))
+    flags = inputs.flag("terminated", terminated, shape), inputs.flag("truncated", truncated, shape)
+    value = None if next_value is None else jnp.asarray(next_value)
+    dtype = return_dtype(reward.dtype, getattr(value, "dtype", reward.dtype))
+    if value is not None:
+        spec = jax.ShapeDtypeStruct(reward.shape, dtype)
+        value = inputs.array_like("next_value", value, spec, ())
     factor = inputs.scalar("discount", real_number("discount", discount, 1), dtype)
-    return *(jnp.moveaxis(array, axis % len(shape), 0) for array in arrays), jnp.asarray(factor)
+    return reward.astype(dtype), *flags, value, factor, int(axis) % len(shape)
+
+
+def _n_step(
+    n_step: int, reward: jax.Array, stops: jax.Array, value: jax.Array, factor: jax.Array
+) -> jax.Array:
+    def one_step_more(returns: jax.Array, _: None) -> tuple[jax.Array, None]:
+        return reward + factor * jnp.where(stops, value, jnp.roll(returns, -1, 0)), None
+
+    returns = reward + factor * jnp.where(stops, value, value)  # Varies as `stops` does.
+    if (more_steps := min(n_step, len(reward)) - 1) > 0:
+        returns, _ = lax.scan(one_step_more, returns, length=more_steps)
+    return returns
+
+
+def _to_the_end(
+    reward: jax.Array, stops: jax.Array, value: jax.Array, factor: jax.Array
+) -> jax.Array:
+    def join(later: tuple[jax.Array, ...], earlier: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        total, scale, stopped = earlier
+        return (
+            jnp.where(stopped, total, total + scale * later[0]),
+            scale * later[1],
+            stopped | later[2],
+        )
+
+    own = reward + factor * jnp.where(stops, value, 0)
+    parts = (own, jnp.full_like(own, factor), jnp.broadcast_to(stops, own.shape))
+    return lax.associative_scan(join, parts, reverse=True)[0]
+
+
+@compiled(0, 6, out_specs=lambda n_step, reward, *_: reward)
+def _returns(
+    n_step: int | None,
+    reward: jax.Array,
+    terminated: jax.Array,
+    truncated: jax.Array,
+    value: jax.Array | None,
+    factor: jax.Array,
+    axis: int,
+) -> jax.Array:
+    value = jnp.zeros_like(reward) if value is None else zeroed(~terminated, value)
+    reward, ends, value = (
+        jnp.moveaxis(x, axis, 0) for x in (reward, terminated | truncated, value)
+    )
+    arrays = reward, leading(ends.at[-1:].set(True), reward), value, factor
+    returns = _to_the_end(*arrays) if n_step is None else _n_step(n_step, *arrays)
+    return jnp.moveaxis(returns, 0, axis)
 
 
 def n_step_returns(
@@ -91,19 +138,8 @@ def n_step_returns(
     >>> jaxreplay.n_step_returns([1, 2, 4], [0, 0, 0], [0, 0, 1], n_step=2, discount=0.5)
     Array([2., 4., 4.], dtype=float32)
     """
-    n_step = whole_number("n_step", n_step)
-    reward, ends, value, factor = _time_major(
-        reward, terminated, truncated, next_value, discount, axis
-    )
-    stops = leading(ends.at[-1:].set(True), reward)
-
-    def one_step_more(returns: jax.Array, _: None) -> tuple[jax.Array, None]:
-        return reward + factor * jnp.where(stops, value, jnp.roll(returns, -1, 0)), None
-
-    returns = reward + factor * jnp.where(stops, value, value)  # Varies as `stops` does.
-    if (more_steps := min(n_step, len(reward)) - 1) > 0:
-        returns, _ = lax.scan(one_step_more, returns, length=more_steps)
-    return jnp.moveaxis(returns, 0, axis % ends.ndim)
+    arguments = _checked(reward, terminated, truncated, next_value, discount, axis)
+    return _returns(whole_number("n_step", n_step), *arguments)
 
 
 def discounted_returns(
@@ -122,20 +158,4 @@ def discounted_returns(
     >>> jaxreplay.discounted_returns([1, 2, 4], [0, 0, 1], [0, 0, 0], discount=0.5)
     Array([3., 4., 4.], dtype=float32)
     """
-    reward, ends, value, factor = _time_major(
-        reward, terminated, truncated, next_value, discount, axis
-    )
-    stops = leading(ends.at[-1:].set(True), reward)
-
-    def join(later: tuple[jax.Array, ...], earlier: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        total, scale, stopped = earlier
-        return (
-            jnp.where(stopped, total, total + scale * later[0]),
-            scale * later[1],
-            stopped | later[2],
-        )
-
-    own = reward + factor * jnp.where(stops, value, 0)
-    parts = (own, jnp.full_like(own, factor), jnp.broadcast_to(stops, own.shape))
-    returns = lax.associative_scan(join, parts, reverse=True)[0]
-    return jnp.moveaxis(returns, 0, axis % ends.ndim)
+    return _returns(None, *_checked(reward, terminated, truncated, next_value, discount, axis))

@@ -12,11 +12,12 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from jaxreplay._src import serialization
-from jaxreplay._src.arrays import is_donated, nbytes, saturating_add
+from jaxreplay._src.arrays import nbytes, saturating_add
 from jaxreplay._src.display import Row, Summarized, form, known, size_in_words
 from jaxreplay._src.grids import Size
 from jaxreplay._src.items import Items, StartList, items_of
 from jaxreplay._src.layout import Codecs, columns_of
+from jaxreplay._src.modes import on_current_mesh
 from jaxreplay._src.packing import pack, unpack
 from jaxreplay._src.platforms import Platform, platform_of
 from jaxreplay._src.ring import Ring
@@ -60,6 +61,14 @@ class State(Summarized):
         """One vector that shows where the state is, whether it is traced, and any leading axes."""
         return self.ring.end if self.words is None else self.words
 
+    @property
+    def is_donated(self) -> bool:
+        # A `Stateful` donates the large arrays, and copies of the small ones.
+        return any(
+            not isinstance(x, jax.core.Tracer) and isinstance(x, jax.Array) and x.is_deleted()
+            for x in (self.small_array, *self.arrays.records[:1])
+        )
+
     def unpacked(self) -> "State":
         if self.words is None:
             return self
@@ -82,7 +91,7 @@ class State(Summarized):
             title = f"State: {size.sum():,} of {slots:,} steps ({size.sum() / slots:.0%})"
         if all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self)):
             title += f", {size_in_words(nbytes(self))}"
-        if is_donated(self.small_array):
+        if self.is_donated:
             title += ", donated and no longer usable"
         rows: list[Row] = [
             (show(path), form(leaf))
@@ -214,4 +223,5 @@ def empty_state_on(device: Any, parts: Parts, schema: Schema, signature: Signatu
     """Created on `device` and committed to it, or with None on JAX's default device."""
     placed: Any = {} if device is None else {"out_shardings": make_single_device_sharding(device)}
     create = jax.jit(empty_state, static_argnums=(1, 2, 3), **placed)
-    return create(parts, schema, signature, platform_of(device))
+    state = create(parts, schema, signature, platform_of(device))
+    return on_current_mesh(state) if device is None else state

@@ -47,7 +47,7 @@ def _check_alike(obs: Any, next_obs: Any) -> None:
     if shapes[0] != shapes[1]:
         raise ValueError(
             f"`obs` and `next_obs` must have the same shapes, got {shapes[0]} and {shapes[1]} a "
-            "step. Transpose or reshape one, or use `rename=` if a field was taken for the wrong one."
+            "step. Transpose or reshape one, or use `rename=` if a field was taken for another."
         )
 
 

@@ -103,7 +103,7 @@ class NStepView(View):
             after = ring.later(last, 1)
             following = {name: steps.field(name, after) for name in self.next_fields}
             extras |= {"next": zeroed(~marks.done, following), "has_next": ~marks.done}
-        return Item(data, marks.done | (at.age >= self.starts.length), extras)
+        return Item(data, marks.done | (at.age >= min(self.starts.length, ring.length + 1)), extras)
 
 
 @settings
