@@ -220,8 +220,7 @@ class TestFindCopies:
         assert {copy.field for copy in found} == {
             "obs",
             "next_obs",
-            "episode flags",
-            "reward",
+            "episode flags, reward",
             "priorities",
         }
         assert all("not donated" in copy.cure for copy in found)

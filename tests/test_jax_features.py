@@ -42,6 +42,30 @@ def test_the_gradient_passes_through_add_and_sample(shape):
     np.testing.assert_allclose(jax.grad(loss)(jnp.full(shape, 3.0)), np.full(shape, 5 * 6 + 5))
 
 
+def test_gradients_follow_steps_that_are_overwritten_and_written_back():
+    buffer = Buffer(2)
+
+    def loss(x):
+        state = buffer.init({"x": 0.0})
+        state, _ = jax.lax.scan(lambda s, x: (buffer.add(s, {"x": x}), None), state, x[:3])
+        state = buffer.write_back(state, index([1]), {"x": x[3:]})
+        return (buffer.get(state, index([1, 2, 2])).data["x"] ** 3).sum()
+
+    x = jnp.array([1.0, 2.0, 3.0, 4.0])
+    assert jax.grad(loss)(x).tolist() == [0, 0, 2 * 3 * 3**2, 3 * 4**2]
+    assert jax.hessian(loss)(x).diagonal().tolist() == [0, 0, 2 * 6 * 3, 6 * 4]
+
+
+def test_the_gradient_under_shard_map():
+    buffer, mesh = Buffer(2), jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=PartitionSpec("x"), out_specs=PartitionSpec("x"))
+    def through(x):
+        return buffer.sample(buffer.add(buffer.init(0.0), x[0]), KEY, 3).data
+
+    assert jax.grad(lambda x: (through(x) ** 2).sum())(jnp.array([1.0, 2.0])).tolist() == [6, 12]
+
+
 @pytest.mark.parametrize("name", ["cpu", "gpu"])
 def test_the_gradient_of_float64(name, use_form):
     use_form(name)

@@ -101,24 +101,30 @@ def leading(mask: jax.Array, like: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _select_bits(mask: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """For small floats, which XLA would widen to select them. That is slow and alters NaNs."""
-    bits = f"uint{8 * a.dtype.itemsize}"
-    return jnp.where(mask, a.view(bits), b.view(bits)).view(a.dtype)
+def _switch(usual: jax.Array, differentiable: jax.Array) -> jax.Array:
+    return usual
 
 
-@_select_bits.defjvp
-def _(values: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _select_bits(*values), jnp.where(values[0], tangents[1], tangents[2])
+_switch.defjvp(lambda values, tangents: (values[1], tangents[1]))
+
+
+def unless_differentiated(usual: jax.Array, differentiable: jax.Array) -> jax.Array:
+    """`usual`, or the other while JAX takes a derivative. The compiler drops the unused one."""
+    never = jnp.zeros_like(differentiable, jnp.bool_, shape=())
+    return _switch(jnp.where(never, usual, usual), differentiable)  # Alike under `shard_map`.
 
 
 def select(mask: jax.Array, chosen: Tree, other: Tree) -> Tree:
     """Picks between two pytrees, whose leaves lead with the shape of `mask`."""
 
     def pick(a: jax.Array, b: jax.Array) -> jax.Array:
+        picked = jnp.where(leading(mask, a), a, b)
         if jnp.issubdtype(a.dtype, jnp.floating) and jax.dtypes.itemsize_bits(a.dtype) in (8, 16):
-            return _select_bits(leading(mask, a), a, b)
-        return jnp.where(leading(mask, a), a, b)
+            # XLA would widen these to select them, which is slow and alters NaNs.
+            bits = f"uint{8 * a.dtype.itemsize}"
+            exact = pick(a.view(bits), b.view(bits)).view(a.dtype)
+            return _switch(exact, picked)
+        return picked
 
     return jax.tree.map(pick, chosen, other)
 

@@ -11,7 +11,14 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxreplay._src import ordering, reading, summaries
-from jaxreplay._src.arrays import arange, count, int32, saturating_sum, zeroed
+from jaxreplay._src.arrays import (
+    arange,
+    count,
+    int32,
+    saturating_sum,
+    unless_differentiated,
+    zeroed,
+)
 from jaxreplay._src.batch import Batch, Index, importance_weights
 from jaxreplay._src.buffer import Buffer
 from jaxreplay._src.platforms import platform_of
@@ -94,17 +101,13 @@ class Devices:
     def merged(self, batch: Batch, add: Callable[[jax.Array], jax.Array]) -> Batch:
         """One batch from those of all devices, in which each row is valid on at most one."""
 
-        def merge_bits(leaf: jax.Array) -> jax.Array:
-            bits = to_bits(leaf)
-            is_word = jnp.issubdtype(bits.dtype, jnp.unsignedinteger) and bits.dtype.itemsize >= 4
-            return from_bits(add(bits if is_word else int32(bits)).astype(bits.dtype), leaf.dtype)
-
-        merge_floats = jax.custom_jvp(merge_bits)
-        merge_floats.defjvp(lambda values, tangents: (merge_bits(*values), add(*tangents)))
-
         def merge(leaf: jax.Array) -> jax.Array:
-            is_inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)
-            return (merge_floats if is_inexact else merge_bits)(zeroed(batch.valid, leaf))
+            bits = zeroed(batch.valid, to_bits(leaf))
+            is_word = jnp.issubdtype(bits.dtype, jnp.unsignedinteger) and bits.dtype.itemsize >= 4
+            exact = from_bits(add(bits if is_word else int32(bits)).astype(bits.dtype), leaf.dtype)
+            if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+                return exact
+            return unless_differentiated(exact, add(zeroed(batch.valid, leaf)))
 
         merged = jax.tree.map(merge, batch)
         index = Index(jnp.where(merged.valid, merged.index.env, -1), merged.index.t)

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.arrays import structure
+from jaxreplay._src.arrays import structure, unless_differentiated
 from jaxreplay._src.grids import Grid, Size, grid_for
 from jaxreplay._src.platforms import Platform
 from jaxreplay._src.settings import Tree
 
 Key = Any  # Hashable and ordered.
 
-_WORDS, _FLOATS = "words", "floats"
+_WORDS, _GRADIENTS = "words", "gradients"
 
 
 def to_bits(values: jax.Array) -> jax.Array:
@@ -104,10 +104,14 @@ class _Entry:
 class Table:
     """The layout of `[num_envs, length]` records. Their arrays are passed in and out as a list.
 
-    On a CPU, sampling waits on memory, so 32-bit scalars share an array, and a short window of
-    them is one cache line. Floats have a second one, since no gradient passes through integers.
-    Every other entry has an array of its own, which `time_major` applies to. On an accelerator each
-    array costs a kernel, so there is one for each stored dtype.
+    On a CPU, sampling waits on memory, so all 32-bit scalars share one array: the flags, actions
+    and rewards of a short window are then one cache line. Every other entry has an array of its
+    own, which `time_major` applies to. On an accelerator each array costs a kernel, so there is
+    one for each stored dtype.
+
+    No gradient passes through integers, so the floats among those scalars also have a place in a
+    last array, which is written and read only while JAX takes a derivative. Always keeping them
+    there would make a cycle about 15% slower.
     """
 
     def __init__(self, specs: Mapping[Key, jax.ShapeDtypeStruct], size: Size, time_major: bool):
@@ -121,23 +125,26 @@ class Table:
             if size.platform.is_accelerator:
                 group = spec.dtype.name if spec.size else key
             elif spec.dtype.itemsize == 4 and not spec.shape:
-                group = _FLOATS if spec.dtype == jnp.float32 else _WORDS
+                group = _WORDS
             else:
                 group = key
             groups.setdefault(group, []).append(key)
+        if floats := [key for key in groups.get(_WORDS, ()) if stored[key].dtype == jnp.float32]:
+            groups[_GRADIENTS] = floats
 
         self.groups = list(groups.values())  # The entries in each array.
         self._entries: dict[Key, _Entry] = {}
+        self._gradients: dict[Key, _Entry] = {}
         self._grids: list[Grid] = []
         self._dtypes: list[Any] = []
         for array, (group, keys) in enumerate(groups.items()):
-            width = 0
+            entries, width = self._gradients if group == _GRADIENTS else self._entries, 0
             for key in keys:
-                self._entries[key] = _Entry(specs[key].dtype, stored[key], array, width)
+                entries[key] = _Entry(specs[key].dtype, stored[key], array, width)
                 width += stored[key].size
-            is_shared = group in (_WORDS, _FLOATS)
+            is_shared = group in (_WORDS, _GRADIENTS)
             self._grids.append(grid_for(size, width, time_major=time_major and not is_shared))
-            self._dtypes.append(stored[keys[0]].dtype)
+            self._dtypes.append(jnp.dtype(jnp.uint32 if group == _WORDS else stored[keys[0]].dtype))
 
     @staticmethod
     def of_tree(spec: Tree, size: Size) -> "Table":
@@ -150,11 +157,18 @@ class Table:
 
     def read(self, arrays: list[jax.Array], key: Key, env: jax.Array, slot: jax.Array) -> jax.Array:
         """One entry of the records at `env` and `slot`, led by their shape."""
-        entry = self._entries[key]
-        grid, array = self._grids[entry.array], arrays[entry.array]
-        flat = grid.read(array, env, slot, entry.start, entry.stored.size)
-        stored = flat.reshape(slot.shape + entry.stored.shape)
-        return _from_storable(stored, entry.dtype, self._platform)
+
+        def value_of(entry: _Entry) -> jax.Array:
+            grid, array = self._grids[entry.array], arrays[entry.array]
+            flat = grid.read(array, env, slot, entry.start, entry.stored.size)
+            stored = flat.reshape(slot.shape + entry.stored.shape)
+            return _from_storable(stored, entry.dtype, self._platform)
+
+        value = value_of(self._entries[key])
+        if key in self._gradients:
+            twin = value_of(self._gradients[key])  # Out of date if the step had no gradient.
+            return unless_differentiated(value, jnp.where(twin == value, twin, value))
+        return value
 
     def write(
         self,
@@ -166,19 +180,26 @@ class Table:
     ) -> list[jax.Array]:
         """Writes some or all entries where `mask` is set. No two of those may share a place."""
 
-        def flattened(key: Key) -> jax.Array:
-            entry, stored = self._entries[key], _storable(values[key], self._platform)
-            return stored.reshape(*slot.shape, entry.stored.size)
+        def flattened(key: Key, dtype: Any) -> jax.Array:
+            stored = _storable(values[key], self._platform)
+            stored = stored if stored.dtype == dtype else to_bits(stored)
+            return stored.reshape(*slot.shape, self._entries[key].stored.size)
 
-        arrays = list(arrays)
-        for i, (group, grid) in enumerate(zip(self.groups, self._grids, strict=True)):
-            for is_given, neighbours in itertools.groupby(group, lambda key: key in values):
+        def written(i: int, entries: dict[Key, _Entry]) -> jax.Array:
+            array = arrays[i]
+            for is_given, neighbours in itertools.groupby(self.groups[i], values.__contains__):
                 if is_given:
                     keys = list(neighbours)
-                    joined = jnp.concatenate([flattened(key) for key in keys], axis=-1)
-                    start = self._entries[keys[0]].start
-                    arrays[i] = grid.write(arrays[i], env, slot, mask, start, joined)
-        return arrays
+                    joined = jnp.concatenate([flattened(key, array.dtype) for key in keys], -1)
+                    start = entries[keys[0]].start
+                    array = self._grids[i].write(array, env, slot, mask, start, joined)
+            return array
+
+        last = len(arrays) - bool(self._gradients)
+        changed = [written(i, self._entries) for i in range(last)]
+        if self._gradients:
+            changed.append(unless_differentiated(arrays[last], written(last, self._gradients)))
+        return changed
 
     def read_tree(self, arrays: list[jax.Array], like: Tree, *place: jax.Array) -> Tree:
         leaves = [self.read(arrays, key, *place) for key in sorted(self._entries)]
