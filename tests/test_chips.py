@@ -132,9 +132,10 @@ def test_find_copies_reads_both_chips_programs(platform):
     assert "`mask=`" in find_copies(chosen_whole, *arguments)[0].cure
 
 
-def test_the_cpus_form_would_fail_these_checks():
+@both_chips
+def test_the_cpus_form_would_fail_these_checks(platform):
     cycle, _, *inputs = program(Workload(10**7, num_envs=4096, batch_size=4096), "gpu")
     work = Workload(10**7, num_envs=4096)
     state = jax.eval_shape(lambda: buffer_for(work).init(work.example()))
-    assert chips.launches(chips.compiled_for("gpu", cycle, state, *inputs)) > 40
-    assert copies_in(chips.compiled_for("tpu", cycle, state, *inputs))
+    compiled = chips.compiled_for(platform, cycle, state, *inputs)
+    assert chips.launches(compiled) > 40 if platform == "gpu" else copies_in(compiled)
