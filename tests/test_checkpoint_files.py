@@ -42,6 +42,18 @@ def test_any_local_path(name, tmp_path, monkeypatch):
         assert saved(name) == x
 
 
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP])
+def test_a_file_system_without_locks(code, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    for x in (1, 2):
+        with pytest.warns(UserWarning, match="has no locks"):
+            put(tmp_path, x)
+        assert saved(tmp_path) == x
+
+
 @pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run")])
 def test_a_url_is_refused_and_nothing_is_made(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -137,6 +137,14 @@ def test_frames_of_several_channels_that_are_joined_along_them(frame, axis, newe
     assert buffer.spec(rows(steps, 0), 1).stored["obs"].shape[1:] == frame
 
 
+def test_an_images_height_is_not_taken_for_frames_of_many_channels():
+    example = {"obs": np.zeros((84, 84, 8), np.uint8)}
+    with pytest.raises(ValueError, match="Pass `axis=2`"):
+        Buffer(8, codecs={"obs": FrameStack(4)}).init(example)
+    spec = Buffer(8, codecs={"obs": FrameStack(4, axis=2)}).spec(example, 1)
+    assert spec.stored["obs"].shape[1:] == (84, 84, 2)
+
+
 def test_a_wrong_axis_costs_room_and_is_counted():
     steps, buffer = stacks(50, -1, False), Buffer(40, codecs={"obs": FrameStack(3)})
     state = filled(buffer, steps)

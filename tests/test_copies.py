@@ -217,12 +217,8 @@ class TestFindCopies:
         outer = jax.jit(lambda unused, carry: {"replay": inner(carry["replay"], carry["steps"])})
         carry = {"replay": self.buffer.init(WIDE), "steps": per_env(self.buffer, WIDE)}
         found = find_copies(outer, jnp.zeros(3), carry)
-        assert {copy.field for copy in found} == {
-            "obs",
-            "next_obs",
-            "episode flags, reward",
-            "priorities",
-        }
+        fields = {field for copy in found for field in copy.field.split(", ")}
+        assert fields == {"obs", "next_obs", "episode flags", "reward", "priorities"}
         assert all("not donated" in copy.cure for copy in found)
         assert self.buffer.num_items(carry["replay"]) == 0
 

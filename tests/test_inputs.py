@@ -402,3 +402,16 @@ def test_the_public_names():
         *("discounted_returns", "find_copies", "n_step_returns", "plot", "restore", "save"),
     ]
     assert all(hasattr(jaxreplay, name) for name in jaxreplay.__all__)
+
+
+@pytest.mark.parametrize(("dtype", "fits", "too_large"), [("float16", 1.5, 1e5), ("int8", 7, 300)])
+def test_a_jax_number_from_outside_jit_is_checked_against_its_dtype(dtype, fits, too_large):
+    buffer = Buffer(2)
+
+    def added(number):
+        value, state = jnp.asarray(number), buffer.init({"x": np.zeros((), dtype)})
+        return jax.jit(lambda state: buffer.add(state, {"x": value}))(state)
+
+    assert everything(buffer, added(fits)).data["x"].tolist() == [fits]
+    with pytest.raises(ValueError, match=f"`x` holds {too_large}, which does not fit"):
+        added(too_large)

@@ -1,6 +1,7 @@
 """A `Stateful` or an `Archive` that is interrupted, fails, or is closed while others wait."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from test_stateful import PATIENCE, counting, numbers
 
 from jaxreplay import Archive, Buffer, Stateful, datasets
 from jaxreplay._src import interrupts
+from jaxreplay._src.checkpoint import directory
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +67,22 @@ def test_ctrl_c_ends_a_wait_and_batches_go_on():
     batches.close()
 
 
+def test_signals_at_the_end_of_each_short_wait_do_not_make_it_endless(monkeypatch):
+    monkeypatch.setattr(interrupts, "LONGEST_WAIT", 1e-4)
+    replay = Stateful(*counting())
+    rescue = threading.Timer(PATIENCE, replay.add, [{"x": 7}])
+    before = signal.signal(signal.SIGALRM, lambda *_: None)
+    rescue.start()
+    signal.setitimer(signal.ITIMER_REAL, 3e-4, 3e-4)
+    try:
+        with pytest.raises(TimeoutError):
+            next(replay.batches(1, timeout=1))
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+        rescue.cancel()
+
+
 def test_a_handler_that_saves_finds_the_call_finished(tmp_path):
     buffer, state = counting()
     replay = Stateful(buffer, state)
@@ -79,6 +97,61 @@ def test_a_handler_that_saves_finds_the_call_finished(tmp_path):
     finally:
         signal.signal(signal.SIGTERM, before)
     assert Stateful.restore(tmp_path, buffer, {"x": 0}).sample(1).data["x"] == 7
+
+
+def test_a_native_handler_stays_in_front_of_pythons(tmp_path):
+    replay, seen = Stateful(*counting()), []
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append("python"))
+    with (tmp_path / "trace").open("w") as trace:
+        faulthandler.register(signal.SIGUSR1, trace, all_threads=False, chain=True)
+        try:
+            replay.add({"x": 7})
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, before)
+    assert seen == ["python"]
+    assert "test_a_native_handler" in (tmp_path / "trace").read_text()
+
+
+@pytest.mark.parametrize("waits_for", ["thread", "directory"])
+def test_any_handler_runs_while_a_call_waits_for_a_lock(waits_for, tmp_path):
+    replay, is_taken, is_handled = Stateful(*counting()), threading.Event(), threading.Event()
+
+    def hold():
+        with replay._owner.lock if waits_for == "thread" else directory.locked(tmp_path):
+            is_taken.set()
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGTERM)
+            return is_handled.wait(PATIENCE)
+
+    before = signal.signal(signal.SIGTERM, lambda *_: is_handled.set())
+    with ThreadPoolExecutor() as pool:
+        holder = pool.submit(hold)
+        is_taken.wait(PATIENCE)
+        replay.save(tmp_path)
+    signal.signal(signal.SIGTERM, before)
+    assert holder.result()
+
+
+def test_ctrl_c_while_batches_are_dropped_still_arrives(monkeypatch):
+    replay, join = Stateful(*counting()), threading.Thread.join
+    replay.add({"x": 7})
+    held = [replay.batches(1)]
+    next(held[0])
+
+    def interrupted_join(*args, **options):
+        signal.raise_signal(signal.SIGINT)
+        join(*args, **options)
+
+    def drop_and_go_on():
+        held.clear()
+        for _ in range(int(PATIENCE / 0.01)):
+            time.sleep(0.01)
+
+    monkeypatch.setattr(threading.Thread, "join", interrupted_join)
+    with pytest.raises(KeyboardInterrupt):
+        drop_and_go_on()
 
 
 def test_an_output_whose_class_raises_loses_nothing():

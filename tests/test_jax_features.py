@@ -56,6 +56,19 @@ def test_gradients_follow_steps_that_are_overwritten_and_written_back():
     assert jax.hessian(loss)(x).diagonal().tolist() == [0, 0, 2 * 6 * 3, 6 * 4]
 
 
+def test_the_gradient_of_a_gradient_of_a_scan():
+    buffer = Buffer(1)
+
+    def loss(x):
+        def body(state, scale):
+            state = buffer.add(state, scale * x)
+            return state, buffer.sample(state, KEY, 1).data ** 3
+
+        return jax.lax.scan(body, buffer.init(0.0), jnp.array([1.0, 2.0]))[1].sum()
+
+    assert jax.grad(jax.grad(loss))(2.0) == (1 + 2**3) * 6 * 2
+
+
 def test_the_gradient_under_shard_map():
     buffer, mesh = Buffer(2), jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
 
@@ -247,6 +260,13 @@ def test_flax_writes_and_reads_a_train_state():
     batch = everything(loaded.buffer, loaded.buffer.add(loaded.replay, step(4, end="X")))
     assert batch.data["obs"].tolist() == [1, 2, 3, 4]
     assert batch.discount.tolist() == [0.25, 0, 0, 0.5]
+
+
+def test_flax_takes_a_state_that_orbax_has_already_rebuilt():
+    buffer = Buffer(8)
+    saved = {"replay": buffer.add(buffer.init(0), 7)}
+    loaded = flax.serialization.from_state_dict({"replay": buffer.init(0)}, saved)
+    assert everything(buffer, loaded["replay"]).data.tolist() == [7]
 
 
 def test_flax_refuses_a_state_whose_arrays_mean_something_else(use_form):

@@ -77,7 +77,8 @@ def _check_fits(name: str, array: Any, dtype: Any) -> None:
     if isinstance(array, jax.core.Tracer) or not array.size:
         return
     low, high = value_range(dtype)
-    for value in (int(array.min()), int(array.max())):
+    given = np.asarray(array)  # Inside `jit`, any operation on a JAX array gives a tracer.
+    for value in (int(given.min()), int(given.max())):
         if not low <= value <= high:
             raise ValueError(
                 f"`{name}` holds {value}, which does not fit its dtype {dtype}. Give it a wider "
@@ -88,8 +89,6 @@ def _check_fits(name: str, array: Any, dtype: Any) -> None:
 def _narrowed(name: str, array: Any, dtype: Any) -> Any:
     """`array` as floats of a smaller range, none of which may become infinite or NaN."""
     fix = "Give it a wider dtype in the example. To store it in fewer bits, saturating, use `Cast`."
-    with np.errstate(over="ignore", invalid="ignore"):
-        narrowed = array.astype(dtype)
     if isinstance(array, jax.core.Tracer):
         if jnp.finfo(dtype).bits < 32:
             warnings.warn(
@@ -97,12 +96,16 @@ def _narrowed(name: str, array: Any, dtype: Any) -> Any:
                 f"dtype {dtype}. Convert it yourself if it does. {fix}",
                 stacklevel=2,
             )
-    elif not np.isfinite(narrowed).all():
-        lost = (np.isinf(narrowed) != np.isinf(array)) | (np.isnan(narrowed) != np.isnan(array))
+        return array.astype(dtype)
+    given = np.asarray(array)
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrowed = given.astype(dtype)
+    if not np.isfinite(narrowed).all():
+        lost = (np.isinf(narrowed) != np.isinf(given)) | (np.isnan(narrowed) != np.isnan(given))
         if lost.any():
-            value = np.asarray(array)[lost][0]
+            value = given[lost][0]
             raise ValueError(f"`{name}` holds {value}, which does not fit its dtype {dtype}. {fix}")
-    return narrowed
+    return array.astype(dtype) if isinstance(array, jax.Array) else narrowed
 
 
 def _convert(name: str, value: Any, array: Any, dtype: Any) -> Any:

@@ -7,7 +7,9 @@ a `held` call the signals are only noted, and their handlers run at its end or w
 """
 
 import _signal  # `signal` wraps it in enums, which would make each call ten times as slow.
+import ctypes
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +23,8 @@ Handler = Callable[[int, FrameType | None], object]
 # The longest that a call waits before it looks for signals, in seconds.
 LONGEST_WAIT = 0.05
 _SIGNALS = sorted(_signal.valid_signals())
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+_Action = ctypes.c_uint64 * 64  # Room for any system's `struct sigaction`.
 
 
 class _Hold(threading.local):
@@ -58,6 +62,12 @@ def deliver() -> None:
             deliver()
 
 
+def deliver_if_outermost() -> None:
+    """For a call that waits before it has changed anything. A larger one may be half done."""
+    if _hold.depth == 1:
+        deliver()
+
+
 def stop_on_ctrl_c() -> None:
     """For long work that can be given up here, unless it is part of a larger call.
 
@@ -86,18 +96,28 @@ def allowing_ctrl_c(function: Callable[P, T], *args: P.args, **options: P.kwargs
         _hold.allows_ctrl_c = before
 
 
+def _set_handler(number: int, handler: Handler) -> None:
+    """Changes only Python's side. Native code, such as `faulthandler`, may have a handler too."""
+    action = _Action()
+    _sigaction(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
+
+
 def _replace_handlers(replaced: dict[int, _Noting]) -> None:
     for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
         if callable(handler):
             # One of ours is still there if two signals in a row cut `_put_back` short.
             replaced[number] = handler if type(handler) is _Noting else _Noting(handler)
-            _signal.signal(number, replaced[number])
+            _set_handler(number, replaced[number])
 
 
 def _put_back(replaced: dict[int, _Noting]) -> None:
     for number, ours in replaced.items():
         if _signal.getsignal(number) is ours:  # Or else a handler has set another.
-            _signal.signal(number, ours.handler)
+            _set_handler(number, ours.handler)
 
 
 def held(function: Callable[P, T]) -> Callable[P, T]:
@@ -134,7 +154,7 @@ class Lock:
 
     def __enter__(self) -> None:
         while not self._lock.acquire(timeout=LONGEST_WAIT):
-            stop_on_ctrl_c()
+            deliver_if_outermost()
         self._times_taken += 1
 
     def __exit__(self, *_: object) -> None:

@@ -15,7 +15,9 @@ def register(cls: type, layout: Callable[[Any], int] | None = None) -> None:
         named = {jax.tree_util.keystr(keys, simple=True, separator="."): x for keys, x in pairs}
         return named | ({} if layout is None else {"layout": layout(value)})
 
-    def from_dict(target: Any, saved: dict[str, Any]) -> Any:
+    def from_dict(target: Any, saved: Any) -> Any:
+        if isinstance(saved, cls):  # Orbax has already rebuilt it, when Flax restores through it.
+            return saved
         wanted = to_dict(target)
         if wanted.keys() != saved.keys() or (layout and wanted["layout"] != saved["layout"]):
             raise ValueError(

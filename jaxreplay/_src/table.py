@@ -17,7 +17,9 @@ from jaxreplay._src.settings import Tree
 
 Key = Any  # Hashable and ordered.
 
-_WORDS, _GRADIENTS = "words", "gradients"
+_WORDS, _FLOATS, _GRADIENTS = "words", "floats", "gradients"
+# Before this, JAX drops a custom derivative when it takes the gradient of a gradient of a `scan`.
+_CAN_KEEP_FLOATS_AS_WORDS = jax.__version_info__ >= (0, 12, 1)
 
 
 def to_bits(values: jax.Array) -> jax.Array:
@@ -111,7 +113,7 @@ class Table:
 
     No gradient passes through integers, so the floats among those scalars also have a place in a
     last array, which is written and read only while JAX takes a derivative. Always keeping them
-    there would make a cycle about 15% slower.
+    there makes a cycle about 15% slower, so that is done only on a JAX that needs it.
     """
 
     def __init__(self, specs: Mapping[Key, jax.ShapeDtypeStruct], size: Size, time_major: bool):
@@ -125,7 +127,8 @@ class Table:
             if size.platform.is_accelerator:
                 group = spec.dtype.name if spec.size else key
             elif spec.dtype.itemsize == 4 and not spec.shape:
-                group = _WORDS
+                is_word = _CAN_KEEP_FLOATS_AS_WORDS or spec.dtype != jnp.float32
+                group = _WORDS if is_word else _FLOATS
             else:
                 group = key
             groups.setdefault(group, []).append(key)
@@ -142,7 +145,7 @@ class Table:
             for key in keys:
                 entries[key] = _Entry(specs[key].dtype, stored[key], array, width)
                 width += stored[key].size
-            is_shared = group in (_WORDS, _GRADIENTS)
+            is_shared = group in (_WORDS, _FLOATS, _GRADIENTS)
             self._grids.append(grid_for(size, width, time_major=time_major and not is_shared))
             self._dtypes.append(jnp.dtype(jnp.uint32 if group == _WORDS else stored[keys[0]].dtype))
 

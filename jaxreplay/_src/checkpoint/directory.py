@@ -8,9 +8,11 @@ A save writes a new generation beside the old one, and then replaces the manifes
 """
 
 import contextlib
+import errno
 import json
 import re
 import shutil
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,9 +44,19 @@ def locked(directory: Path) -> Iterator[None]:
     # All who may write to a shared directory must be able to open it.
     lock = filelock.FileLock(directory / _LOCK, mode=0o666)
     while not lock.is_locked:
-        interrupts.stop_on_ctrl_c()
-        with contextlib.suppress(filelock.Timeout):
+        try:
             lock.acquire(timeout=interrupts.LONGEST_WAIT)
+        except filelock.Timeout:
+            interrupts.deliver_if_outermost()
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+                raise
+            warnings.warn(
+                f"The file system of {directory} has no locks, so two saves at once could spoil "
+                "each other. Save to this path from one thread of one process.",
+                stacklevel=2,
+            )
+            break
     try:
         yield
     finally:

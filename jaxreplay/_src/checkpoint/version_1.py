@@ -22,14 +22,14 @@ def _arrays(group: Path, keys: list[str]) -> list[np.ndarray]:
     # From memory, since TensorStore would take a backslash in the path for a slash.
     context = tensorstore.Context()
     files = tensorstore.KvStore.open("memory://", context=context).result()
-    for path in filter(Path.is_file, folder.rglob("*")):
-        files[path.relative_to(folder).as_posix()] = path.read_bytes()
     try:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            files[path.relative_to(folder).as_posix()] = path.read_bytes()
         stores = ({"driver": "ocdbt", "base": "memory://", "path": key} for key in keys)
         specs = ({"driver": "zarr3", "kvstore": store} for store in stores)
         opened = [tensorstore.open(spec, context=context, read=True) for spec in specs]
         return [np.asarray(array.result().read().result()) for array in opened]
-    except ValueError as error:
+    except (ValueError, FileNotFoundError) as error:
         raise damaged(group, f"can't be read ({str(error)[:200]})") from error
 
 

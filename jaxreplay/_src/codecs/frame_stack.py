@@ -53,11 +53,12 @@ class FrameStack(BaseCodec):
         plain = [axis for axis, size in enumerate(shape) if size == self.num_frames]
         rgb = [axis for axis, size in enumerate(shape) if size == 3 * self.num_frames]
         fitting = plain + (rgb if len(shape) >= 3 else [])
-        if -len(shape) <= self.axis < len(shape):
-            # Any multiple could be chance, as 84 is of 4. So it counts only if nothing fits better.
-            is_multiple = is_alone and not fitting and shape[self.axis] % self.num_frames == 0
-            if is_multiple or self.axis % len(shape) in fitting:
-                return
+        if is_alone and not fitting:
+            # A multiple could be chance, as 84 is of 4. So only the smallest one counts.
+            least = min((size for size in shape if size % self.num_frames == 0), default=None)
+            fitting = [axis for axis, size in enumerate(shape) if size == least]
+        if -len(shape) <= self.axis < len(shape) and self.axis % len(shape) in fitting:
+            return
         raise ValueError(
             f"FrameStack needs `{name}` to have size {self.num_frames} on axis {self.axis}, or "
             f"that times a frame's channels, got shape {shape}. "

@@ -1,7 +1,9 @@
 """Makes attempts ahead of their consumer, in a thread."""
 
+import _thread
 import contextlib
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -21,7 +23,8 @@ class _Worker(threading.Thread):
 
     def __init__(self, owner: Owner, attempt: Callable[[], Batch], ahead: int):
         super().__init__(name="jaxreplay-prefetch", daemon=True)
-        self.ready: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
+        # A `SimpleQueue` can wait for ever if a signal comes just as its timeout ends.
+        self.ready: queue.Queue[Batch | Exception] = queue.Queue()
         self.room, self.is_stopped = threading.Semaphore(ahead), False
         self.overdue_by: float | None = None  # The timeout, once the consumer has waited so long.
         self._attempt, self._patience = attempt, Patience(owner, True, None)
@@ -95,5 +98,9 @@ class Prefetched(Generator[Batch, None, None]):
                 self._lock.notify_all()
             worker.join(timeout=_STOP_SECONDS)
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, python_is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            if not python_is_exiting():  # By then, the modules' names may be gone.
+                self.close()
+        except KeyboardInterrupt:  # Python would drop it here, so it is sent again.
+            threading.Timer(0.01, _thread.interrupt_main).start()
