@@ -1,6 +1,7 @@
 """Set-up for the tests and for the examples in docstrings."""
 
 import os
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxreplay._src import platforms
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 jax.config.update("jax_num_cpu_devices", 4)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
 FORMS = dict(platforms.BY_NAME)
 

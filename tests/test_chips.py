@@ -98,6 +98,18 @@ def test_a_sharded_buffer_takes_its_meshs_form_and_is_in_place(case, platform):
     assert_in_place(chips.compiled_for(platform, cycle, state, per_env(whole, EXAMPLE), KEY), state)
 
 
+def test_a_sharded_buffer_of_one_env_for_each_gpu_is_in_place():
+    mesh = jax.sharding.Mesh(np.array([chips.device("gpu")]), ("chip",))
+    buffer, step = Sharded(Buffer(2**24, num_envs=1), mesh, "chip"), np.zeros(1, np.uint8)
+    state = jax.eval_shape(lambda: buffer.init(step[0]))
+
+    def cycle(state, step, key):
+        state = buffer.add(state, step)
+        return state, buffer.sample(state, key, 8)
+
+    assert_in_place(chips.compiled_for("gpu", cycle, state, step, KEY), state)
+
+
 @both_chips
 def test_no_dtype_is_converted_whole(platform):
     dtypes = [bool, jnp.int4, jnp.uint8, jnp.bfloat16, jnp.float8_e4m3fn, jnp.complex64]

@@ -22,13 +22,6 @@ from jaxreplay._src import interrupts
 from jaxreplay._src.checkpoint import directory
 
 
-@pytest.fixture(autouse=True)
-def _ctrl_c_raises():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["train", "other_calls", "archive", "bare_archive", "save"])
 def test_hundreds_of_interrupts_arrive_and_lose_nothing(scenario, tmp_path):

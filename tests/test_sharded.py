@@ -199,6 +199,16 @@ def test_a_cycle_in_a_scan_sends_a_few_scalars_and_copies_nothing(mesh, adds_fir
 
 
 @pytest.mark.usefixtures("optimizing_compiler")
+@pytest.mark.parametrize("num_envs", [2, 8])
+def test_axes_of_size_one_cause_no_copy(num_envs):
+    buffer = Sharded(Buffer(2**20, num_envs=num_envs), *MESHES["auto"]())
+    steps = {"x": np.zeros((num_envs, 1), np.float32), "y": np.zeros(num_envs, np.uint8)}
+    state = buffer.init(jax.tree.map(lambda x: x[0], steps))
+    lowered = jax.jit(buffer.add, donate_argnums=0).lower(state, steps)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**18
+
+
+@pytest.mark.usefixtures("optimizing_compiler")
 @pytest.mark.parametrize("mesh", ["explicit", "auto"])
 def test_global_reads_before_a_write_copy_nothing(mesh):
     buffer = Sharded(Buffer(2**20, num_envs=8), *MESHES[mesh]())

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxreplay._src import ordering, reading, summaries
@@ -115,7 +116,13 @@ class Devices:
 
 
 def _stacked(state: State, signature: Signature) -> State:
-    return dataclasses.replace(jax.tree.map(lambda leaf: leaf[None], state), signature=signature)
+    def with_device_axis(leaf: jax.Array) -> jax.Array:
+        if state.ring.platform.tile_width:  # A TPU chooses the order of its own arrays' axes.
+            return leaf[None]
+        # Left to itself, XLA may reorder the axes of size 1, and then copy to put them back.
+        return with_layout_constraint(leaf[None], Layout(tuple(range(leaf.ndim + 1))))
+
+    return dataclasses.replace(jax.tree.map(with_device_axis, state), signature=signature)
 
 
 def _after(state: State, reads: list[Tree]) -> State:
