@@ -6,7 +6,6 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-import scipy.stats
 
 import jaxreplay
 
@@ -91,7 +90,8 @@ def assert_distributed(drawn, masses):
     masses = {outcome: mass for outcome, mass in masses.items() if mass > 0}
     assert set(counts) <= set(masses)
     expected = np.array(list(masses.values())) / sum(masses.values()) * counts.total()
-    assert scipy.stats.chisquare([counts[outcome] for outcome in masses], expected).pvalue > 1e-3
+    statistic = (([counts[outcome] for outcome in masses] - expected) ** 2 / expected).sum()
+    assert jax.scipy.stats.chi2.sf(statistic, len(masses) - 1) > 1e-3
 
 
 def assert_same(found, expected):
