@@ -150,4 +150,7 @@ def test_the_cpus_form_would_fail_these_checks(platform):
     work = Workload(10**7, num_envs=4096)
     state = jax.eval_shape(lambda: buffer_for(work).init(work.example()))
     compiled = chips.compiled_for(platform, cycle, state, *inputs)
-    assert chips.launches(compiled) > 40 if platform == "gpu" else copies_in(compiled)
+    if platform == "gpu":
+        assert chips.launches(compiled) > 40
+    else:
+        assert copies_in(compiled)

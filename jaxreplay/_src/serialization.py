@@ -22,8 +22,9 @@ def register(cls: type, layout: Callable[[Any], int] | None = None) -> None:
         if wanted.keys() != saved.keys() or (layout and wanted["layout"] != saved["layout"]):
             raise ValueError(
                 f"The {cls.__name__} at {flax.serialization.current_path()} was written with other "
-                "settings or fields, for another kind of device, or by another release. Give a "
-                "target that is built as it was. `jaxreplay.save` writes files that open anywhere."
+                "settings or fields, for another kind of device, or by another release of "
+                "jaxreplay or JAX. Give a target that is built as it was. `jaxreplay.save` writes "
+                "files that open anywhere."
             )
         treedef: Any = jax.tree.structure(target)
         return treedef.unflatten([saved[name] for name in wanted][: treedef.num_leaves])
