@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxreplay
-from jaxreplay._src import platforms
+from jaxreplay._src.base import platforms
 
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"

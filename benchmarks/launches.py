@@ -20,7 +20,7 @@ from workloads import (
 )
 
 from jaxreplay import Episodes, Sequences
-from jaxreplay._src.arrays import nbytes
+from jaxreplay._src.base.arrays import nbytes
 
 PADDED = change(SEQUENCES, view=Sequences(64, stride=32, boundary="pad"))
 EPISODES = change(SEQUENCES, view=Episodes(256))

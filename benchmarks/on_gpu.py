@@ -12,15 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-CONTRACT = "tests/test_contract.py::test_buffer_agrees_with_the_list_model"
+CONTRACT = "tests/buffer/test_contract.py::test_buffer_agrees_with_the_list_model"
 # Compiling takes most of the time, so each of these gets a process of its own.
 TESTS = [
     [f"{CONTRACT}[3-step-max-plain-3x7]"],
     [f"{CONTRACT}[3-step-uniform-frames-3x7-queue]"],
     [f"{CONTRACT}[pad-stride-uniform-plain-2x7-queue]"],
-    ["tests/test_platforms.py", "-k", "gpu and (deep_tree or every_dtype)"],
-    ["tests/test_distributions.py", "-k", "gpu and (follows or drift or unevenly)"],
-    ["tests/test_reference.py"],
+    ["tests/base/test_platforms.py", "-k", "gpu and (deep_tree or every_dtype)"],
+    ["tests/samplers/test_distributions.py", "-k", "gpu and (follows or drift or unevenly)"],
+    ["tests/buffer/test_reference.py"],
 ]
 
 

@@ -2,21 +2,21 @@
 
 from jaxreplay import datasets, plot
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.batch import Batch, Index
-from jaxreplay._src.buffer import Buffer
+from jaxreplay._src.base.batch import Batch, Index
+from jaxreplay._src.base.returns import discounted_returns, n_step_returns
+from jaxreplay._src.base.schema import Fields
+from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.checkpoint.api import restore, save
 from jaxreplay._src.codecs.cast import Cast
 from jaxreplay._src.codecs.frame_stack import FrameStack
 from jaxreplay._src.codecs.general import Codec
 from jaxreplay._src.codecs.shared_next import SharedNext
-from jaxreplay._src.copies import find_copies
-from jaxreplay._src.mixture import Mixture
-from jaxreplay._src.returns import discounted_returns, n_step_returns
+from jaxreplay._src.find_copies.find_copies import find_copies
+from jaxreplay._src.mixture.mixture import Mixture
 from jaxreplay._src.samplers.prioritized import Prioritized
 from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.uniform import Uniform
-from jaxreplay._src.schema import Fields
-from jaxreplay._src.sharded import Sharded
+from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.stateful.stateful import Stateful
 from jaxreplay._src.views.episodes import Episodes
 from jaxreplay._src.views.hindsight import Hindsight

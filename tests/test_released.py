@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import pytest
 import signatures
+from checkpoint.test_checkpoint import CASES, FIXTURES, play, played
 from contract import EXAMPLE
 from helpers import everything
-from test_checkpoint import CASES, FIXTURES, play, played
 
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore
 

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxreplay._src.arrays import native
-from jaxreplay._src.settings import whole_number
+from jaxreplay._src.base.arrays import native
+from jaxreplay._src.base.settings import whole_number
 
 PathLike = str | os.PathLike[str]
 

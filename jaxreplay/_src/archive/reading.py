@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxreplay._src.archive.shard import Layout, Leaf, Rows
-from jaxreplay._src.batch import Index
-from jaxreplay._src.schema import children
+from jaxreplay._src.base.batch import Index
+from jaxreplay._src.base.schema import children
 from jaxreplay._src.views.sequences import Sequences
 from jaxreplay._src.views.steps import Steps
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxreplay._src.archive.npy import Budget
 from jaxreplay._src.archive.reading import Source, places
 from jaxreplay._src.archive.shard import Layout, Rows, Shard, shard_numbers, shard_path
-from jaxreplay._src.schema import FLAGS, Path
+from jaxreplay._src.base.schema import FLAGS, Path
 
 # A long run of equal steps is taken to mean that all before it are equal too. Small steps can be
 # equal by chance, as under a settled policy, and are cheap, so many more of them are compared.

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src import disk
 from jaxreplay._src.archive import frames as archive_frames
 from jaxreplay._src.archive.npy import Budget, Damaged, read_npy, reading
-from jaxreplay._src.schema import Path, show
+from jaxreplay._src.base.schema import Path, show
+from jaxreplay._src.host import disk
 
 FORMAT, VERSION = "jaxreplay.archive", 1
 _MANIFEST = "manifest.json"

@@ -12,14 +12,14 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxreplay._src import disk, interrupts
-from jaxreplay._src.arrays import nbytes
-from jaxreplay._src.buffer import Buffer
+from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.state import State
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import Tree
-from jaxreplay._src.sharded import Sharded, on_devices, on_each_device, whole
-from jaxreplay._src.state import State
+from jaxreplay._src.host import disk, interrupts
+from jaxreplay._src.sharded.sharded import Sharded, on_devices, on_each_device, whole
 
 # Saving holds one chunk beside the state. Below some size, more chunks would only cost time.
 _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxreplay._src import disk, interrupts
+from jaxreplay._src.host import disk, interrupts
 
 VERSION = 2
 MANIFEST = "jaxreplay.json"

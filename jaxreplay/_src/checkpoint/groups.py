@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src import disk
-from jaxreplay._src.arrays import nbytes
+from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.checkpoint.directory import Damaged, damaged
+from jaxreplay._src.host import disk
 
 Specs = dict[str, jax.ShapeDtypeStruct]
 HostArrays = dict[str, np.ndarray]

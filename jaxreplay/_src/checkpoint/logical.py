@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import (
+from jaxreplay._src.base.arrays import (
     arange,
     count,
     int32,
@@ -22,15 +22,15 @@ from jaxreplay._src.arrays import (
     wrap,
     zeroed,
 )
-from jaxreplay._src.buffer import Buffer
-from jaxreplay._src.columns import Column, RingHolder
-from jaxreplay._src.ring import At, Ring
-from jaxreplay._src.schema import path_of
-from jaxreplay._src.settings import Tree
-from jaxreplay._src.state import COUNTERS, State
-from jaxreplay._src.storage import MARKS, Marks, Storage
-from jaxreplay._src.sum_tree.rows import HELD_BACK, to_entry, to_mass
-from jaxreplay._src.table import from_bits, to_bits
+from jaxreplay._src.base.schema import path_of
+from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.state import COUNTERS, State
+from jaxreplay._src.rings.ring import At, Ring
+from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, to_entry, to_mass
+from jaxreplay._src.storage.columns import Column, RingHolder
+from jaxreplay._src.storage.storage import MARKS, Marks, Storage
+from jaxreplay._src.storage.table import from_bits, to_bits
 
 Arrays = dict[str, jax.Array]
 

@@ -8,7 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._src.buffer import Buffer
+from jaxreplay._src.base.schema import Fields, Schema, show
+from jaxreplay._src.base.settings import as_data, describe
+from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.state import State
 from jaxreplay._src.checkpoint.groups import forms_of
 from jaxreplay._src.codecs.cast import Cast
 from jaxreplay._src.codecs.frame_stack import FrameStack
@@ -17,9 +20,6 @@ from jaxreplay._src.codecs.shared_next import SharedNext
 from jaxreplay._src.samplers.prioritized import Prioritized
 from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.uniform import Uniform
-from jaxreplay._src.schema import Fields, Schema, show
-from jaxreplay._src.settings import as_data, describe
-from jaxreplay._src.state import State
 from jaxreplay._src.views.episodes import Episodes
 from jaxreplay._src.views.hindsight import Hindsight
 from jaxreplay._src.views.sequences import Sequences

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.arrays import value_range
-from jaxreplay._src.columns import BaseCodec, Column
-from jaxreplay._src.schema import path_of, show
-from jaxreplay._src.settings import normalize, settings, static
+from jaxreplay._src.base.arrays import value_range
+from jaxreplay._src.base.schema import path_of, show
+from jaxreplay._src.base.settings import normalize, settings, static
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 def _nearest_integer(values: jax.Array, dtype: Any) -> jax.Array:

@@ -4,10 +4,10 @@ import dataclasses
 
 import jax
 
+from jaxreplay._src.base.schema import path_of, show
+from jaxreplay._src.base.settings import boolean, normalize, settings, static, whole_number
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
-from jaxreplay._src.columns import BaseCodec, Column
-from jaxreplay._src.schema import path_of, show
-from jaxreplay._src.settings import boolean, normalize, settings, static, whole_number
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 @settings

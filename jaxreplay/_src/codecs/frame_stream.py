@@ -14,13 +14,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import arange, delayed, select, take, wrap
-from jaxreplay._src.columns import Column, Held, SharedHolder, Transform, led_by
-from jaxreplay._src.grids import Size
-from jaxreplay._src.ring import Write
-from jaxreplay._src.schema import show
-from jaxreplay._src.settings import Tree, pytree
-from jaxreplay._src.table import Table, to_bits
+from jaxreplay._src.base.arrays import arange, delayed, select, take, wrap
+from jaxreplay._src.base.schema import show
+from jaxreplay._src.base.settings import Tree, pytree
+from jaxreplay._src.rings.grids import Size
+from jaxreplay._src.rings.ring import Write
+from jaxreplay._src.storage.columns import Column, Held, SharedHolder, Transform, led_by
+from jaxreplay._src.storage.table import Table, to_bits
 
 _MOST_SLICES, _VECTOR = 32, 256
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from jaxreplay._src.columns import BaseCodec, Column
-from jaxreplay._src.settings import Tree, settings, static
+from jaxreplay._src.base.settings import Tree, settings, static
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 @settings

@@ -2,10 +2,10 @@
 
 import dataclasses
 
+from jaxreplay._src.base.schema import show
+from jaxreplay._src.base.settings import normalize, settings, static, whole_number
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
-from jaxreplay._src.columns import BaseCodec, Column
-from jaxreplay._src.schema import show
-from jaxreplay._src.settings import normalize, settings, static, whole_number
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 @settings

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike
 from jaxreplay._src.archive.shard import Layout, Rows, Shard, shard_numbers, shard_path
+from jaxreplay._src.base.schema import FLAGS, Path, children, path_of, show
+from jaxreplay._src.base.settings import Tree, whole_number
 from jaxreplay._src.datasets.common import existing_directory, listed, nested
-from jaxreplay._src.schema import FLAGS, Path, children, path_of, show
-from jaxreplay._src.settings import Tree, whole_number
 
 _MOST_LISTED = 10**6
 

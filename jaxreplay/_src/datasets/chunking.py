@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxreplay._src.schema import path_of, show
-from jaxreplay._src.settings import Tree, whole_number
+from jaxreplay._src.base.schema import path_of, show
+from jaxreplay._src.base.settings import Tree, whole_number
 
 
 def chunks(steps: Tree, size: int) -> Iterator[tuple[Tree, np.ndarray]]:

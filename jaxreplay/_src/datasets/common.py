@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.archive.npy import PathLike
-from jaxreplay._src.schema import Path, show
+from jaxreplay._src.base.schema import Path, show
 
 
 def optional(module: str, extra: str, purpose: str) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.datasets.common import is_numeric, known_outcomes, nested
 from jaxreplay._src.datasets.flags import MARKERS, episode_flags
 from jaxreplay._src.datasets.names import ROLES
-from jaxreplay._src.schema import path_of, show
 
 
 def _length(name: str, field: Any) -> int:

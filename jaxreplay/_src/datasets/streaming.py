@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxreplay._src.archive.npy import PathLike
 from jaxreplay._src.archive.shard import shard_numbers
+from jaxreplay._src.base.settings import Tree, boolean, one_of, whole_number
 from jaxreplay._src.datasets.archives import load_archive, warn_of_missing_shards
 from jaxreplay._src.datasets.common import existing_directory, listed
 from jaxreplay._src.datasets.dopamine import load_dopamine, suffixes
-from jaxreplay._src.settings import Tree, boolean, one_of, whole_number
 
 
 def _positions(order: str, size: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -10,12 +10,12 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike, read_npy, reading
-from jaxreplay._src.arrays import native
+from jaxreplay._src.base.arrays import native
+from jaxreplay._src.base.schema import Path
+from jaxreplay._src.base.settings import one_of, whole_number
 from jaxreplay._src.datasets.common import nested, optional
 from jaxreplay._src.datasets.names import standard_names
 from jaxreplay._src.datasets.steps import whole_steps
-from jaxreplay._src.schema import Path
-from jaxreplay._src.settings import one_of, whole_number
 
 _HDF5, _ZIP = b"\x89HDF", b"PK"
 

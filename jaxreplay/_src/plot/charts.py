@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxreplay._src.batch import Batch
+from jaxreplay._src.base.batch import Batch
+from jaxreplay._src.buffer.state import State
 from jaxreplay._src.plot import data as plot_data
 from jaxreplay._src.plot.axes import BLUE, GREY, ORANGE, axes_or_new, say
 from jaxreplay._src.plot.data import Source
-from jaxreplay._src.state import State
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

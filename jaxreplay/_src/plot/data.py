@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src import summaries
-from jaxreplay._src.arrays import arange
-from jaxreplay._src.batch import Batch, Index
-from jaxreplay._src.buffer import Buffer
-from jaxreplay._src.schema import path_of, show
-from jaxreplay._src.sharded import Sharded, on_each_device
-from jaxreplay._src.state import State
+from jaxreplay._src.base.arrays import arange
+from jaxreplay._src.base.batch import Batch, Index
+from jaxreplay._src.base.schema import path_of, show
+from jaxreplay._src.buffer import summaries
+from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.state import State
+from jaxreplay._src.sharded.sharded import Sharded, on_each_device
 from jaxreplay._src.stateful.stateful import Stateful
 
 T = TypeVar("T")

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxreplay._src.batch import Batch
+from jaxreplay._src.base.batch import Batch
+from jaxreplay._src.base.schema import path_of, show
+from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.plot import data as plot_data
 from jaxreplay._src.plot.axes import BLACK, RED, axes_or_new
-from jaxreplay._src.schema import path_of, show
-from jaxreplay._src.settings import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxreplay._src.buffer.state import State
 from jaxreplay._src.plot import data as plot_data
 from jaxreplay._src.plot.axes import BLACK, BLUE, GREY, ORANGE, RED, axes_or_new
 from jaxreplay._src.plot.data import Slots, Source
-from jaxreplay._src.state import State
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

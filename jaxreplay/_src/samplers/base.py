@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxreplay._src.items import Items
-from jaxreplay._src.ring import At, Ring, Write
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import Scalar
-from jaxreplay._src.starts import Ripe
-from jaxreplay._src.storage import StoredSteps
+from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base.settings import Scalar
+from jaxreplay._src.rings.items import Items
+from jaxreplay._src.rings.ring import At, Ring, Write
+from jaxreplay._src.rings.starts import Ripe
+from jaxreplay._src.storage.storage import StoredSteps
 
 
 class Draw(NamedTuple):

@@ -10,14 +10,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src import draws
-from jaxreplay._src.arrays import INT32_MAX, arange, count, int32, take
-from jaxreplay._src.items import Items
-from jaxreplay._src.ring import At, Ring, Write
-from jaxreplay._src.samplers.base import Draw, Sampler
-from jaxreplay._src.samplers.return_priority import ReturnPriority
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import (
+from jaxreplay._src.base import draws
+from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, take
+from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base.settings import (
     Scalar,
     boolean,
     normalize,
@@ -26,11 +22,15 @@ from jaxreplay._src.settings import (
     settings,
     static,
 )
-from jaxreplay._src.starts import Ripe
-from jaxreplay._src.storage import StoredSteps
-from jaxreplay._src.sum_tree import empty_tree
-from jaxreplay._src.sum_tree.base import SumTree
-from jaxreplay._src.sum_tree.rows import HELD_BACK, to_entry, to_mass
+from jaxreplay._src.rings.items import Items
+from jaxreplay._src.rings.ring import At, Ring, Write
+from jaxreplay._src.rings.starts import Ripe
+from jaxreplay._src.samplers.base import Draw, Sampler
+from jaxreplay._src.samplers.return_priority import ReturnPriority
+from jaxreplay._src.samplers.sum_tree import empty_tree
+from jaxreplay._src.samplers.sum_tree.base import SumTree
+from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, to_entry, to_mass
+from jaxreplay._src.storage.storage import StoredSteps
 
 # With this much in each of the most slots a buffer can have, 2^30, the total is still finite.
 MAX_MASS = 2.0**96

@@ -5,12 +5,19 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import arange, take
-from jaxreplay._src.returns import window_sum
-from jaxreplay._src.ring import At
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import Scalar, normalize, real_number, settings, static, whole_number
-from jaxreplay._src.storage import StoredSteps
+from jaxreplay._src.base.arrays import arange, take
+from jaxreplay._src.base.returns import window_sum
+from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base.settings import (
+    Scalar,
+    normalize,
+    real_number,
+    settings,
+    static,
+    whole_number,
+)
+from jaxreplay._src.rings.ring import At
+from jaxreplay._src.storage.storage import StoredSteps
 
 
 @settings

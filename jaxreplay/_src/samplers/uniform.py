@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src import draws
-from jaxreplay._src.arrays import arange
-from jaxreplay._src.items import Items
-from jaxreplay._src.ring import At
+from jaxreplay._src.base import draws
+from jaxreplay._src.base.arrays import arange
+from jaxreplay._src.base.settings import settings
+from jaxreplay._src.rings.items import Items
+from jaxreplay._src.rings.ring import At
 from jaxreplay._src.samplers.base import Draw, Sampler
-from jaxreplay._src.settings import settings
 
 
 @settings

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src import interrupts, writing
-from jaxreplay._src.arrays import int32, nbytes, structure
-from jaxreplay._src.batch import Batch, Index
-from jaxreplay._src.buffer import Buffer
-from jaxreplay._src.sharded import Sharded, on_each_device
-from jaxreplay._src.state import State
+from jaxreplay._src.base.arrays import int32, nbytes, structure
+from jaxreplay._src.base.batch import Batch, Index
+from jaxreplay._src.buffer import writing
+from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.state import State
+from jaxreplay._src.host import interrupts
+from jaxreplay._src.sharded.sharded import Sharded, on_each_device
 from jaxreplay._src.stateful.pieces import Rows
 
 Leaves = list[jax.Array]

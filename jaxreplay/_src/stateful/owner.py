@@ -7,12 +7,12 @@ import jax
 import jax.extend
 import numpy as np
 
-from jaxreplay._src import interrupts
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.arrays import structure
-from jaxreplay._src.buffer import Buffer
-from jaxreplay._src.sharded import Sharded, whole
-from jaxreplay._src.state import State
+from jaxreplay._src.base.arrays import structure
+from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.state import State
+from jaxreplay._src.host import interrupts
+from jaxreplay._src.sharded.sharded import Sharded, whole
 from jaxreplay._src.stateful.compiled import Leaves, Program, Programs, Writes, as_held
 
 _NO_WRITES = Writes()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.arrays import nbytes
+from jaxreplay._src.base.arrays import nbytes
 
 _SHORTEST, _MOST_BYTES = 16, 2**26
 

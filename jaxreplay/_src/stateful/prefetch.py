@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
-from jaxreplay._src import interrupts
-from jaxreplay._src.batch import Batch
+from jaxreplay._src.base.batch import Batch
+from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.waiting import NotYet, Patience
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._src import checks
-from jaxreplay._src.batch import Batch
-from jaxreplay._src.settings import boolean, real_number, whole_number
-from jaxreplay._src.sharded import whole
+from jaxreplay._src.base.batch import Batch
+from jaxreplay._src.base.settings import boolean, real_number, whole_number
+from jaxreplay._src.buffer import checks
+from jaxreplay._src.sharded.sharded import whole
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.waiting import NotYet
 

@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src import checks, inputs, interrupts, summaries
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.batch import Batch, Index
-from jaxreplay._src.buffer import Buffer
+from jaxreplay._src.base import inputs
+from jaxreplay._src.base.batch import Batch, Index
+from jaxreplay._src.base.settings import Scalar, Tree, real_number, whole_number
+from jaxreplay._src.buffer import checks, summaries
+from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.state import State
 from jaxreplay._src.checkpoint import api as checkpoint
-from jaxreplay._src.settings import Scalar, Tree, real_number, whole_number
-from jaxreplay._src.sharded import Sharded, on_devices, whole
-from jaxreplay._src.state import State
+from jaxreplay._src.host import interrupts
+from jaxreplay._src.sharded.sharded import Sharded, on_devices, whole
 from jaxreplay._src.stateful.compiled import Writes, as_given
 from jaxreplay._src.stateful.owner import Owner, refuse_transforms
 from jaxreplay._src.stateful.pieces import Rows

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from jaxreplay._src.settings import real_number
+from jaxreplay._src.base.settings import real_number
 from jaxreplay._src.stateful.owner import Owner
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._src.arrays import INT32_MAX
-from jaxreplay._src.sharded import whole
+from jaxreplay._src.base.arrays import INT32_MAX
+from jaxreplay._src.sharded.sharded import whole
 from jaxreplay._src.stateful.compiled import Writes
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pieces import Rows, only, pieces

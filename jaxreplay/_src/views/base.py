@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import arange, zeroed
-from jaxreplay._src.ring import At
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import Tree
-from jaxreplay._src.starts import Starts
-from jaxreplay._src.storage import StoredSteps
+from jaxreplay._src.base.arrays import arange, zeroed
+from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.starts import Starts
+from jaxreplay._src.storage.storage import StoredSteps
 
 
 class Item(NamedTuple):

@@ -2,10 +2,10 @@
 
 import jax
 
-from jaxreplay._src.ring import At
-from jaxreplay._src.settings import normalize, settings, static, whole_number
-from jaxreplay._src.starts import Starts, WholeEpisodes
-from jaxreplay._src.storage import StoredSteps
+from jaxreplay._src.base.settings import normalize, settings, static, whole_number
+from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.starts import Starts, WholeEpisodes
+from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 
 

@@ -7,12 +7,11 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src import draws
-from jaxreplay._src.arrays import leading, select, zeroed
-from jaxreplay._src.returns import return_dtype
-from jaxreplay._src.ring import At
-from jaxreplay._src.schema import Schema, children
-from jaxreplay._src.settings import (
+from jaxreplay._src.base import draws
+from jaxreplay._src.base.arrays import leading, select, zeroed
+from jaxreplay._src.base.returns import return_dtype
+from jaxreplay._src.base.schema import Schema, children
+from jaxreplay._src.base.settings import (
     Scalar,
     Tree,
     normalize,
@@ -22,7 +21,8 @@ from jaxreplay._src.settings import (
     static,
     whole_number,
 )
-from jaxreplay._src.storage import StoredSteps
+from jaxreplay._src.rings.ring import At
+from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item
 from jaxreplay._src.views.transitions import NStepView
 

@@ -6,12 +6,19 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import INT32_MAX
-from jaxreplay._src.ring import At
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import field_names, normalize, one_of, settings, static, whole_number
-from jaxreplay._src.starts import CrossingWindows, FullWindows, PaddedWindows, Starts
-from jaxreplay._src.storage import StoredSteps
+from jaxreplay._src.base.arrays import INT32_MAX
+from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base.settings import (
+    field_names,
+    normalize,
+    one_of,
+    settings,
+    static,
+    whole_number,
+)
+from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.starts import CrossingWindows, FullWindows, PaddedWindows, Starts
+from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 
 _RULES: dict[str, type[Starts]] = {

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.ring import At
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import settings
-from jaxreplay._src.starts import CrossingWindows, Starts
-from jaxreplay._src.storage import StoredSteps
+from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base.settings import settings
+from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.starts import CrossingWindows, Starts
+from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
 
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.arrays import take, zeroed
-from jaxreplay._src.returns import powers, return_dtype, window_sum
-from jaxreplay._src.ring import At
-from jaxreplay._src.schema import Schema
-from jaxreplay._src.settings import (
+from jaxreplay._src.base.arrays import take, zeroed
+from jaxreplay._src.base.returns import powers, return_dtype, window_sum
+from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base.settings import (
     Scalar,
     Tree,
     field_names,
@@ -20,8 +19,9 @@ from jaxreplay._src.settings import (
     static,
     whole_number,
 )
-from jaxreplay._src.starts import PaddedWindows, Starts
-from jaxreplay._src.storage import StoredSteps
+from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.starts import PaddedWindows, Starts
+from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
 
 

@@ -1,0 +1,1 @@
+"""Helpers that every other layer uses."""

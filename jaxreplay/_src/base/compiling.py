@@ -1,0 +1,72 @@
+"""Keeps the compiled functions working with explicit mesh axes and under JAX's debug flags."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, PartitionSpec
+
+from jaxreplay._src.base.arrays import structure
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+REPLICATED = PartitionSpec()
+
+
+def _with_automatic_axes(function: F, out_specs: Callable[..., Any], *args: Any) -> Any:
+    """Explicit axes ask each gather how to shard its result. Here the compiler chooses."""
+    leaves, treedef = jax.tree.leaves(args), structure(args)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
+    mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+    if mesh is None:
+        return function(*args)
+
+    def of_arrays(arrays: dict[int, jax.Array]) -> Any:
+        return function(*treedef.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    specs = treedef.unflatten(
+        jax.typeof(leaf).sharding.spec if i in arrays else leaf for i, leaf in enumerate(leaves)
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(of_arrays, out_sharding=out_specs(*specs))(arrays)
+
+
+def compiled(
+    *static: int, out_specs: Callable[..., Any] = lambda *_: REPLICATED
+) -> Callable[[F], F]:
+    """As `jax.jit`, with the arguments at the positions `static` static.
+
+    On explicit axes, `out_specs` maps the arguments' `PartitionSpec`s to those of the result.
+    """
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def in_any_mode(*args: Any) -> Any:
+            if not jax.config.values["jax_disable_jit"]:
+                return _with_automatic_axes(function, out_specs, *args)
+            # Each step is then checked, and some use infinities on purpose.
+            with jax.debug_nans(False), jax.debug_infs(False):
+                return _with_automatic_axes(function, out_specs, *args)
+
+        return cast(F, jax.jit(in_any_mode, static_argnums=static))
+
+    return decorate
+
+
+def on_current_mesh(tree: Any) -> Any:
+    """New scalars belong to no mesh, so `scan` can't carry them under `vmap` on explicit axes."""
+    is_explicit = AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types
+    return jax.reshard(tree, REPLICATED) if is_explicit else tree
+
+
+def with_nans_unchecked(compute: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+    """Statistics that are NaN while their `count` is 0, which is no fault for `debug_nans`."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        found = compute(*args)
+    if jax.debug_nans.value and isinstance(found["count"], jax.core.Tracer):
+        # The caller's own `jit` would raise for them.
+        return dict(jax.tree.map(lambda x: jnp.where(found["count"] > 0, x, 0), found))
+    return found

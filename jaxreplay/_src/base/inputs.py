@@ -1,0 +1,295 @@
+"""Turns inputs, as people have them, into arrays of the exact shape and dtype, or says why not.
+
+This runs before `jit` sees the values, since `jit` narrows a host's int64 without a word.
+Host arrays are copied, since a program may read them after the call that started it has returned.
+"""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay._src.base.arrays import native, value_range
+from jaxreplay._src.base.batch import Index
+from jaxreplay._src.base.schema import Path, Schema, children, show
+from jaxreplay._src.base.settings import Tree
+
+Shape = tuple[int, ...]
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_INT32 = jax.ShapeDtypeStruct((), np.int32)
+
+
+def detached(value: Any) -> Any:
+    """`value`, safe from changes that its owner makes in place."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _as_array(name: str, value: Any) -> Any:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return native(value)
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+            return jnp.asarray(value)
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`{name}` is not an array: {error}") from None
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
+        raise TypeError(
+            f"`{name}` must hold numbers of at most 64 bits, or bools, got {value!r:.80}. "
+            "Convert it to a numeric array."
+        )
+    return native(array)
+
+
+def _shape_fix(found: Shape, lead: Shape, shape: Shape) -> str:
+    """Reshaping is advised only where it can't scramble the values."""
+    given, wanted = ([n for n in axes if n != 1] for axes in (found, lead + shape))
+    if given == wanted:
+        return "Add or remove the axes of size 1 with `reshape`."
+    if len(lead) == 2 and len(found) > 1 and found[0] == lead[1] != found[1] and found[2:] == shape:
+        return "If it leads with `[envs, T]`, use `swapaxes(0, 1)` on every field and option."
+    if sorted(given) == sorted(wanted):
+        return "Put its axes in that order with `transpose`. `reshape` would scramble it."
+    return "Nothing is broadcast: use `jnp.broadcast_to` if that is what you mean."
+
+
+def _check_shape(name: str, array: Any, lead: Shape, shape: Shape = ()) -> None:
+    if array.shape != lead + shape:
+        parts = f" (leading axes {lead}, then the example's {shape})" if lead and shape else ""
+        raise ValueError(
+            f"`{name}` must have shape {lead + shape}{parts}, got {array.shape}. "
+            + _shape_fix(array.shape, lead, shape)
+        )
+
+
+def _kind(dtype: Any) -> int:
+    """Bools, integers, floats and complex numbers, in the order in which they widen."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), -1)
+
+
+def _check_fits(name: str, array: Any, dtype: Any) -> None:
+    if isinstance(array, jax.core.Tracer) or not array.size:
+        return
+    low, high = value_range(dtype)
+    given = np.asarray(array)  # Inside `jit`, any operation on a JAX array gives a tracer.
+    for value in (int(given.min()), int(given.max())):
+        if not low <= value <= high:
+            raise ValueError(
+                f"`{name}` holds {value}, which does not fit its dtype {dtype}. Give it a wider "
+                "dtype in the example (64 bits need `jax_enable_x64`), or store it in parts."
+            )
+
+
+def _narrowed(name: str, array: Any, dtype: Any) -> Any:
+    """`array` as floats of a smaller range, none of which may become infinite or NaN."""
+    fix = "Give it a wider dtype in the example. To store it in fewer bits, saturating, use `Cast`."
+    if isinstance(array, jax.core.Tracer):
+        if jnp.finfo(dtype).bits < 32:
+            warnings.warn(
+                f"`{name}` is {array.dtype}, and inside `jit` it can't be checked that it fits its "
+                f"dtype {dtype}. Convert it yourself if it does. {fix}",
+                stacklevel=2,
+            )
+        return array.astype(dtype)
+    given = np.asarray(array)
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrowed = given.astype(dtype)
+    if not np.isfinite(narrowed).all():
+        lost = (np.isinf(narrowed) != np.isinf(given)) | (np.isnan(narrowed) != np.isnan(given))
+        if lost.any():
+            value = given[lost][0]
+            raise ValueError(f"`{name}` holds {value}, which does not fit its dtype {dtype}. {fix}")
+    return array.astype(dtype) if isinstance(array, jax.Array) else narrowed
+
+
+def _convert(name: str, value: Any, array: Any, dtype: Any) -> Any:
+    source = array.dtype
+    if source == dtype:
+        return detached(array)
+    given, wanted = _kind(source), _kind(dtype)
+    # Python numbers have no dtype of their own, so only their values matter.
+    is_untyped = not hasattr(value, "dtype") or getattr(value, "weak_type", False)
+    if min(given, wanted) < 0:
+        accepted = False
+    elif given == 1 and wanted <= 1:
+        is_checkable = is_untyped and not isinstance(array, jax.core.Tracer)
+        is_narrowed = source.itemsize == 8 and dtype.itemsize >= 4
+        accepted = is_checkable or is_narrowed or np.can_cast(source, dtype)
+        if accepted:
+            _check_fits(name, array, dtype)
+    elif given == wanted:
+        widens = dtype.itemsize > source.itemsize
+        accepted = is_untyped or widens or dtype in (np.float32, np.complex64)
+    else:
+        accepted = given < wanted or not array.size
+    if not accepted:
+        raise TypeError(
+            f"`{name}` must have dtype {dtype}, as in the example, got {source}, which could "
+            f"lose information. Convert it with `.astype`, or give the example that dtype."
+        )
+    if wanted >= 2 and value_range(source)[1] > value_range(dtype)[1]:
+        return _narrowed(name, array, dtype)
+    return array.astype(dtype)
+
+
+def array_like(name: str, value: Any, spec: jax.ShapeDtypeStruct, lead: Shape) -> Any:
+    """`value` as an array of shape `lead + spec.shape` and of `spec.dtype`."""
+    array = _as_array(name, value)
+    _check_shape(name, array, lead, spec.shape)
+    return _convert(name, value, array, spec.dtype)
+
+
+def flag(name: str, value: Any, shape: Shape, *, or_scalar: bool = False) -> Any:
+    """Bools of the given shape. Nonzero is true."""
+    array = _as_array(name, value)
+    if not (or_scalar and array.ndim == 0):
+        _check_shape(name, array, shape)
+    return detached(array) if array.dtype == np.bool_ else array.astype(bool)
+
+
+def optional_flag(name: str, value: Any, shape: Shape, *, or_scalar: bool = False) -> Any:
+    return None if value is None else flag(name, value, shape, or_scalar=or_scalar)
+
+
+def priorities(value: Any, shape: Shape) -> Any:
+    """float32 of the given shape."""
+    array = _as_array("priority", value)
+    _check_shape("priority", array, shape)
+    if array.dtype == np.float32:
+        return detached(array)
+    if _kind(array.dtype) not in (0, 1, 2):
+        raise TypeError(f"`priority` must be real, got {array.dtype}. Pass its absolute value.")
+    if array.dtype == np.float64:
+        # A huge priority is still a priority, where an infinite one is skipped.
+        xp = jnp if isinstance(array, jax.Array) else np
+        array = xp.where(xp.isfinite(array), array.clip(-_FLOAT32_MAX, _FLOAT32_MAX), array)
+    return array.astype(np.float32)
+
+
+def scalar(name: str, value: Any, dtype: Any) -> Any:
+    return array_like(name, value, jax.ShapeDtypeStruct((), np.dtype(dtype)), ())
+
+
+def index(value: Any, *, of_mixture: bool = False) -> Index:
+    """An `Index` of int32 `[B]` arrays. A single `env` stands for every row."""
+    if not isinstance(value, Index):
+        raise TypeError(
+            f"`index` must be an `Index`, got {type(value).__name__}. Pass `batch.index`, or "
+            "build one with `Index(env, t)`."
+        )
+    if of_mixture and value.source is None:
+        raise ValueError(
+            "A mixture's index needs `source`. Pass the index of a batch from this mixture, or "
+            "build one with `Index(env, t, source)`."
+        )
+    if value.source is not None and not of_mixture:
+        raise ValueError(
+            "This index has a `source`, so its rows are from several buffers. Pass it to the "
+            "`Mixture`, or use `Index(jnp.where(index.source == i, index.env, -1), index.t)`."
+        )
+    t = _as_array("index.t", value.t)
+    if t.ndim != 1 or not t.size:
+        raise ValueError(
+            f"`index.t` must have shape [B], one or more rows, got {t.shape}. Reshape it."
+        )
+    if t.dtype.kind not in "iu":
+        raise TypeError(f"`index.t` must hold integers, got {t.dtype}. Convert it with `.astype`.")
+
+    def per_row(name: str, part: Any) -> Any:
+        lead = () if _as_array(name, part).ndim == 0 else t.shape
+        array = array_like(name, part, _INT32, lead)
+        return array if lead else jnp.full(t.shape, array)
+
+    source = None if value.source is None else per_row("index.source", value.source)
+    # `t` counts modulo 2^32, so here wrapping is right.
+    t = detached(t) if t.dtype == np.int32 else t.astype(np.int32)
+    return Index(per_row("index.env", value.env), t, source)
+
+
+def _structure_error(path: Path, expected: Tree, given: Tree) -> str | None:
+    """Describes the first place at which `given` departs from the structure of `expected`."""
+    if jax.tree_util.all_leaves([expected]):
+        return None
+    (wanted, wanted_node), (found, found_node) = children(expected), children(given)
+    if "" not in found:
+        missing = [f"`{show((*path, name))}`" for name in wanted if name not in found]
+        extra = [f"`{show((*path, name))}`" for name in found if name not in wanted]
+        if missing or extra:
+            problems = [f"lacks {', '.join(missing)}"] if missing else []
+            problems += [f"has the extra {', '.join(extra)}"] if extra else []
+            return f"it {' and '.join(problems)}"
+    if wanted_node != found_node:
+        return f"`{show(path)}` must be a {type(expected).__name__}, got {type(given).__name__}"
+    errors = (_structure_error((*path, name), wanted[name], found[name]) for name in wanted)
+    return next(filter(None, errors), None)
+
+
+def flatten_like(treedef: Any, value: Tree, path: Path = ()) -> list[Any]:
+    """The parts of `value` that stand where `treedef` has leaves."""
+    try:
+        return list(treedef.flatten_up_to(value))
+    except (TypeError, ValueError) as error:
+        expected = treedef.unflatten(range(treedef.num_leaves))
+        reason = _structure_error(path, expected, value) or error
+        raise ValueError(
+            f"The step does not match the example: {reason}. "
+            "Pass the same fields, in the same containers, as the example given to `init`."
+        ) from None
+
+
+def steps(schema: Schema, value: Tree, lead: Shape) -> list[Any]:
+    """The leaves of steps led by the axes `lead`, with the episode flags as bools."""
+    return [
+        flag(show(path), leaf, lead)
+        if path and path[0] in schema.flags
+        else array_like(show(path), leaf, spec, lead)
+        for path, spec, leaf in zip(
+            schema.paths, schema.leaves, flatten_like(schema.treedef, value), strict=True
+        )
+    ]
+
+
+def leading_axes(path: Path, value: Any, spec: jax.ShapeDtypeStruct) -> Shape:
+    """The axes of `value` that come before the example's own."""
+    shape = _as_array(show(path), value).shape
+    return tuple(shape[: max(len(shape) - len(spec.shape), 0)])
+
+
+def num_steps(schema: Schema, value: Tree) -> int:
+    """The length of the time axis of steps given to `extend`."""
+    first = _as_array(show(schema.paths[0]), flatten_like(schema.treedef, value)[0])
+    if first.ndim == 0:
+        raise ValueError(
+            f"`{show(schema.paths[0])}` must lead with a time axis, got a scalar. Use `add` for "
+            "a single step."
+        )
+    return int(first.shape[0])
+
+
+def ndim(name: str, value: Any) -> int:
+    return int(_as_array(name, value).ndim)
+
+
+def write(
+    schema: Schema, value: Tree, lead: Shape, mask: Any, truncate: Any, priority: Any
+) -> tuple[list[Any], Any, Any, Any]:
+    """The arguments of `add` or `extend`."""
+    return (
+        steps(schema, value, lead),
+        optional_flag("mask", mask, lead),
+        optional_flag("truncate", truncate, lead),
+        None if priority is None else priorities(priority, lead),
+    )
+
+
+def update(value: Any, priority: Any, mask: Any) -> tuple[Index, Any, Any]:
+    """The arguments of `update_priorities`."""
+    rows = index(value)
+    shape = rows.t.shape
+    return rows, priorities(priority, shape), optional_flag("mask", mask, shape, or_scalar=True)

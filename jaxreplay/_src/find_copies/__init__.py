@@ -1,0 +1,1 @@
+"""Finds the arrays that a training step would copy."""

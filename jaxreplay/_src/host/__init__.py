@@ -1,0 +1,1 @@
+"""What the host layers share: safe file writes, and holding back Ctrl-C."""

@@ -1,0 +1,1 @@
+"""Which steps and items exist."""

@@ -1,0 +1,139 @@
+"""The drawable items of each env: how many there are, and where the n-th one starts."""
+
+import abc
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay._src.base.arrays import arange, count, take, wrap
+from jaxreplay._src.base.settings import pytree
+from jaxreplay._src.rings.grids import Grid, Size, grid_for
+from jaxreplay._src.rings.ring import At, Ring, Write
+from jaxreplay._src.rings.starts import Ripe, Starts
+
+
+def _grid(ring: Ring) -> Grid:
+    return grid_for(Size(ring.num_envs, ring.length, ring.platform), 1)
+
+
+def _entry(ring: Ring, array: jax.Array, env: jax.Array, slot: jax.Array) -> jax.Array:
+    return _grid(ring).read(array, env, slot, 0, 1)[..., 0]
+
+
+@pytree
+class StartList:
+    """A queue of each env's drawable starts, for rules that leave uneven gaps between them."""
+
+    t: jax.Array  # For each env, a ring that begins at `head`.
+    position: jax.Array  # By env and slot: where in `t` that step was last listed.
+    head: jax.Array  # [E]
+    count: jax.Array  # [E]
+
+    @classmethod
+    def empty(cls, ring: Ring) -> "StartList":
+        t, position = (jnp.zeros(_grid(ring).shape, jnp.int32) for _ in range(2))
+        return cls(t, position, *(jnp.zeros(ring.num_envs, jnp.int32) for _ in range(2)))
+
+    def without_oldest(self, ring: Ring, number: jax.Array) -> "StartList":
+        head = wrap(self.head + number, ring.length)
+        return dataclasses.replace(self, head=head, count=self.count - number)
+
+    def updated(self, write: Write, ripe: Ripe, most_evicted: int) -> "StartList":
+        """Drops the starts that `write` pushed out, then lists those that it completed."""
+        ring = write.after
+        rank = arange(most_evicted)[:, None]
+        position = wrap(self.head[None] + rank, ring.length)
+        oldest = _entry(ring, self.t, arange(ring.num_envs)[None], position)
+        expired = (rank < self.count[None]) & (ring.end[None] - oldest > ring.size[None])
+        rest = self.without_oldest(ring, ring.platform.computed_once(count(expired, 0)))
+        return rest.appended(ring, write.at(ripe.offset), ripe.mask)
+
+    def appended(self, ring: Ring, at: At, mask: jax.Array) -> "StartList":
+        """Lists the `[K, E]` starts where `mask` is set."""
+        listed, grid = ring.platform.running_sum(mask), _grid(ring)
+        position = wrap((self.head + self.count)[None] + listed - 1, ring.length)
+        t = grid.write(self.t, at.env, position, mask, 0, ring.t(at)[..., None])
+        positions = grid.write(self.position, at.env, at.slot, mask, 0, position[..., None])
+        return StartList(t, positions, self.head, self.count + listed[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Items(abc.ABC):
+    ring: Ring
+
+    @property
+    @abc.abstractmethod
+    def counts(self) -> jax.Array:
+        """`[E]`."""
+
+    @abc.abstractmethod
+    def age(self, env: jax.Array, rank: jax.Array) -> jax.Array:
+        """The age of each env's item number `rank`, counted from its oldest."""
+
+    @abc.abstractmethod
+    def contains(self, at: At) -> jax.Array:
+        """Whether a drawable item starts at each of the stored places `at`."""
+
+    @functools.cached_property
+    def _running_counts(self) -> jax.Array:
+        return self.ring.platform.running_sum(self.counts)
+
+    @property
+    def total(self) -> jax.Array:
+        if self.ring.platform.is_accelerator:
+            return self._running_counts[-1]  # A draw needs those anyway, so this saves a kernel.
+        return jnp.sum(self.counts, dtype=jnp.int32)
+
+    def nth(self, rank: jax.Array) -> At:
+        """Where the items numbered `rank`, over all envs, start."""
+        platform, before = self.ring.platform, self._running_counts - self.counts
+        env = platform.largest_where(
+            lambda env: take(before, env) <= rank, len(before) - 1, rank, before
+        )
+        return self.ring.at(env, self.age(env, rank - take(before, env)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _EvenItems(Items):
+    youngest: jax.Array
+    stride: int
+
+    @property
+    def counts(self) -> jax.Array:
+        return jnp.maximum(self.ring.size - self.youngest + self.stride, 0) // self.stride
+
+    def age(self, env: jax.Array, rank: jax.Array) -> jax.Array:
+        oldest = self.youngest + (self.counts - 1) * self.stride
+        return take(oldest, env) - rank * self.stride
+
+    def contains(self, at: At) -> jax.Array:
+        distance = at.age - take(self.youngest, at.env)
+        return (distance >= 0) & (distance % self.stride == 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ListedItems(Items):
+    listed: StartList
+
+    @property
+    def counts(self) -> jax.Array:
+        return self.listed.count
+
+    def age(self, env: jax.Array, rank: jax.Array) -> jax.Array:
+        position = wrap(take(self.listed.head, env) + rank, self.ring.length)
+        return take(self.ring.end, env) - _entry(self.ring, self.listed.t, env, position)
+
+    def contains(self, at: At) -> jax.Array:
+        # `position` is never cleared, so it counts only if the list points back.
+        position = _entry(self.ring, self.listed.position, at.env, at.slot)
+        rank = wrap(position - take(self.listed.head, at.env), self.ring.length)
+        return (rank < take(self.counts, at.env)) & (self.age(at.env, rank) == at.age)
+
+
+def items_of(starts: Starts, ring: Ring, listed: StartList | None) -> Items:
+    if starts.evenly_spaced:
+        return _EvenItems(ring, starts.youngest(ring), starts.stride)
+    assert listed is not None
+    return _ListedItems(ring, listed)

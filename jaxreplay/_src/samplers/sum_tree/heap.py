@@ -1,0 +1,118 @@
+"""The sum tree for a CPU: narrow, and walked by loops over one array of inner nodes."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay._src.base import draws
+from jaxreplay._src.base.arrays import arange, loop, put, take
+from jaxreplay._src.base.platforms import Platform
+from jaxreplay._src.base.settings import pytree
+from jaxreplay._src.samplers.sum_tree.base import SumTree, depth_for
+from jaxreplay._src.samplers.sum_tree.beam import Beam
+from jaxreplay._src.samplers.sum_tree.rows import pick, row_sum, split, step_down, to_entry, to_mass
+
+_WIDEST_ROOT = 32
+
+
+@pytree
+class HeapTree(SumTree):
+    """`inner` is int32 `[nodes above the last level, fan-out]`.
+
+    Nodes are numbered from the root, 0, level by level, and row `n` of `inner` holds the children
+    of node `n`. The last level has one node for each block. The leaves are an array of their own
+    because XLA hands any kernel on a large array to other threads, which costs more than a level.
+    """
+
+    @classmethod
+    def empty(cls, num_leaves: int, platform: Platform) -> Self:
+        fan_out, num_blocks = platform.fan_out, -(-num_leaves // platform.leaf_block)
+        depth = depth_for(num_blocks, fan_out)
+        num_rows = (fan_out ** (depth - 1) - 1) // (fan_out - 1) + -(-num_blocks // fan_out)
+        leaves = jnp.zeros((num_blocks, platform.leaf_block), jnp.int32)
+        inner = jnp.zeros((num_rows, fan_out), jnp.int32)
+        return cls(leaves, inner, jnp.zeros((), jnp.float32), platform)
+
+    @property
+    def _depth(self) -> int:
+        return depth_for(len(self.leaves), self.platform.fan_out)
+
+    def _first_node(self, level: int) -> int:
+        return int((self.platform.fan_out**level - 1) // (self.platform.fan_out - 1))
+
+    def _num_nodes(self, level: int) -> int:
+        return int(-(-len(self.leaves) // self.platform.fan_out ** (self._depth - level)))
+
+    @property
+    def _top(self) -> int:
+        """The deepest level of a few nodes. A draw begins among them, as if under a wide root."""
+        return max(n for n in range(1, self._depth + 1) if self._num_nodes(n) <= _WIDEST_ROOT)
+
+    def _rows(self, level: int) -> jax.Array:
+        first = self._first_node(level)
+        return self.inner[first : first + self._num_nodes(level)]
+
+    def _block(self, node: jax.Array) -> jax.Array:
+        return jnp.clip(node - self._first_node(self._depth), 0, len(self.leaves) - 1)
+
+    def refresh(self, leaf: jax.Array) -> Self:
+        def climb(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            inner, node, sums = carry
+            parent, column = split(node - 1, self.platform.fan_out)
+            inner = put(inner, (parent, column), to_entry(sums))
+            return inner, parent, row_sum(to_mass(take(inner, parent)))
+
+        block, _ = self._place(leaf.ravel())
+        carry = (
+            self.inner,
+            block + self._first_node(self._depth),
+            row_sum(to_mass(take(self.leaves, block))),
+        )
+        # From a level with fewer nodes than there are leaves, going on with all is less work.
+        narrow = max(n for n in range(self._depth) if self._num_nodes(n) <= len(block))
+        inner, _, sums = loop(self._depth - narrow, climb, carry, ())
+        if narrow:
+            node = self._first_node(narrow) + arange(self._num_nodes(narrow))
+            carry = inner, node, row_sum(to_mass(take(inner, node)))
+            inner, _, sums = loop(narrow, climb, carry, ())
+        return dataclasses.replace(self, inner=inner, total=sums[0])
+
+    def _descend(self, seed: jax.Array, interval: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def descend(
+            level: jax.Array, carry: tuple[jax.Array, list[jax.Array]]
+        ) -> tuple[jax.Array, list[jax.Array]]:
+            node, interval = carry
+            masses = to_mass(take(self.inner, node))
+            child, interval = step_down(masses, draws.word(seed, level), interval)
+            return node * self.platform.fan_out + child + 1, interval
+
+        root = to_mass(self._rows(self._top - 1)).ravel()[: self._num_nodes(self._top)]
+        root = jnp.broadcast_to(root, (seed.shape[1], len(root)))
+        child, interval = step_down(root, draws.word(seed, jnp.int32(self._depth + 1)), interval)
+        start = child + self._first_node(self._top), interval
+        node, interval = loop(self._depth - self._top, descend, start, (self.inner, seed))
+        block, width = self._block(node), self.platform.leaf_block
+        masses = to_mass(take(self.leaves, block))
+        column, _ = step_down(masses, draws.word(seed, jnp.int32(self._depth)), interval)
+        # Picked, not computed, so that XLA doesn't repeat the choice in each kernel that uses it.
+        leaf = pick(block[:, None] * width + arange(width)[None], column)
+        return leaf, pick(masses, self._place(leaf)[1])
+
+    def draw_distinct(self, seed: jax.Array) -> Beam:
+        size, depth = seed.shape[1], self._depth
+        # The search begins among the children of the deepest level that fits the beam whole.
+        top = max(level for level in range(depth) if self._num_nodes(level) <= size)
+        beam = Beam.among(self._rows(top), seed, top)
+
+        def descend(i: jax.Array, beam: Beam) -> Beam:
+            rows = take(self.inner, jnp.where(beam.mass > 0, beam.node, 0))
+            beam = beam.children(rows, seed, top + 1 + i, self.platform)
+            return beam._replace(node=jnp.where(beam.mass > 0, beam.node + 1, 0))
+
+        beam = beam._replace(node=beam.node + self._first_node(top + 1))
+        beam = loop(depth - top - 1, descend, beam, (self.inner, seed))
+        beam = beam._replace(node=self._block(beam.node))
+        rows = take(self.leaves, beam.node)
+        return beam.children(rows, seed, jnp.int32(depth), self.platform).padded(size)

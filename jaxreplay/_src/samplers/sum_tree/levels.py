@@ -1,0 +1,77 @@
+"""The sum tree for an accelerator: wide, with an array for each level.
+
+A kernel can't read the array that it scatters into. With the levels apart, one kernel both adds up
+rows of one level and writes their sums into the next.
+"""
+
+import dataclasses
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay._src.base import draws
+from jaxreplay._src.base.arrays import put, take
+from jaxreplay._src.base.platforms import Platform
+from jaxreplay._src.base.settings import pytree
+from jaxreplay._src.samplers.sum_tree.base import SumTree, depth_for
+from jaxreplay._src.samplers.sum_tree.beam import Beam
+from jaxreplay._src.samplers.sum_tree.rows import row_sum, split, step_down, to_entry, to_mass
+
+_SMALL_LEVEL = 2**17  # Entries.
+
+
+@pytree
+class LevelTree(SumTree):
+    """`inner` lists int32 `[nodes, fan-out]` arrays, from the root down.
+
+    Entry `n` of one level, counted along its rows, is the sum of row `n` of the next.
+    """
+
+    @classmethod
+    def empty(cls, num_leaves: int, platform: Platform) -> Self:
+        fan_out, num_blocks = platform.fan_out, -(-num_leaves // platform.leaf_block)
+        sizes = [-(-num_blocks // fan_out**n) for n in range(depth_for(num_blocks, fan_out), 0, -1)]
+        inner = [jnp.zeros((platform.whole_tiles(size), fan_out), jnp.int32) for size in sizes]
+        leaves = jnp.zeros((platform.whole_tiles(num_blocks), platform.leaf_block), jnp.int32)
+        return cls(leaves, inner, jnp.zeros((), jnp.float32), platform)
+
+    @property
+    def large_arrays(self) -> list[jax.Array]:
+        # A level that is no larger than a batch's work is read and written whole, on purpose.
+        wide = (level for level in self.inner if math.prod(level.shape[-2:]) > _SMALL_LEVEL)
+        return [self.leaves, *wide]
+
+    def refresh(self, leaf: jax.Array) -> Self:
+        below, (row, _), inner = self.leaves, self._place(leaf.ravel()), list(self.inner)
+        for depth, level in reversed(list(enumerate(inner))):
+            parent, column = split(row, self.platform.fan_out)
+            if len(below) <= len(row):  # Adding up every row is then less work.
+                sums = to_entry(row_sum(to_mass(below)))[: level.size]
+                below = jnp.pad(sums, (0, level.size - len(sums))).reshape(level.shape)
+            else:
+                below = put(level, (parent, column), to_entry(row_sum(to_mass(take(below, row)))))
+            inner[depth], row = below, parent
+        return dataclasses.replace(self, inner=inner, total=row_sum(to_mass(below[0])))
+
+    def _descend(self, seed: jax.Array, interval: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        node = jnp.zeros(seed.shape[1], jnp.int32)
+        for depth, level in enumerate([*self.inner, self.leaves]):
+            masses = to_mass(take(level, node))
+            child, interval = step_down(masses, draws.word(seed, jnp.int32(depth)), interval)
+            node = node * level.shape[1] + child
+            if level is not self.leaves:
+                node, interval = self.platform.computed_once((node, interval))
+        # Kept, or a later kernel might read the leaves again, after they should be overwritten.
+        return self.platform.computed_once((node, to_mass(self.entries(node))))
+
+    def draw_distinct(self, seed: jax.Array) -> Beam:
+        size, levels = seed.shape[1], [self.inner[0][:1], *self.inner[1:], self.leaves]
+        # The search begins among the children of the deepest level that fits the beam whole.
+        top = max(depth for depth, level in enumerate(levels) if len(level) <= size)
+        beam = Beam.among(levels[top], seed, top)
+        for depth in range(top + 1, len(levels)):
+            rows = take(levels[depth], jnp.where(beam.mass > 0, beam.node, 0))
+            beam = beam.children(rows, seed, jnp.int32(depth), self.platform)
+        return beam.padded(size)

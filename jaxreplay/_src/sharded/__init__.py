@@ -1,0 +1,1 @@
+"""A buffer that is split over several devices."""
