@@ -10,7 +10,7 @@ from helpers import KEY, assert_distributed, assert_same, index
 
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore, save
 from jaxreplay._src.base import platforms
-from jaxreplay._src.rings.grids import Size, grid_for
+from jaxreplay._src.rings.grids import GridSize, grid_for
 
 PLATFORMS = [platforms.CPU, platforms.GPU, platforms.TPU]
 
@@ -18,7 +18,7 @@ PLATFORMS = [platforms.CPU, platforms.GPU, platforms.TPU]
 @pytest.mark.parametrize("width", [1, 3, 12, 37, 70, 128, 300, 8193])
 @pytest.mark.parametrize("platform", PLATFORMS, ids=str)
 def test_a_grid_holds_what_a_numpy_array_does(platform, width):
-    grid, random = grid_for(Size(3, 11, platform), width), np.random.default_rng(width)
+    grid, random = grid_for(GridSize(3, 11, platform), width), np.random.default_rng(width)
     array, model = jnp.zeros(grid.shape, jnp.int32), np.zeros((3, 11, width), np.int32)
     write, read = jax.jit(grid.write, static_argnums=4), jax.jit(grid.read, static_argnums=(3, 4))
     start, size = width // 3, (width + 1) // 2
@@ -34,14 +34,14 @@ def test_a_grid_holds_what_a_numpy_array_does(platform, width):
 
 def test_a_tpus_padding_is_at_most_a_quarter_at_any_width():
     for width in [*range(1, 1100), 7056, 8192, 8193, 28_224, 150_528]:
-        rows, row_width = grid_for(Size(8, 12_500, platforms.TPU), width).shape
+        rows, row_width = grid_for(GridSize(8, 12_500, platforms.TPU), width).shape
         assert row_width % 128 == 0
         assert 1 <= rows * row_width / (100_000 * width) <= 1.25
 
 
 def test_too_many_frames_for_a_tpu():
     with pytest.raises(ValueError, match="Lower `capacity`"):
-        grid_for(Size(8, 2**28, platforms.TPU), 7056)
+        grid_for(GridSize(8, 2**28, platforms.TPU), 7056)
 
 
 @pytest.mark.parametrize("size", [1, 2, 128, 129, 16_385])

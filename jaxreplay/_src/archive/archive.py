@@ -6,11 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxreplay._src.archive.npy import Budget, PathLike
+from jaxreplay._src.archive.npy import Budget
 from jaxreplay._src.archive.reading import Source, places
 from jaxreplay._src.archive.resume import History
 from jaxreplay._src.archive.shard import Layout, Rows, Shard, shard_numbers, shard_path, write_shard
 from jaxreplay._src.base.settings import whole_number
+from jaxreplay._src.base.types import PathLike
 from jaxreplay._src.host import disk, interrupts
 
 _SHARD_STEPS, _SHARD_BYTES = 100_000, 2**28

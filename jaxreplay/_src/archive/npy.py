@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import math
-import os
 import tokenize
 import zipfile
 import zlib
@@ -14,8 +13,7 @@ import numpy as np
 
 from jaxreplay._src.base.arrays import native
 from jaxreplay._src.base.settings import whole_number
-
-PathLike = str | os.PathLike[str]
+from jaxreplay._src.base.types import PathLike
 
 MAX_BYTES = 16 * 2**30
 _BLOCK = 2**22

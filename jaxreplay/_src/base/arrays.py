@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.base.types import PyTree
 
 INT32_MAX = 2**31 - 1
 
@@ -70,12 +70,12 @@ def put_distinct(array: jax.Array, index: tuple[Any, ...], values: Any, mask: An
     return place.set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
-def structure(tree: Tree) -> Any:
+def structure(tree: PyTree) -> Any:
     """The treedef, whose class type checkers can't see."""
     return jax.tree.structure(tree)
 
 
-def nbytes(tree: Tree) -> int:
+def nbytes(tree: PyTree) -> int:
     """The size of arrays, or of what their shapes and dtypes describe."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
@@ -114,7 +114,7 @@ def unless_differentiated(usual: jax.Array, differentiable: jax.Array) -> jax.Ar
     return _switch(jnp.where(never, usual, usual), differentiable)  # Alike under `shard_map`.
 
 
-def select(mask: jax.Array, chosen: Tree, other: Tree) -> Tree:
+def select(mask: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:
     """Picks between two pytrees, whose leaves lead with the shape of `mask`."""
 
     def pick(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -129,12 +129,12 @@ def select(mask: jax.Array, chosen: Tree, other: Tree) -> Tree:
     return jax.tree.map(pick, chosen, other)
 
 
-def zeroed(mask: jax.Array, tree: Tree) -> Tree:
+def zeroed(mask: jax.Array, tree: PyTree) -> PyTree:
     """`tree` with zeros where `mask` is false. Unlike a product, this stops NaNs too."""
     return select(mask, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
-def loop(times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads: Tree) -> Any:
+def loop(times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads: PyTree) -> Any:
     """A `fori_loop` with an int32 counter, for a body that closes over the arrays `reads`.
 
     Under `shard_map` a carry must start out varying over every mesh axis that it ever will.

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxreplay._src.base.display import Row, Summarized, form, known
 from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import Scalar, Tree, pytree
+from jaxreplay._src.base.settings import pytree
+from jaxreplay._src.base.types import PyTree, Scalar
 
 
 @pytree
@@ -47,7 +48,7 @@ class Batch(Summarized):
       length: int32 `[B]`, the episode's true length, which may exceed `L` (`Episodes`).
     """
 
-    data: Tree
+    data: PyTree
     index: Index
     valid: jax.Array
     probability: jax.Array

@@ -14,7 +14,7 @@ import numpy as np
 from jaxreplay._src.base.arrays import native, value_range
 from jaxreplay._src.base.batch import Index
 from jaxreplay._src.base.schema import Path, Schema, children, show
-from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.base.types import PyTree
 
 Shape = tuple[int, ...]
 
@@ -212,7 +212,7 @@ def index(value: Any, *, of_mixture: bool = False) -> Index:
     return Index(per_row("index.env", value.env), t, source)
 
 
-def _structure_error(path: Path, expected: Tree, given: Tree) -> str | None:
+def _structure_error(path: Path, expected: PyTree, given: PyTree) -> str | None:
     """Describes the first place at which `given` departs from the structure of `expected`."""
     if jax.tree_util.all_leaves([expected]):
         return None
@@ -230,7 +230,7 @@ def _structure_error(path: Path, expected: Tree, given: Tree) -> str | None:
     return next(filter(None, errors), None)
 
 
-def flatten_like(treedef: Any, value: Tree, path: Path = ()) -> list[Any]:
+def flatten_like(treedef: Any, value: PyTree, path: Path = ()) -> list[Any]:
     """The parts of `value` that stand where `treedef` has leaves."""
     try:
         return list(treedef.flatten_up_to(value))
@@ -243,7 +243,7 @@ def flatten_like(treedef: Any, value: Tree, path: Path = ()) -> list[Any]:
         ) from None
 
 
-def steps(schema: Schema, value: Tree, lead: Shape) -> list[Any]:
+def steps(schema: Schema, value: PyTree, lead: Shape) -> list[Any]:
     """The leaves of steps led by the axes `lead`, with the episode flags as bools."""
     return [
         flag(show(path), leaf, lead)
@@ -261,7 +261,7 @@ def leading_axes(path: Path, value: Any, spec: jax.ShapeDtypeStruct) -> Shape:
     return tuple(shape[: max(len(shape) - len(spec.shape), 0)])
 
 
-def num_steps(schema: Schema, value: Tree) -> int:
+def num_steps(schema: Schema, value: PyTree) -> int:
     """The length of the time axis of steps given to `extend`."""
     first = _as_array(show(schema.paths[0]), flatten_like(schema.treedef, value)[0])
     if first.ndim == 0:
@@ -277,7 +277,7 @@ def ndim(name: str, value: Any) -> int:
 
 
 def write(
-    schema: Schema, value: Tree, lead: Shape, mask: Any, truncate: Any, priority: Any
+    schema: Schema, value: PyTree, lead: Shape, mask: Any, truncate: Any, priority: Any
 ) -> tuple[list[Any], Any, Any, Any]:
     """The arguments of `add` or `extend`."""
     return (

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.base.types import PyTree
 
 
 @jax.tree_util.register_static
@@ -25,7 +25,7 @@ class Packed:
     dtype: Any
 
 
-def pack(tree: Tree) -> tuple[Tree, jax.Array]:
+def pack(tree: PyTree) -> tuple[PyTree, jax.Array]:
     """`tree` without its scalars and vectors of 32 bits or bools, and those as int32 `[n]`."""
     pieces: list[jax.Array] = []
 
@@ -40,7 +40,7 @@ def pack(tree: Tree) -> tuple[Tree, jax.Array]:
     return jax.tree.map(move, tree), jnp.concatenate(pieces)
 
 
-def unpack(tree: Tree, words: Any) -> Tree:
+def unpack(tree: PyTree, words: Any) -> PyTree:
     """The inverse of `pack`. `words` may be a NumPy array, and may have leading axes."""
 
     def fetch(leaf: Any) -> Any:

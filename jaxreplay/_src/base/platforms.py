@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._src.base.arrays import arange, int32, leading, loop
-from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.base.types import PyTree
 
 _SCAN_BLOCK = 128
 _TILE_ROWS = 32  # For bytes. Tiles of wider entries have fewer.
@@ -47,12 +47,12 @@ class Platform:
         """`num_rows`, rounded up so that the arrays of states under `vmap` simply follow on."""
         return num_rows if self.tile_width is None else -(-num_rows // _TILE_ROWS) * _TILE_ROWS
 
-    def computed_once(self, tree: Tree) -> Tree:
+    def computed_once(self, tree: PyTree) -> PyTree:
         """`tree`, written to memory here and not computed again by each kernel that reads it."""
         return lax.optimization_barrier(tree) if self.is_accelerator else tree
 
     def repeat(
-        self, times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads: Tree = ()
+        self, times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads: PyTree = ()
     ) -> Any:
         """As `arrays.loop`, but written out on an accelerator."""
         if not self.is_accelerator:
@@ -62,7 +62,11 @@ class Platform:
         return carry
 
     def largest_where(
-        self, holds: Callable[[jax.Array], jax.Array], limit: int, like: jax.Array, reads: Tree = ()
+        self,
+        holds: Callable[[jax.Array], jax.Array],
+        limit: int,
+        like: jax.Array,
+        reads: PyTree = (),
     ) -> jax.Array:
         """Binary search: the largest `n <= limit` at which `holds`, true up to some point, is true.
 

@@ -9,7 +9,8 @@ from jax import lax
 from jaxreplay._src.base import inputs
 from jaxreplay._src.base.arrays import arange, leading, zeroed
 from jaxreplay._src.base.compiling import compiled
-from jaxreplay._src.base.settings import Scalar, real_number, whole_number
+from jaxreplay._src.base.settings import real_number, whole_number
+from jaxreplay._src.base.types import Scalar
 
 _FEW_POWERS = 8
 

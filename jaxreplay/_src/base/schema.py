@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base.settings import Tree, settings, static
+from jaxreplay._src.base.settings import settings, static
+from jaxreplay._src.base.types import PyTree
 
 Path = tuple[str, ...]
 
@@ -61,7 +62,7 @@ def show(path: Path) -> str:
     return ".".join(path) or "the step"
 
 
-def children(tree: Tree) -> tuple[dict[str, Tree], Any]:
+def children(tree: PyTree) -> tuple[dict[str, PyTree], Any]:
     """The direct children of `tree` by name, and the treedef that joins them again."""
     visits = iter([False])  # The root is the first node visited, and the only one opened.
     pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda _: next(visits, True))
@@ -93,7 +94,7 @@ class Schema:
     fields: Fields
 
     @classmethod
-    def of(cls, example: Tree, fields: Fields) -> "Schema":
+    def of(cls, example: PyTree, fields: Fields) -> "Schema":
         pairs, treedef = jax.tree.flatten_with_path(example)
         if not pairs:
             raise ValueError("The example holds no arrays. Pass one step of one env.")
@@ -107,7 +108,7 @@ class Schema:
         return f"Schema({', '.join(map(show, self.paths))})"
 
     @functools.cached_property
-    def numbered(self) -> dict[str, Tree]:
+    def numbered(self) -> dict[str, PyTree]:
         """Each top-level field, with its leaves replaced by their positions in `leaves`."""
         return children(self.treedef.unflatten(range(len(self.leaves))))[0]
 
@@ -121,12 +122,12 @@ class Schema:
     def knows_episodes(self) -> bool:
         return len(self.flags) == sum(getattr(self.fields, role) is not None for role in FLAGS)
 
-    def step(self, fields: dict[str, Tree]) -> Tree:
+    def step(self, fields: dict[str, PyTree]) -> PyTree:
         """The user's own pytree, from its top-level fields."""
         treedef = children(self.treedef.unflatten(self.leaves))[1]
         return treedef.unflatten([fields[name] for name in self.numbered])
 
-    def find(self, path: Path, wanted_by: str, fix: str = "") -> Tree:
+    def find(self, path: Path, wanted_by: str, fix: str = "") -> PyTree:
         """The leaves' positions under `path`, in that subtree's structure."""
         options, node = self.numbered, None
         for depth, name in enumerate(path):
@@ -142,10 +143,10 @@ class Schema:
             options = children(node)[0]
         return node
 
-    def spec(self, numbered: Tree) -> Tree:
+    def spec(self, numbered: PyTree) -> PyTree:
         return jax.tree.map(self.leaves.__getitem__, numbered)
 
-    def require(self, role: str, wanted_by: str) -> Tree:
+    def require(self, role: str, wanted_by: str) -> PyTree:
         """Checks for the field that has the meaning `role`, and gives its shapes and dtypes."""
         fix = f'Add it, or give its name with `fields=Fields({role}="...")`.'
         if role in FLAGS:

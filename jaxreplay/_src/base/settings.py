@@ -14,9 +14,6 @@ from jaxreplay._src.base.display import Summarized
 
 T = TypeVar("T")
 
-Tree = Any
-Scalar = float | jax.Array
-
 
 def static(**options: Any) -> Any:
     """A dataclass field that is part of the pytree's structure, not one of its leaves."""

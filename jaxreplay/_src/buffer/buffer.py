@@ -15,8 +15,6 @@ from jaxreplay._src.base.compiling import with_nans_unchecked
 from jaxreplay._src.base.display import Row, Summarized
 from jaxreplay._src.base.schema import Fields, show
 from jaxreplay._src.base.settings import (
-    Scalar,
-    Tree,
     as_data,
     boolean,
     describe,
@@ -25,8 +23,9 @@ from jaxreplay._src.base.settings import (
     static,
     whole_number,
 )
+from jaxreplay._src.base.types import PyTree, Scalar
 from jaxreplay._src.buffer import checks, ordering, reading, summaries, writing
-from jaxreplay._src.buffer.state import Parts, Signature, State, empty_state_on
+from jaxreplay._src.buffer.state import Config, Signature, State, empty_state_on
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
@@ -97,9 +96,11 @@ class Buffer(Summarized):
         )
 
     @functools.cached_property
-    def _parts(self) -> Parts:
+    def _parts(self) -> Config:
         rings, codecs = self.num_envs or 1, parse_codecs(self.codecs)
-        return Parts(self.view, self.sampler, codecs, rings, self.capacity // rings, self.overwrite)
+        return Config(
+            self.view, self.sampler, codecs, rings, self.capacity // rings, self.overwrite
+        )
 
     @functools.cached_property
     def _signature(self) -> Signature:
@@ -126,7 +127,7 @@ class Buffer(Summarized):
     def _check(self, state: State) -> None:
         checks.state(state, self._signature)
 
-    def init(self, example: Tree, *, device: jax.Device | None = None) -> State:
+    def init(self, example: PyTree, *, device: jax.Device | None = None) -> State:
         """An empty state, for steps shaped like `example`: one step of one env.
 
         Only shapes and dtypes are read, so its leaves may be `jax.ShapeDtypeStruct`s. The state is
@@ -139,7 +140,7 @@ class Buffer(Summarized):
     def add(
         self,
         state: State,
-        step: Tree,
+        step: PyTree,
         *,
         mask: Any = None,
         truncate: Any = None,
@@ -162,7 +163,7 @@ class Buffer(Summarized):
     def extend(
         self,
         state: State,
-        steps: Tree,
+        steps: PyTree,
         *,
         mask: Any = None,
         truncate: Any = None,
@@ -176,7 +177,7 @@ class Buffer(Summarized):
         lead = (inputs.num_steps(state.schema, steps), *self._envs)
         return self._write(state, steps, lead, mask, truncate, priority)
 
-    def _write(self, state: State, steps: Tree, lead: tuple[int, ...], *options: Any) -> State:
+    def _write(self, state: State, steps: PyTree, lead: tuple[int, ...], *options: Any) -> State:
         leaves, mask, *others = inputs.write(state.schema, steps, lead, *options)
         if 0 in lead:
             return state
@@ -252,7 +253,7 @@ class Buffer(Summarized):
         return ordering.written(updated, state)
 
     def write_back(
-        self, state: State, index: Index, values: Mapping[str, Tree], *, mask: Any = None
+        self, state: State, index: Index, values: Mapping[str, PyTree], *, mask: Any = None
     ) -> State:
         """Overwrites fields of stored steps: recurrent states, say, or relabelled rewards.
 
@@ -335,7 +336,7 @@ class Buffer(Summarized):
         arguments = self._parts, state, checks.last_steps(last)
         return ordering.noted(state, with_nans_unchecked(summaries.episode_stats, *arguments))
 
-    def spec(self, example: Tree, batch_size: int) -> summaries.Spec:
+    def spec(self, example: PyTree, batch_size: int) -> summaries.Spec:
         """Shapes and dtypes as `added`, `stored` and `sampled`, and `nbytes`. Allocates nothing."""
         state = jax.eval_shape(lambda: self.init(example))
         batch = jax.eval_shape(lambda s: self.sample(s, jax.random.key(0), batch_size), state)

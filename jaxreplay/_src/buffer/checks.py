@@ -11,8 +11,9 @@ import numpy as np
 from jaxreplay._src.base import inputs
 from jaxreplay._src.base.arrays import INT32_MAX, nbytes
 from jaxreplay._src.base.schema import Fields, Schema, show
-from jaxreplay._src.base.settings import Tree, real_number, whole_number
-from jaxreplay._src.buffer.state import Parts, Signature, State
+from jaxreplay._src.base.settings import real_number, whole_number
+from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.buffer.state import Config, Signature, State
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.views.base import View
 
@@ -65,7 +66,7 @@ def warn_if_copied(value: State) -> None:
         )
 
 
-def schema_of(example: Tree, fields: Fields, view: View) -> Schema:
+def schema_of(example: PyTree, fields: Fields, view: View) -> Schema:
     schema = Schema.of(example, fields)
     for doubt in (*schema.doubts(), *view.doubts(schema)):
         warnings.warn(doubt, stacklevel=3)
@@ -120,15 +121,15 @@ def ring_holds(view: View, steps: int, length: int, num_envs: int) -> None:
         )
 
 
-def other_view(view: Any, parts: Parts, value: State, *, to_sample: bool) -> None:
+def other_view(view: Any, config: Config, value: State, *, to_sample: bool) -> None:
     """Checks a `view=` argument."""
     is_view(view)
     view.check(value.schema)
     for doubt in view.doubts(value.schema):
         warnings.warn(doubt, stacklevel=3)
     starts = view.starts
-    ring_holds(view, starts.shortest, parts.length, parts.num_envs)
-    for name, stride in parts.view.sparse_fields.items():
+    ring_holds(view, starts.shortest, config.length, config.num_envs)
+    for name, stride in config.view.sparse_fields.items():
         is_off_stride = to_sample and starts.stride % stride and name in view.start_names
         if name in view.step_names(value.schema) or is_off_stride:
             raise ValueError(
@@ -144,14 +145,14 @@ def other_view(view: Any, parts: Parts, value: State, *, to_sample: bool) -> Non
 
 
 def written_back(
-    parts: Parts, value: State, values: Any, mask: Any, size: int
+    config: Config, value: State, values: Any, mask: Any, size: int
 ) -> tuple[dict[str, dict[int, Any]], Any]:
     """Each field's leaves by position, led by `[B, L]`, and a `[B, 1]` or `[B, L]` mask."""
     if not isinstance(values, Mapping):
         raise ValueError(
             f"`values` must be a dict of top-level fields, got {type(values).__name__}."
         )
-    schema, storage = value.schema, parts.storage(value)
+    schema, storage = value.schema, config.storage(value)
     fields, widths = {}, set[int]()
     for name, field in values.items():
         positions, treedef = jax.tree.flatten(schema.find((name,), "`write_back`"))

@@ -14,14 +14,14 @@ import jax.extend
 import jax.numpy as jnp
 
 from jaxreplay._src.base.batch import Batch
-from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.base.types import PyTree
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.storage.table import to_bits
 
 T = TypeVar("T")
 
 
-def reads_of(state: State) -> list[Tree]:
+def reads_of(state: State) -> list[PyTree]:
     return list(vars(state).get("_reads", ()))
 
 

@@ -19,13 +19,13 @@ from jaxreplay._src.base.packing import pack, unpack
 from jaxreplay._src.base.platforms import Platform, platform_of
 from jaxreplay._src.base.schema import Schema, show
 from jaxreplay._src.base.settings import pytree, static
-from jaxreplay._src.rings.grids import Size
+from jaxreplay._src.rings.grids import GridSize
 from jaxreplay._src.rings.items import Items, StartList, items_of
 from jaxreplay._src.rings.ring import Ring
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.storage.layout import Codecs, columns_of
-from jaxreplay._src.storage.storage import Arrays, Storage, StoredSteps
+from jaxreplay._src.storage.storage import Storage, StorageArrays, StoredSteps
 from jaxreplay._src.views.base import View
 
 COUNTERS = (
@@ -48,7 +48,7 @@ class State(Summarized):
     # So they do in a `Stateful`. Compiled code begins with `unpacked`, and ends with `packed`.
 
     ring: Ring
-    arrays: Arrays
+    arrays: StorageArrays
     listed: StartList | None
     masses: Any
     counters: dict[str, jax.Array]
@@ -135,7 +135,7 @@ serialization.register(State, _layout)
 
 
 @pytree
-class Parts:
+class Config:
     """A buffer's settings as the compiled code sees them: always with an env axis."""
 
     view: View
@@ -154,7 +154,7 @@ class Parts:
 
     def storage_for(self, schema: Schema, platform: Platform) -> Storage:
         sparse, time_major = tuple(self.view.sparse_fields.items()), not self.view.reads_runs
-        size = Size(self.num_envs, self.length, platform)
+        size = GridSize(self.num_envs, self.length, platform)
         return _storage(schema, self.codecs, sparse, size, time_major, jax.enable_x64.value)
 
     def steps(self, state: State) -> StoredSteps:
@@ -192,7 +192,7 @@ def _storage(
     schema: Schema,
     codecs: Codecs,
     sparse: tuple[tuple[str, int], ...],
-    size: Size,
+    size: GridSize,
     time_major: bool,
     x64: bool,  # Part of the cache's key: it changes what codecs give.
 ) -> Storage:
@@ -200,28 +200,28 @@ def _storage(
 
 
 def empty_state(
-    parts: Parts, schema: Schema, signature: Signature, platform: Platform, axis_name: Any = None
+    config: Config, schema: Schema, signature: Signature, platform: Platform, axis_name: Any = None
 ) -> State:
-    parts.view.check(schema)
-    parts.sampler.check(schema)
-    ring = Ring.empty(parts.num_envs, parts.length, platform)
+    config.view.check(schema)
+    config.sampler.check(schema)
+    ring = Ring.empty(config.num_envs, config.length, platform)
     state = State(
         ring=ring,
-        arrays=parts.storage_for(schema, platform).init(),
-        listed=None if parts.view.starts.evenly_spaced else StartList.empty(ring),
-        masses=parts.sampler.init(ring, axis_name),
+        arrays=config.storage_for(schema, platform).init(),
+        listed=None if config.view.starts.evenly_spaced else StartList.empty(ring),
+        masses=config.sampler.init(ring, axis_name),
         counters={name: jnp.zeros((), jnp.int32) for name in COUNTERS},
         words=None,
         schema=schema,
         signature=signature,
     )
-    parts.steps(state)
+    config.steps(state)
     return state.packed()
 
 
-def empty_state_on(device: Any, parts: Parts, schema: Schema, signature: Signature) -> State:
+def empty_state_on(device: Any, config: Config, schema: Schema, signature: Signature) -> State:
     """Created on `device` and committed to it, or with None on JAX's default device."""
     placed: Any = {} if device is None else {"out_shardings": make_single_device_sharding(device)}
     create = jax.jit(empty_state, static_argnums=(1, 2, 3), **placed)
-    state = create(parts, schema, signature, platform_of(device))
+    state = create(config, schema, signature, platform_of(device))
     return on_current_mesh(state) if device is None else state

@@ -12,8 +12,8 @@ from jaxreplay._src.base.batch import Batch
 from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.returns import return_dtype
 from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import Tree
-from jaxreplay._src.buffer.state import Parts, State
+from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.buffer.state import Config, State
 from jaxreplay._src.storage.storage import Storage
 
 
@@ -29,7 +29,7 @@ class Spec:
       nbytes: the size of the whole state.
     """
 
-    added: Tree
+    added: PyTree
     stored: dict[str, jax.ShapeDtypeStruct]
     sampled: Batch
     nbytes: int
@@ -46,8 +46,8 @@ def stored_specs(storage: Storage, has_env_axis: bool) -> dict[str, jax.ShapeDty
 
 
 @compiled()
-def num_items(parts: Parts, state: State) -> jax.Array:
-    return parts.items(state).total
+def num_items(config: Config, state: State) -> jax.Array:
+    return config.items(state).total
 
 
 @compiled(1)
@@ -57,9 +57,9 @@ def span(state: State, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
 
 
 @compiled()
-def stats(parts: Parts, state: State) -> dict[str, jax.Array]:
+def stats(config: Config, state: State) -> dict[str, jax.Array]:
     state = state.unpacked()
-    sizes = {"num_items": parts.items(state).total, "num_steps": count(state.ring.size)}
+    sizes = {"num_items": config.items(state).total, "num_steps": count(state.ring.size)}
     # Copies, so that they outlive a donation of the state.
     return sizes | jax.tree.map(jnp.copy, state.counters)
 
@@ -89,12 +89,12 @@ def _moments(values: jax.Array, whole: jax.Array, axis_name: Any) -> dict[str, j
 
 
 def episodes(
-    parts: Parts, state: State, last: jax.Array | None
-) -> tuple[Tree, jax.Array, jax.Array]:
+    config: Config, state: State, last: jax.Array | None
+) -> tuple[PyTree, jax.Array, jax.Array]:
     """Returns, lengths, and which of them belong to whole episodes: `[E, C]`, newest first."""
     state.schema.require("reward", "An episode's return")
     state.schema.require_flags("An episode's return")
-    steps = parts.steps(state)
+    steps = config.steps(state)
     ring = steps.ring
     shape = (ring.num_envs, ring.length)
     env = jnp.broadcast_to(arange(ring.num_envs)[:, None], shape)
@@ -115,9 +115,9 @@ def episodes(
 
 @compiled(3)
 def episode_stats(
-    parts: Parts, state: State, last: jax.Array | None, axis_name: Any = None
+    config: Config, state: State, last: jax.Array | None, axis_name: Any = None
 ) -> dict[str, Any]:
-    returns, lengths, whole = episodes(parts, state, last)
+    returns, lengths, whole = episodes(config, state, last)
     leaves, treedef = jax.tree.leaves(returns), structure(returns)
     of_returns = [_moments(leaf, whole, axis_name) for leaf in leaves]
     of_lengths = _moments(lengths.astype(jnp.float32), whole, axis_name)

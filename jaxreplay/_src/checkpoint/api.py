@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.base.types import PyTree
 from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
@@ -146,7 +146,7 @@ def _read_group(
 
 
 def _read(
-    path: Path, manifest: dict[str, Any], buffer: Buffer | Sharded, example: Tree, device: Any
+    path: Path, manifest: dict[str, Any], buffer: Buffer | Sharded, example: PyTree, device: Any
 ) -> tuple[State, Any]:
     matching.check_buffer(path, manifest, whole(buffer), Schema.of(example, whole(buffer).fields))
     state = (
@@ -171,7 +171,7 @@ def _read(
     return state, manifest["stateful"]
 
 
-def read(path: Any, buffer: Buffer | Sharded, example: Tree, device: Any) -> tuple[State, Any]:
+def read(path: Any, buffer: Buffer | Sharded, example: PyTree, device: Any) -> tuple[State, Any]:
     """The state, and what a `Stateful` saved with it, if one did.
 
     The first try of a single host takes no lock, so readers don't wait for each other or write to
@@ -223,7 +223,7 @@ def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -
 def restore(
     path: str | os.PathLike[str],
     buffer: Buffer | Sharded,
-    example: Tree,
+    example: PyTree,
     *,
     device: jax.Device | None = None,
 ) -> State:

@@ -23,10 +23,10 @@ from jaxreplay._src.base.arrays import (
     zeroed,
 )
 from jaxreplay._src.base.schema import path_of
-from jaxreplay._src.base.settings import Tree
+from jaxreplay._src.base.types import PyTree
 from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import COUNTERS, State
-from jaxreplay._src.rings.ring import At, Ring
+from jaxreplay._src.rings.ring import Position, Ring
 from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, to_entry, to_mass
 from jaxreplay._src.storage.columns import Column, RingHolder
 from jaxreplay._src.storage.storage import MARKS, Marks, Storage
@@ -50,15 +50,15 @@ def _name(kind: str, *path: str) -> str:
     return "/".join([kind, *(part.replace("%", "%25").replace("/", "%2F") for part in path)])
 
 
-def _names(kind: str, path: tuple[str, ...], tree: Tree) -> list[str]:
+def _names(kind: str, path: tuple[str, ...], tree: PyTree) -> list[str]:
     return [_name(kind, *path, *path_of(keys)) for keys, _ in jax.tree.leaves_with_path(tree)]
 
 
-def _named(kind: str, path: tuple[str, ...], tree: Tree) -> Arrays:
+def _named(kind: str, path: tuple[str, ...], tree: PyTree) -> Arrays:
     return dict(zip(_names(kind, path, tree), map(to_bits, jax.tree.leaves(tree)), strict=True))
 
 
-def _unnamed(arrays: Arrays, kind: str, path: tuple[str, ...], spec: Tree) -> Tree:
+def _unnamed(arrays: Arrays, kind: str, path: tuple[str, ...], spec: PyTree) -> PyTree:
     pairs = zip(_names(kind, path, spec), jax.tree.leaves(spec), strict=True)
     return structure(spec).unflatten(from_bits(arrays[name], leaf.dtype) for name, leaf in pairs)
 
@@ -122,12 +122,12 @@ def with_head(buffer: Buffer, state: State, arrays: Arrays) -> State:
 
 def chunk_of(buffer: Buffer, state: State, chunk: jax.Array, width: int) -> Arrays:
     state = state.unpacked()
-    parts, ring = buffer._parts, state.ring
-    steps = parts.steps(state)
+    config, ring = buffer._parts, state.ring
+    steps = config.steps(state)
     env, age = _ages(ring, chunk, width)
     at = ring.at(env, age)
     arrays: Arrays = dict(zip(_MARKS, steps.marks(at), strict=True))
-    arrays["drawable"] = parts.items(state).contains(at)
+    arrays["drawable"] = config.items(state).contains(at)
     if state.masses:
         entry = state.masses.tree.entries(at.env * ring.length + at.slot)
         arrays |= {"mass": to_mass(entry & ~HELD_BACK), "mass_is_waiting": entry < 0}
@@ -178,7 +178,7 @@ def with_chunk(buffer: Buffer, state: State, chunk: jax.Array, arrays: Arrays) -
 
     listed, masses = state.listed, state.masses
     if listed:
-        listed = listed.appended(ring, At(*(part.T for part in at)), arrays["drawable"].T)
+        listed = listed.appended(ring, Position(*(part.T for part in at)), arrays["drawable"].T)
     if masses:
         leaf = env * ring.length + at.slot
         entry = to_entry(arrays["mass"]) + int32(arrays["mass_is_waiting"]) * HELD_BACK

@@ -16,10 +16,11 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base.arrays import arange, delayed, select, take, wrap
 from jaxreplay._src.base.schema import show
-from jaxreplay._src.base.settings import Tree, pytree
-from jaxreplay._src.rings.grids import Size
-from jaxreplay._src.rings.ring import Write
-from jaxreplay._src.storage.columns import Column, Held, SharedHolder, Transform, led_by
+from jaxreplay._src.base.settings import pytree
+from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.rings.grids import GridSize
+from jaxreplay._src.rings.ring import WritePlan
+from jaxreplay._src.storage.columns import Column, SharedHolder, Transform, Written, led_by
 from jaxreplay._src.storage.table import Table, to_bits
 
 _MOST_SLICES, _VECTOR = 32, 256
@@ -32,7 +33,7 @@ class Frames:
     cursor: jax.Array  # [E], its slot.
     # The newest stack, as [E, num_frames, n] bits. Adding compares with it, and not with
     # `values`, which later codecs may have changed, and which XLA would copy.
-    newest: Tree
+    newest: PyTree
     has_newest: jax.Array  # [E]
 
 
@@ -61,10 +62,10 @@ class Stacking:
 
 
 class _Plan(NamedTuple):
-    stacks: list[Tree]  # [T, E, num_frames, ...] for `obs`, and for `next_obs` if there is one.
+    stacks: list[PyTree]  # [T, E, num_frames, ...] for `obs`, and for `next_obs` if there is one.
     fresh: list[jax.Array]  # [T, E], how many of each stack's frames are appended.
     ends: list[jax.Array]  # [T, E], the frames appended up to and including that stack.
-    newest: Tree
+    newest: PyTree
 
 
 def _frame_bits(stack: jax.Array) -> jax.Array:
@@ -90,7 +91,7 @@ def _differs(earlier: jax.Array, later: jax.Array, shift: int) -> jax.Array:
     return functools.reduce(jnp.bitwise_or, changes).any(2)
 
 
-def _continues(earlier: Tree, later: Tree, shift: int) -> jax.Array:
+def _continues(earlier: PyTree, later: PyTree, shift: int) -> jax.Array:
     differs = jax.tree.map(lambda a, b: _differs(a, b, shift), earlier, later)
     return ~functools.reduce(jnp.logical_or, jax.tree.leaves(differs))
 
@@ -98,11 +99,11 @@ def _continues(earlier: Tree, later: Tree, shift: int) -> jax.Array:
 class FrameStream(SharedHolder):
     def __init__(
         self,
-        added: Tree,
+        added: PyTree,
         stacking: Stacking,
         after: Transform,
         num_stacks: int,
-        size: Size,
+        size: GridSize,
     ):
         super().__init__(after.spec, size)
         self.added, self.stacking, self.after, self.num_stacks = added, stacking, after, num_stacks
@@ -127,7 +128,9 @@ class FrameStream(SharedHolder):
         holder = cls(spec, stacking, Transform(frame), len(column.paths), size)
         return dataclasses.replace(column, holder=holder)
 
-    def then(self, encode: Callable[[Tree], Tree], decode: Callable[[Tree], Tree]) -> "FrameStream":
+    def then(
+        self, encode: Callable[[PyTree], PyTree], decode: Callable[[PyTree], PyTree]
+    ) -> "FrameStream":
         after = self.after.then(encode, decode)
         return FrameStream(self.added, self.stacking, after, self.num_stacks, self.size)
 
@@ -141,10 +144,10 @@ class FrameStream(SharedHolder):
         # With no step stored, the next one may still continue the newest stack.
         return jnp.where(size > 0, arrays.end - oldest, self.num_frames)
 
-    def summary(self, arrays: Frames) -> dict[str, Tree]:
+    def summary(self, arrays: Frames) -> dict[str, PyTree]:
         return {"newest": arrays.newest, "has_newest": arrays.has_newest}
 
-    def with_summary(self, arrays: Frames, summary: dict[str, Tree]) -> Frames:
+    def with_summary(self, arrays: Frames, summary: dict[str, PyTree]) -> Frames:
         return dataclasses.replace(
             arrays, newest=summary["newest"], has_newest=summary["has_newest"]
         )
@@ -159,7 +162,7 @@ class FrameStream(SharedHolder):
         # No two steps begin at one frame, so each frame written pushes out at most one step.
         return num_rows * self.num_stacks * self.num_frames
 
-    def _plan(self, arrays: Frames, values: list[Tree], write: Write) -> _Plan:
+    def _plan(self, arrays: Frames, values: list[PyTree], write: WritePlan) -> _Plan:
         stacks = [_each(self.stacking.split, value, 2) for value in values]
         bits = [jax.tree.map(_frame_bits, stack) for stack in stacks]
 
@@ -170,7 +173,7 @@ class FrameStream(SharedHolder):
                 jnp.where(write.keep, arange(write.num_rows)[:, None], -1)
             )
 
-            def stacks_of(row: jax.Array) -> Tree:
+            def stacks_of(row: jax.Array) -> PyTree:
                 place = (jnp.maximum(row, 0), arange(self.num_envs)[None])
                 old = jax.tree.map(lambda stack: stack[None], arrays.newest)
                 return select(row >= 0, jax.tree.map(lambda x: take(x, place), bits[-1]), old)
@@ -194,7 +197,7 @@ class FrameStream(SharedHolder):
             newest = select(end[0] > 0, jax.tree.map(lambda x: x[0], bits[-1]), arrays.newest)
         return _Plan(stacks, fresh, [end - number for number in fresh[1:]] + [end], newest)
 
-    def write(self, arrays: Frames, values: list[Tree], write: Write) -> Held:
+    def write(self, arrays: Frames, values: list[PyTree], write: WritePlan) -> Written:
         plan = self._plan(arrays, values, write)
         total = plan.ends[-1][-1]
         back = arange(-self.num_frames, 0)[None, None]
@@ -213,11 +216,11 @@ class FrameStream(SharedHolder):
         unshared |= (plan.fresh[-1] > 1) & (self.num_stacks == 2)
         cursor = wrap(arrays.cursor + total, self.length)
         has_newest = arrays.has_newest | (total > 0)
-        return Held(
+        return Written(
             Frames(frames, arrays.end + total, cursor, plan.newest, has_newest), records, unshared
         )
 
-    def read(self, arrays: Frames, record: jax.Array, env: jax.Array) -> Tree:
+    def read(self, arrays: Frames, record: jax.Array, env: jax.Array) -> PyTree:
         age = jnp.clip(self.age(arrays, record, env), 0, self.length)
         order = arange(self.num_frames)[:: -1 if self.stacking.newest_first else 1]
         start = (take(arrays.cursor, env) - age)[..., None]
@@ -230,7 +233,7 @@ class FrameStream(SharedHolder):
         return self.age(arrays, record, env) <= self.length
 
     def has_room(
-        self, arrays: Frames, values: list[Tree], write: Write, oldest: jax.Array
+        self, arrays: Frames, values: list[PyTree], write: WritePlan, oldest: jax.Array
     ) -> jax.Array:
         plan = self._plan(arrays, values, write)
         # In an empty ring, the oldest step will be the first one of this write.
@@ -242,5 +245,5 @@ class FrameStream(SharedHolder):
         return in_use + self.most_evicted(1) <= self.length
 
 
-def _each(function: Callable[[jax.Array, int], jax.Array], tree: Tree, num_axes: int) -> Tree:
+def _each(function: Callable[[jax.Array, int], jax.Array], tree: PyTree, num_axes: int) -> PyTree:
     return jax.tree.map(lambda leaf: function(leaf, num_axes), tree)

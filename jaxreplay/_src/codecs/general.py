@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from jaxreplay._src.base.settings import Tree, settings, static
+from jaxreplay._src.base.settings import settings, static
+from jaxreplay._src.base.types import PyTree
 from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
@@ -21,8 +22,8 @@ class Codec(BaseCodec):
     {'obs': ShapeDtypeStruct(shape=(32, 8, 8), dtype=float32)}
     """
 
-    encode: Callable[[Tree], Tree] = static()
-    decode: Callable[[Tree], Tree] = static()
+    encode: Callable[[PyTree], PyTree] = static()
+    decode: Callable[[PyTree], PyTree] = static()
 
     def __post_init__(self) -> None:
         for name, function in vars(self).items():

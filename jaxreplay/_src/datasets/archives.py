@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike
+from jaxreplay._src.archive.npy import MAX_BYTES, Budget
 from jaxreplay._src.archive.shard import Layout, Rows, Shard, shard_numbers, shard_path
 from jaxreplay._src.base.schema import FLAGS, Path, children, path_of, show
-from jaxreplay._src.base.settings import Tree, whole_number
+from jaxreplay._src.base.settings import whole_number
+from jaxreplay._src.base.types import PathLike, PyTree
 from jaxreplay._src.datasets.common import existing_directory, listed, nested
 
 _MOST_LISTED = 10**6
@@ -29,7 +30,7 @@ def _flags(layout: Layout, rows: Rows) -> dict[str, np.ndarray]:
     return flags
 
 
-def _like(example: Tree, values: dict[Path, Any]) -> Tree:
+def _like(example: PyTree, values: dict[Path, Any]) -> PyTree:
     pairs, treedef = jax.tree.flatten_with_path(example)
     paths = [path_of(keys) for keys, _ in pairs]
     if unknown := [show(path) for path in paths if path not in values]:
@@ -40,7 +41,7 @@ def _like(example: Tree, values: dict[Path, Any]) -> Tree:
     return jax.tree.unflatten(treedef, [values[path] for path in paths])
 
 
-def _warn_unless_flagged(example: Tree) -> None:
+def _warn_unless_flagged(example: PyTree) -> None:
     if "truncated" not in children(example)[0]:
         warnings.warn(
             "These steps hold episodes that were cut short, or those of several envs, which run "
@@ -49,7 +50,7 @@ def _warn_unless_flagged(example: Tree) -> None:
         )
 
 
-def _standard(layout: Layout, values: dict[Path, Any], flags: dict[str, np.ndarray]) -> Tree:
+def _standard(layout: Layout, values: dict[Path, Any], flags: dict[str, np.ndarray]) -> PyTree:
     if () in values:
         return values[()]
     fields, roles = nested(values), {name: role for role, name in layout.roles.items()}
@@ -76,9 +77,9 @@ def load_archive(
     shard: int | None = None,
     *,
     env: int | None = None,
-    example: Tree = None,
+    example: PyTree = None,
     max_bytes: float = MAX_BYTES,
-) -> Tree:
+) -> PyTree:
     """The steps of an `Archive`: env after env, and each env's in time order.
 
     A step whose successor does not come next is truncated, unless it is terminated: each env's

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import Tree, whole_number
+from jaxreplay._src.base.settings import whole_number
+from jaxreplay._src.base.types import PyTree
 
 
-def chunks(steps: Tree, size: int) -> Iterator[tuple[Tree, np.ndarray]]:
+def chunks(steps: PyTree, size: int) -> Iterator[tuple[PyTree, np.ndarray]]:
     """`(chunk, mask)` pairs for `extend(state, chunk, mask=mask)`, which then compiles only once.
 
     Only one chunk at a time is built or sent to the device, which large frame stacks need.
@@ -33,7 +34,7 @@ def chunks(steps: Tree, size: int) -> Iterator[tuple[Tree, np.ndarray]]:
         )
     (total,) = next(iter(leads.values()))
 
-    def chunk(start: int) -> tuple[Tree, np.ndarray]:
+    def chunk(start: int) -> tuple[PyTree, np.ndarray]:
         rows = np.arange(start, start + size)
         return jax.tree.map(lambda leaf: leaf[rows.clip(max=total - 1)], steps), rows < total
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.archive.npy import PathLike
 from jaxreplay._src.base.schema import Path, show
+from jaxreplay._src.base.types import PathLike
 
 
 def optional(module: str, extra: str, purpose: str) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike, read_npy, reading
+from jaxreplay._src.archive.npy import MAX_BYTES, Budget, read_npy, reading
 from jaxreplay._src.base.settings import whole_number
+from jaxreplay._src.base.types import PathLike
 from jaxreplay._src.datasets.common import existing_directory, known_outcomes, listed
 from jaxreplay._src.datasets.stacks import stacks
 

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike, reading
+from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
+from jaxreplay._src.base.types import PathLike
 from jaxreplay._src.datasets.common import optional
 from jaxreplay._src.datasets.steps import whole_steps
 

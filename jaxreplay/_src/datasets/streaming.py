@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxreplay._src.archive.npy import PathLike
 from jaxreplay._src.archive.shard import shard_numbers
-from jaxreplay._src.base.settings import Tree, boolean, one_of, whole_number
+from jaxreplay._src.base.settings import boolean, one_of, whole_number
+from jaxreplay._src.base.types import PathLike, PyTree
 from jaxreplay._src.datasets.archives import load_archive, warn_of_missing_shards
 from jaxreplay._src.datasets.common import existing_directory, listed
 from jaxreplay._src.datasets.dopamine import load_dopamine, suffixes
@@ -34,7 +34,7 @@ def _positions(order: str, size: int, count: int, rng: np.random.Generator) -> n
     return rng.choice(size, count, p=weights / weights.sum())
 
 
-def _loader(directory: pathlib.Path) -> tuple[Callable[..., Tree], list[int]]:
+def _loader(directory: pathlib.Path) -> tuple[Callable[..., PyTree], list[int]]:
     archived, logged = shard_numbers(directory), suffixes(directory)
     if archived and logged:
         raise ValueError(f"{directory} holds both an archive and Dopamine's logs. Move one.")
@@ -47,14 +47,14 @@ def _loader(directory: pathlib.Path) -> tuple[Callable[..., Tree], list[int]]:
 
 
 def _read_ahead(
-    load: Callable[[int], Tree], numbers: list[int], ahead: int, progress: bool
-) -> Generator[Tree, None, None]:
+    load: Callable[[int], PyTree], numbers: list[int], ahead: int, progress: bool
+) -> Generator[PyTree, None, None]:
     from tqdm.auto import tqdm  # In a notebook this loads the widgets, which is slow.
 
     pool = concurrent.futures.ThreadPoolExecutor(1, "jaxreplay-stream")
     reads = collections.deque(pool.submit(load, number) for number in numbers[:ahead])
 
-    def next_shard(i: int) -> Tree:
+    def next_shard(i: int) -> PyTree:
         reads.extend(pool.submit(load, number) for number in numbers[i + ahead : i + ahead + 1])
         return reads.popleft().result()
 
@@ -77,7 +77,7 @@ def stream(
     read_ahead: int = 1,
     progress: bool = True,
     **options: Any,
-) -> Generator[Tree, None, None]:
+) -> Generator[PyTree, None, None]:
     """Yields the steps of one shard after another, from an archive or from Dopamine's logs.
 
     Each shard is as `load_archive` or `load_dopamine` gives it, and ends its episodes. At most

@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxreplay._src.archive.npy import MAX_BYTES, Budget, PathLike, read_npy, reading
+from jaxreplay._src.archive.npy import MAX_BYTES, Budget, read_npy, reading
 from jaxreplay._src.base.arrays import native
 from jaxreplay._src.base.schema import Path
 from jaxreplay._src.base.settings import one_of, whole_number
+from jaxreplay._src.base.types import PathLike
 from jaxreplay._src.datasets.common import nested, optional
 from jaxreplay._src.datasets.names import standard_names
 from jaxreplay._src.datasets.steps import whole_steps

@@ -13,14 +13,8 @@ from jaxreplay._src.base.arrays import count, select, structure, take
 from jaxreplay._src.base.batch import Batch, Index, importance_weights
 from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import (
-    Scalar,
-    boolean,
-    normalize,
-    real_number,
-    settings,
-    static,
-)
+from jaxreplay._src.base.settings import boolean, normalize, real_number, settings, static
+from jaxreplay._src.base.types import Scalar
 from jaxreplay._src.buffer import checks, ordering
 from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import State

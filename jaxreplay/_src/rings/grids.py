@@ -16,7 +16,7 @@ _MOST_PADDING = 0.22
 _LONGEST_ROW = 8192
 
 
-class Size(NamedTuple):
+class GridSize(NamedTuple):
     """How many records there are, and the platform that they are laid out for."""
 
     num_envs: int
@@ -197,7 +197,7 @@ class _OwnRows(_Tiled):
         return put_distinct(array, (row,), joined.reshape(*row.shape, -1), mask[..., None])
 
 
-def grid_for(size: Size, width: int, *, time_major: bool = False) -> Grid:
+def grid_for(size: GridSize, width: int, *, time_major: bool = False) -> Grid:
     """`time_major` asks a CPU for faster adding, at the cost of slower reads of long windows."""
     num_envs, length, platform = size
     tile, sizes = platform.tile_width, (num_envs, length, width)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base.arrays import arange, count, take, wrap
 from jaxreplay._src.base.settings import pytree
-from jaxreplay._src.rings.grids import Grid, Size, grid_for
-from jaxreplay._src.rings.ring import At, Ring, Write
-from jaxreplay._src.rings.starts import Ripe, Starts
+from jaxreplay._src.rings.grids import Grid, GridSize, grid_for
+from jaxreplay._src.rings.ring import Position, Ring, WritePlan
+from jaxreplay._src.rings.starts import CompletedStarts, Starts
 
 
 def _grid(ring: Ring) -> Grid:
-    return grid_for(Size(ring.num_envs, ring.length, ring.platform), 1)
+    return grid_for(GridSize(ring.num_envs, ring.length, ring.platform), 1)
 
 
 def _entry(ring: Ring, array: jax.Array, env: jax.Array, slot: jax.Array) -> jax.Array:
@@ -40,7 +40,9 @@ class StartList:
         head = wrap(self.head + number, ring.length)
         return dataclasses.replace(self, head=head, count=self.count - number)
 
-    def updated(self, write: Write, ripe: Ripe, most_evicted: int) -> "StartList":
+    def updated(
+        self, write: WritePlan, completed: CompletedStarts, most_evicted: int
+    ) -> "StartList":
         """Drops the starts that `write` pushed out, then lists those that it completed."""
         ring = write.after
         rank = arange(most_evicted)[:, None]
@@ -48,9 +50,9 @@ class StartList:
         oldest = _entry(ring, self.t, arange(ring.num_envs)[None], position)
         expired = (rank < self.count[None]) & (ring.end[None] - oldest > ring.size[None])
         rest = self.without_oldest(ring, ring.platform.computed_once(count(expired, 0)))
-        return rest.appended(ring, write.at(ripe.offset), ripe.mask)
+        return rest.appended(ring, write.at(completed.offset), completed.mask)
 
-    def appended(self, ring: Ring, at: At, mask: jax.Array) -> "StartList":
+    def appended(self, ring: Ring, at: Position, mask: jax.Array) -> "StartList":
         """Lists the `[K, E]` starts where `mask` is set."""
         listed, grid = ring.platform.running_sum(mask), _grid(ring)
         position = wrap((self.head + self.count)[None] + listed - 1, ring.length)
@@ -73,7 +75,7 @@ class Items(abc.ABC):
         """The age of each env's item number `rank`, counted from its oldest."""
 
     @abc.abstractmethod
-    def contains(self, at: At) -> jax.Array:
+    def contains(self, at: Position) -> jax.Array:
         """Whether a drawable item starts at each of the stored places `at`."""
 
     @functools.cached_property
@@ -86,7 +88,7 @@ class Items(abc.ABC):
             return self._running_counts[-1]  # A draw needs those anyway, so this saves a kernel.
         return jnp.sum(self.counts, dtype=jnp.int32)
 
-    def nth(self, rank: jax.Array) -> At:
+    def nth(self, rank: jax.Array) -> Position:
         """Where the items numbered `rank`, over all envs, start."""
         platform, before = self.ring.platform, self._running_counts - self.counts
         env = platform.largest_where(
@@ -108,7 +110,7 @@ class _EvenItems(Items):
         oldest = self.youngest + (self.counts - 1) * self.stride
         return take(oldest, env) - rank * self.stride
 
-    def contains(self, at: At) -> jax.Array:
+    def contains(self, at: Position) -> jax.Array:
         distance = at.age - take(self.youngest, at.env)
         return (distance >= 0) & (distance % self.stride == 0)
 
@@ -125,7 +127,7 @@ class _ListedItems(Items):
         position = wrap(take(self.listed.head, env) + rank, self.ring.length)
         return take(self.ring.end, env) - _entry(self.ring, self.listed.t, env, position)
 
-    def contains(self, at: At) -> jax.Array:
+    def contains(self, at: Position) -> jax.Array:
         # `position` is never cleared, so it counts only if the list points back.
         position = _entry(self.ring, self.listed.position, at.env, at.slot)
         rank = wrap(position - take(self.listed.head, at.env), self.ring.length)

@@ -20,7 +20,7 @@ MAX_LENGTH = 2**28
 LONG_EPISODE = 2**30
 
 
-class At(NamedTuple):
+class Position(NamedTuple):
     """Places in the rings: int32 arrays of one shape, whose `env` and `slot` are in bounds."""
 
     env: jax.Array
@@ -50,40 +50,40 @@ class Ring:
     def num_envs(self) -> int:
         return len(self.end)
 
-    def at(self, env: jax.Array, age: jax.Array) -> At:
+    def at(self, env: jax.Array, age: jax.Array) -> Position:
         """The places of the given ages. One that is not stored still gets a slot in bounds."""
         slot = wrap(take(self.cursor, env) - jnp.clip(age, 0, self.length), self.length)
-        return At(env, slot, age)
+        return Position(env, slot, age)
 
-    def each_env(self, age: jax.Array) -> At:
+    def each_env(self, age: jax.Array) -> Position:
         """As `at`, for ages of shape `[..., E]`."""
         cursor = jnp.broadcast_to(self.cursor, age.shape)
         slot = wrap(cursor - jnp.clip(age, 0, self.length), self.length)
-        return At(jnp.broadcast_to(arange(self.num_envs), age.shape), slot, age)
+        return Position(jnp.broadcast_to(arange(self.num_envs), age.shape), slot, age)
 
-    def at_slot(self, env: jax.Array, slot: jax.Array) -> At:
-        return At(env, slot, wrap(take(self.cursor, env) - slot - 1, self.length) + 1)
+    def at_slot(self, env: jax.Array, slot: jax.Array) -> Position:
+        return Position(env, slot, wrap(take(self.cursor, env) - slot - 1, self.length) + 1)
 
-    def locate(self, env: jax.Array, t: jax.Array) -> tuple[At, jax.Array]:
+    def locate(self, env: jax.Array, t: jax.Array) -> tuple[Position, jax.Array]:
         """The places that an index names, and whether each is stored."""
         known_env = jnp.clip(env, 0, self.num_envs - 1)
         at = self.at(known_env, take(self.end, known_env) - t)
         return at, (env == known_env) & self.holds(at)
 
-    def holds(self, at: At) -> jax.Array:
+    def holds(self, at: Position) -> jax.Array:
         return (at.age >= 1) & (at.age <= take(self.size, at.env))
 
-    def t(self, at: At) -> jax.Array:
+    def t(self, at: Position) -> jax.Array:
         return take(self.end, at.env) - at.age
 
-    def later(self, at: At, steps: jax.Array | int) -> At:
+    def later(self, at: Position, steps: jax.Array | int) -> Position:
         """The places `steps` further on, for `steps` from `-length` up."""
-        return At(at.env, wrap(at.slot + steps, self.length), at.age - steps)
+        return Position(at.env, wrap(at.slot + steps, self.length), at.age - steps)
 
-    def window(self, at: At, length: int) -> At:
+    def window(self, at: Position, length: int) -> Position:
         """`[..., length]` consecutive places from each of `at`."""
         shape = (*at.env.shape, length)
-        repeated = At(*(jnp.broadcast_to(part[..., None], shape) for part in at))
+        repeated = Position(*(jnp.broadcast_to(part[..., None], shape) for part in at))
         return self.later(repeated, jnp.broadcast_to(arange(length), shape))
 
     def phase(self, stride: int) -> jax.Array:
@@ -99,7 +99,7 @@ class Ring:
 
 
 @dataclasses.dataclass(frozen=True)
-class Write:
+class WritePlan:
     """What `T` successive adds do to the rings. Every array is `[T, E]`, one row an add."""
 
     before: Ring
@@ -114,7 +114,7 @@ class Write:
     @classmethod
     def plan(
         cls, ring: Ring, keep: jax.Array, done: jax.Array, truncate: jax.Array | None, stride: int
-    ) -> "Write":
+    ) -> "WritePlan":
         """Plans the rows in `keep`. Episodes end after kept `done` rows, and after `truncate`."""
         done &= keep
         closes = done if truncate is None else done | truncate
@@ -154,7 +154,7 @@ class Write:
         """
         return self.added - 1
 
-    def at(self, offset: jax.Array) -> At:
+    def at(self, offset: jax.Array) -> Position:
         """The places, after the write, of the steps at `[K, E]` offsets."""
         return self.after.each_env(self.added[-1:] - offset)
 
@@ -166,5 +166,5 @@ class Write:
         """The kept rows that later rows of the same write don't push out again."""
         return self.keep & self.survives(self.offset)
 
-    def shrunk(self, size: jax.Array) -> "Write":
+    def shrunk(self, size: jax.Array) -> "WritePlan":
         return dataclasses.replace(self, after=dataclasses.replace(self.after, size=size))

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base.arrays import arange, count, int32
-from jaxreplay._src.rings.ring import Ring, Write
+from jaxreplay._src.rings.ring import Ring, WritePlan
 
 
-class Ripe(NamedTuple):
+class CompletedStarts(NamedTuple):
     """The starts that a write completes, among `[K, E]` candidates in the order of their steps."""
 
     offset: jax.Array  # From the cursor before the write, so older steps are negative.
@@ -25,7 +25,7 @@ class Ripe(NamedTuple):
     covers_write: bool = False  # The last candidates are the write's own rows.
 
 
-def _rows(write: Write) -> jax.Array:
+def _rows(write: WritePlan) -> jax.Array:
     return jnp.broadcast_to(arange(write.num_rows)[:, None], write.keep.shape)
 
 
@@ -52,7 +52,7 @@ class Starts(abc.ABC):
         return 1
 
     @abc.abstractmethod
-    def ripe(self, write: Write) -> Ripe:
+    def completed(self, write: WritePlan) -> CompletedStarts:
         """The starts that `write` completes, stored or not."""
 
     @abc.abstractmethod
@@ -67,7 +67,7 @@ class Starts(abc.ABC):
         """The most items that one ring can ever hold."""
         return ring_length
 
-    def lost_episodes(self, write: Write) -> jax.Array | None:
+    def lost_episodes(self, write: WritePlan) -> jax.Array | None:
         """How many episodes end in `write` that are too long to give an item, if any can be."""
         return None
 
@@ -83,11 +83,11 @@ class CrossingWindows(Starts):
     def shortest(self) -> int:
         return self.length
 
-    def ripe(self, write: Write) -> Ripe:
+    def completed(self, write: WritePlan) -> CompletedStarts:
         offset = write.offset - (self.length - 1)
         is_start = (write.before.phase(self.stride)[None] + offset) % self.stride == 0
         wait = self.length - 1
-        return Ripe(
+        return CompletedStarts(
             offset, write.keep & is_start, _rows(write), wait, is_run=True, covers_write=not wait
         )
 
@@ -118,7 +118,7 @@ class PaddedWindows(_WindowsInEpisodes):
     def evenly_spaced(self) -> bool:
         return self.stride == 1
 
-    def ripe(self, write: Write) -> Ripe:
+    def completed(self, write: WritePlan) -> CompletedStarts:
         wait = self.length - 1
         open_ = jnp.where(write.ends, 0, write.episode_length)
         complete = write.added - jnp.minimum(open_, wait)  # Starts before this offset are.
@@ -135,7 +135,7 @@ class PaddedWindows(_WindowsInEpisodes):
         if write.num_rows > 1:
             search = jax.vmap(lambda a, v: jnp.searchsorted(a, v, side="right"), 1, 1)
             row = jnp.minimum(int32(search(complete, offset)), write.num_rows - 1)
-        return Ripe(offset, mask, row, wait, is_run=self.stride == 1, covers_write=True)
+        return CompletedStarts(offset, mask, row, wait, is_run=self.stride == 1, covers_write=True)
 
     def youngest(self, ring: Ring) -> jax.Array:
         return jnp.minimum(ring.open, self.length - 1) + 1
@@ -148,10 +148,10 @@ class FullWindows(_WindowsInEpisodes):
     def shortest(self) -> int:
         return self.length
 
-    def ripe(self, write: Write) -> Ripe:
+    def completed(self, write: WritePlan) -> CompletedStarts:
         in_episode = write.episode_length - self.length
         mask = write.keep & (in_episode >= 0) & (in_episode % self.stride == 0)
-        return Ripe(
+        return CompletedStarts(
             write.offset - (self.length - 1), mask, _rows(write), self.length - 1, is_run=True
         )
 
@@ -162,8 +162,8 @@ class FullWindows(_WindowsInEpisodes):
 class WholeEpisodes(Starts):
     """Each episode's first step, once that episode has ended."""
 
-    def ripe(self, write: Write) -> Ripe:
-        return Ripe(
+    def completed(self, write: WritePlan) -> CompletedStarts:
+        return CompletedStarts(
             write.added - write.episode_length,
             write.ends,
             _rows(write),
@@ -174,5 +174,5 @@ class WholeEpisodes(Starts):
     def oldest_waiting(self, ring: Ring) -> jax.Array:
         return jnp.where(ring.open <= ring.size, ring.open, 0)
 
-    def lost_episodes(self, write: Write) -> jax.Array:
+    def lost_episodes(self, write: WritePlan) -> jax.Array:
         return count(write.ends & (write.episode_length > write.after.length))

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.settings import Scalar
+from jaxreplay._src.base.types import Scalar
 from jaxreplay._src.rings.items import Items
-from jaxreplay._src.rings.ring import At, Ring, Write
-from jaxreplay._src.rings.starts import Ripe
+from jaxreplay._src.rings.ring import Position, Ring, WritePlan
+from jaxreplay._src.rings.starts import CompletedStarts
 from jaxreplay._src.storage.storage import StoredSteps
 
 
 class Draw(NamedTuple):
-    at: At
+    at: Position
     valid: jax.Array  # [B]
     probability: jax.Array  # [B]
 
@@ -41,17 +41,22 @@ class Sampler(abc.ABC):
         return None
 
     def admit(
-        self, masses: Any, steps: StoredSteps, write: Write, ripe: Ripe, priority: jax.Array | None
+        self,
+        masses: Any,
+        steps: StoredSteps,
+        write: WritePlan,
+        completed: CompletedStarts,
+        priority: jax.Array | None,
     ) -> tuple[Any, jax.Array | int]:
         """Follows a write, with `[T, E]` priorities. Also gives how many it had to reject."""
         return masses, 0
 
-    def remove(self, masses: Any, steps: StoredSteps, at: At, mask: jax.Array) -> Any:
+    def remove(self, masses: Any, steps: StoredSteps, at: Position, mask: jax.Array) -> Any:
         """Forgets items whose steps are freed."""
         return masses
 
     def update(
-        self, masses: Any, items: Items, at: At, priority: jax.Array, mask: jax.Array
+        self, masses: Any, items: Items, at: Position, priority: jax.Array, mask: jax.Array
     ) -> tuple[Any, jax.Array | int]:
         """Sets the priorities of stored steps. Also gives how many it had to reject."""
         return masses, 0
@@ -61,7 +66,7 @@ class Sampler(abc.ABC):
         """float32, the mass of all items."""
 
     @abc.abstractmethod
-    def probability(self, masses: Any, items: Items, at: At) -> jax.Array:
+    def probability(self, masses: Any, items: Items, at: Position) -> jax.Array:
         """The chance that one draw gives each of the drawable items `at`."""
 
     @abc.abstractmethod

@@ -13,18 +13,11 @@ import jax.numpy as jnp
 from jaxreplay._src.base import draws
 from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, take
 from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.settings import (
-    Scalar,
-    boolean,
-    normalize,
-    pytree,
-    real_number,
-    settings,
-    static,
-)
+from jaxreplay._src.base.settings import boolean, normalize, pytree, real_number, settings, static
+from jaxreplay._src.base.types import Scalar
 from jaxreplay._src.rings.items import Items
-from jaxreplay._src.rings.ring import At, Ring, Write
-from jaxreplay._src.rings.starts import Ripe
+from jaxreplay._src.rings.ring import Position, Ring, WritePlan
+from jaxreplay._src.rings.starts import CompletedStarts
 from jaxreplay._src.samplers.base import Draw, Sampler
 from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.sum_tree import empty_tree
@@ -54,7 +47,7 @@ class Masses:
         return to_entry(jnp.minimum(mass, MAX_MASS))
 
 
-def _leaf(ring: Ring, at: At) -> jax.Array:
+def _leaf(ring: Ring, at: Position) -> jax.Array:
     return at.env * ring.length + at.slot
 
 
@@ -141,8 +134,8 @@ class Prioritized(Sampler):
         self,
         masses: Masses,
         steps: StoredSteps,
-        write: Write,
-        ripe: Ripe,
+        write: WritePlan,
+        completed: CompletedStarts,
         priority: jax.Array | None,
     ) -> tuple[Masses, jax.Array | int]:
         ring, tree, changed = write.after, masses.tree, []
@@ -162,9 +155,9 @@ class Prioritized(Sampler):
                 largest, ring.platform.running_max(masses.largest_of(priority, accepted))
             )
         new = _leaf(ring, write.at(write.offset))
-        at = write.at(ripe.offset)
-        leaf, mask = _leaf(ring, at), ripe.mask
-        if ripe.covers_write:
+        at = write.at(completed.offset)
+        leaf, mask = _leaf(ring, at), completed.mask
+        if completed.covers_write:
             earlier = len(leaf) - write.num_rows
             waiting = jnp.concatenate([tree.entries(leaf[:earlier]), given])
             mask = jnp.concatenate([mask[:earlier], write.stored])
@@ -175,30 +168,30 @@ class Prioritized(Sampler):
         # Or a GPU might read these in the kernel that writes the leaves, and so need a copy.
         waiting = ring.platform.computed_once(waiting)
         if isinstance(self.initial, ReturnPriority):
-            oldest = None if ripe.look_back is None else ripe.look_back + write.num_rows
+            oldest = None if completed.look_back is None else completed.look_back + write.num_rows
             initial = self.initial.of(steps, at, oldest)
-            rejected += count(ripe.mask & (waiting >= 0) & jnp.isnan(initial))
+            rejected += count(completed.mask & (waiting >= 0) & jnp.isnan(initial))
             entry = masses.entry(jnp.where(jnp.isnan(initial), 1.0, initial))
         elif isinstance(self.initial, str):
             entry = (
-                take(masses.entry(largest), ripe.row)
+                take(masses.entry(largest), completed.row)
                 if priority is not None
                 else masses.entry(masses.largest)
             )
         else:
             entry = masses.entry(jnp.asarray(self.initial, jnp.float32))
         entry = jnp.where(waiting < 0, waiting & INT32_MAX, entry)
-        tree = tree.set(leaf, jnp.where(ripe.mask, entry, waiting), mask)
-        changed.append(_one_in_each_block(ring, leaf) if ripe.is_run else leaf)
+        tree = tree.set(leaf, jnp.where(completed.mask, entry, waiting), mask)
+        changed.append(_one_in_each_block(ring, leaf) if completed.is_run else leaf)
         tree = tree.refresh(jnp.concatenate(changed))
         return dataclasses.replace(masses, tree=tree, largest=largest[-1]), rejected
 
-    def remove(self, masses: Masses, steps: StoredSteps, at: At, mask: jax.Array) -> Masses:
+    def remove(self, masses: Masses, steps: StoredSteps, at: Position, mask: jax.Array) -> Masses:
         leaf = _leaf(steps.ring, at)
         return dataclasses.replace(masses, tree=masses.tree.set(leaf, 0, mask).refresh(leaf))
 
     def update(
-        self, masses: Masses, items: Items, at: At, priority: jax.Array, mask: jax.Array
+        self, masses: Masses, items: Items, at: Position, priority: jax.Array, mask: jax.Array
     ) -> tuple[Masses, jax.Array]:
         accepted, leaf = mask & jnp.isfinite(priority), _leaf(items.ring, at)
         entry = masses.entry(priority) + int32(~items.contains(at)) * HELD_BACK
@@ -209,7 +202,7 @@ class Prioritized(Sampler):
     def total(self, masses: Masses, items: Items) -> jax.Array:
         return masses.tree.total
 
-    def probability(self, masses: Masses, items: Items, at: At) -> jax.Array:
+    def probability(self, masses: Masses, items: Items, at: Position) -> jax.Array:
         return _share(to_mass(masses.tree.entries(_leaf(items.ring, at))), masses.tree)
 
     def draw(self, masses: Masses, items: Items, key: jax.Array, size: int, replace: bool) -> Draw:

@@ -8,15 +8,9 @@ import jax.numpy as jnp
 from jaxreplay._src.base.arrays import arange, take
 from jaxreplay._src.base.returns import window_sum
 from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.settings import (
-    Scalar,
-    normalize,
-    real_number,
-    settings,
-    static,
-    whole_number,
-)
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.base.settings import normalize, real_number, settings, static, whole_number
+from jaxreplay._src.base.types import Scalar
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.storage.storage import StoredSteps
 
 
@@ -56,19 +50,19 @@ class ReturnPriority:
         schema.require("reward", "ReturnPriority")
         schema.require_flags("ReturnPriority")
 
-    def of(self, steps: StoredSteps, at: At, oldest: int | None) -> jax.Array:
+    def of(self, steps: StoredSteps, at: Position, oldest: int | None) -> jax.Array:
         """float32 priorities of the `[K, E]` items `at`, whose ages are at most `oldest`."""
         if oldest and oldest * self.n_step.bit_length() < len(at.age) * self.n_step:
             total = self._overlapping_returns(steps, at, min(oldest, steps.ring.length))
         else:
-            flat = At(*(part.ravel() for part in at))
+            flat = Position(*(part.ravel() for part in at))
             sizes = _reward_sizes(steps, steps.ring.window(flat, self.n_step))
             total = window_sum(sizes, steps.run_length(flat, self.n_step), self.discount)
         scale, exponent = (jnp.asarray(x, jnp.float32) for x in (self.scale, self.exponent))
         priority = jnp.minimum(1 + scale * total**exponent, jnp.finfo(jnp.float32).max)
         return jnp.where(jnp.isfinite(total), priority, jnp.nan).reshape(at.env.shape)
 
-    def _overlapping_returns(self, steps: StoredSteps, at: At, oldest: int) -> jax.Array:
+    def _overlapping_returns(self, steps: StoredSteps, at: Position, oldest: int) -> jax.Array:
         """Finds the return from every recent step, by joining sums of 1, 2, 4 and more steps."""
         ring, row = steps.ring, arange(oldest)[:, None]
         recent = ring.each_env(jnp.broadcast_to(oldest - row, (oldest, ring.num_envs)))
@@ -95,7 +89,7 @@ class ReturnPriority:
         return take(total, (oldest - jnp.clip(at.age, 1, oldest), at.env))
 
 
-def _reward_sizes(steps: StoredSteps, at: At) -> jax.Array:
+def _reward_sizes(steps: StoredSteps, at: Position) -> jax.Array:
     """float32, the sum of each step's absolute rewards. `at` has two axes."""
     sizes = [
         jnp.abs(leaf.astype(jnp.float32)).sum(range(2, leaf.ndim))

@@ -9,7 +9,7 @@ from jaxreplay._src.base import draws
 from jaxreplay._src.base.arrays import arange
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.rings.items import Items
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.samplers.base import Draw, Sampler
 
 
@@ -23,7 +23,7 @@ class Uniform(Sampler):
     def total(self, masses: None, items: Items) -> jax.Array:
         return items.total.astype(jnp.float32)
 
-    def probability(self, masses: None, items: Items, at: At) -> jax.Array:
+    def probability(self, masses: None, items: Items, at: Position) -> jax.Array:
         return jnp.broadcast_to(1 / jnp.maximum(self.total(masses, items), 1), at.env.shape)
 
     def draw(self, masses: None, items: Items, key: jax.Array, size: int, replace: bool) -> Draw:

@@ -22,7 +22,8 @@ from jaxreplay._src.base.arrays import (
 from jaxreplay._src.base.batch import Batch, Index, importance_weights
 from jaxreplay._src.base.platforms import platform_of
 from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.settings import Scalar, Tree, pytree, static
+from jaxreplay._src.base.settings import pytree, static
+from jaxreplay._src.base.types import PyTree, Scalar
 from jaxreplay._src.buffer import ordering, reading, summaries
 from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import Signature, State, empty_state
@@ -43,7 +44,7 @@ class Devices:
     def spec(self, split: Split) -> PartitionSpec:
         return PartitionSpec() if split is None else PartitionSpec(*[None] * split, self.names)
 
-    def _placed(self, tree: Tree, split: Split) -> Tree:
+    def _placed(self, tree: PyTree, split: Split) -> PyTree:
         """`shard_map` moves its arguments along automatic axes, but not along explicit ones."""
         types = dict(zip(self.mesh.axis_names, self.mesh.axis_types, strict=True))
         explicit = tuple(name for name in self.names if types[name] == AxisType.Explicit)
@@ -56,12 +57,12 @@ class Devices:
         self,
         function: Callable[..., Any],
         state: State,
-        *args: tuple[Tree, Split],
+        *args: tuple[PyTree, Split],
         out: Split | tuple[Split, ...],
     ) -> Any:
         """`function(buffer, state, *args)` on each device. States in its result are restacked."""
 
-        def on_device(buffer: Buffer, stacked: State, *args: Tree) -> Any:
+        def on_device(buffer: Buffer, stacked: State, *args: PyTree) -> Any:
             local = jax.tree.map(lambda leaf: leaf[0], stacked)
             result = function(
                 buffer, dataclasses.replace(local, signature=buffer._signature), *args
@@ -125,7 +126,7 @@ def _stacked(state: State, signature: Signature) -> State:
     return dataclasses.replace(jax.tree.map(with_device_axis, state), signature=signature)
 
 
-def _after(state: State, reads: list[Tree]) -> State:
+def _after(state: State, reads: list[PyTree]) -> State:
     for read in reads:
         ordering.noted(state, read)
     return state
@@ -146,8 +147,10 @@ def init(devices: Devices, schema: Schema, signature: Signature) -> State:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def extend(devices: Devices, num_axes: int, state: State, reads: list[Tree], inputs: Any) -> State:
-    def on_device(buffer: Buffer, state: State, reads: list[Tree], inputs: Any) -> State:
+def extend(
+    devices: Devices, num_axes: int, state: State, reads: list[PyTree], inputs: Any
+) -> State:
+    def on_device(buffer: Buffer, state: State, reads: list[PyTree], inputs: Any) -> State:
         leaves, *options = inputs
         steps, lead = state.schema.treedef.unflatten(leaves), leaves[0].shape[:num_axes]
         return buffer._write(_after(state, reads), steps, lead, *options)
@@ -161,13 +164,13 @@ def rewrite(
     method: str,
     is_local: bool,
     state: State,
-    reads: list[Tree],
+    reads: list[PyTree],
     args: tuple[Any, ...],
     mask: jax.Array | None,
 ) -> State:
     """Calls a write whose arguments have one row for each env, or for each row of an index."""
 
-    def on_device(buffer: Buffer, state: State, reads: list[Tree], args: Any, mask: Any) -> State:
+    def on_device(buffer: Buffer, state: State, reads: list[PyTree], args: Any, mask: Any) -> State:
         args = [devices.own_rows(arg) if isinstance(arg, Index) else arg for arg in args]
         return getattr(buffer, method)(_after(state, reads), *args, mask=mask)
 
@@ -211,8 +214,8 @@ def get(devices: Devices, is_local: bool, state: State, index: Index, view: View
 
 
 @jax.jit
-def pop(devices: Devices, state: State, reads: list[Tree]) -> tuple[State, Batch]:
-    def on_device(buffer: Buffer, state: State, reads: list[Tree]) -> tuple[State, Batch]:
+def pop(devices: Devices, state: State, reads: list[PyTree]) -> tuple[State, Batch]:
+    def on_device(buffer: Buffer, state: State, reads: list[PyTree]) -> tuple[State, Batch]:
         rest, batch = buffer.pop(_after(state, reads))
         return rest, devices.globalized(batch, buffer._parts.total(state))
 

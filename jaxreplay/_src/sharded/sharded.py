@@ -17,7 +17,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxreplay._src.base import inputs
 from jaxreplay._src.base.batch import Batch, Index
 from jaxreplay._src.base.compiling import with_nans_unchecked
-from jaxreplay._src.base.settings import Scalar, Tree, boolean, settings, static
+from jaxreplay._src.base.settings import boolean, settings, static
+from jaxreplay._src.base.types import PyTree, Scalar
 from jaxreplay._src.buffer import checks, ordering, summaries
 from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import Signature, State
@@ -116,7 +117,7 @@ class Sharded:
             ordering.noted(state, jax.tree.map(one_for_each, read))
         return read
 
-    def init(self, example: Tree) -> State:
+    def init(self, example: PyTree) -> State:
         """As `Buffer.init`. Each device allocates only its own part."""
         schema = checks.schema_of(example, self.buffer.fields, self.buffer.view)
         return per_device.init(self._devices, schema, self._signature)
@@ -124,7 +125,7 @@ class Sharded:
     def add(
         self,
         state: State,
-        step: Tree,
+        step: PyTree,
         *,
         mask: Any = None,
         truncate: Any = None,
@@ -138,7 +139,7 @@ class Sharded:
     def extend(
         self,
         state: State,
-        steps: Tree,
+        steps: PyTree,
         *,
         mask: Any = None,
         truncate: Any = None,
@@ -149,7 +150,7 @@ class Sharded:
         lead = (inputs.num_steps(state.schema, steps), *self.buffer._envs)
         return self._write(state, steps, lead, mask, truncate, priority)
 
-    def _write(self, state: State, steps: Tree, lead: tuple[int, ...], *options: Any) -> State:
+    def _write(self, state: State, steps: PyTree, lead: tuple[int, ...], *options: Any) -> State:
         checked = inputs.write(state.schema, steps, lead, *options)
         if 0 in lead:
             return state
@@ -209,7 +210,7 @@ class Sharded:
         return self._rewrite("update_priorities", state, self._is_local(index), *args, mask=mask)
 
     def write_back(
-        self, state: State, index: Index, values: Mapping[str, Tree], *, mask: Any = None
+        self, state: State, index: Index, values: Mapping[str, PyTree], *, mask: Any = None
     ) -> State:
         """As `Buffer.write_back`, and local when `update_priorities` would be."""
         self._check(state)
@@ -258,7 +259,7 @@ class Sharded:
         arguments = self._devices, state, checks.last_steps(last)
         return self._replicated(state, with_nans_unchecked(per_device.episode_stats, *arguments))
 
-    def spec(self, example: Tree, batch_size: int) -> summaries.Spec:
+    def spec(self, example: PyTree, batch_size: int) -> summaries.Spec:
         """As `Buffer.spec`. `nbytes` is the sum over the mesh axis."""
         size = self._per_device("batch_size", checks.batch_size(batch_size))
         nbytes = self._devices.local.spec(example, size).nbytes * self._size
@@ -289,7 +290,7 @@ def on_each_device(
     buffer: Buffer | Sharded,
     function: Callable[..., Any],
     state: State,
-    *args: tuple[Tree, per_device.Split],
+    *args: tuple[PyTree, per_device.Split],
     out: per_device.Split = 0,
 ) -> Any:
     """`function(buffer, state, *args)`, once for a `Buffer` and on each device if it is sharded.

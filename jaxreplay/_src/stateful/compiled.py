@@ -105,10 +105,10 @@ def _refused(buffer: Buffer | Sharded, state: State, rows: Rows) -> tuple[jax.Ar
     num_axes = rows.mask.ndim
 
     def on_device(local: Buffer, state: State, steps: Any) -> tuple[jax.Array, jax.Array]:
-        parts, ring = local._parts, state.unpacked().ring
-        is_all_waiting = parts.view.starts.oldest_waiting(ring) == ring.size
-        is_stuck = is_all_waiting & (parts.items(state).counts == 0)
-        return writing.refused(parts, num_axes, state, *steps), is_stuck[None]
+        config, ring = local._parts, state.unpacked().ring
+        is_all_waiting = config.view.starts.oldest_waiting(ring) == ring.size
+        is_stuck = is_all_waiting & (config.items(state).counts == 0)
+        return writing.refused(config, num_axes, state, *steps), is_stuck[None]
 
     steps = ((rows.leaves, rows.mask), num_axes - 1)
     return on_each_device(buffer, on_device, state, steps, out=1)

@@ -12,7 +12,7 @@ from typing import Any
 from jaxreplay._src.base.batch import Batch
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.owner import Owner
-from jaxreplay._src.stateful.waiting import NotYet, Patience
+from jaxreplay._src.stateful.waiting import Deadline, NotYet
 
 # Long enough for a call that is compiling. Unbounded, it could hang a thread that holds the lock.
 _STOP_SECONDS = 10
@@ -27,7 +27,7 @@ class _Worker(threading.Thread):
         self.ready: queue.Queue[Batch | Exception] = queue.Queue()
         self.room, self.is_stopped = threading.Semaphore(ahead), False
         self.overdue_by: float | None = None  # The timeout, once the consumer has waited so long.
-        self._attempt, self._patience = attempt, Patience(owner, True, None)
+        self._attempt, self._deadline = attempt, Deadline(owner, True, None)
 
     def _produce(self) -> None:
         try:
@@ -42,7 +42,7 @@ class _Worker(threading.Thread):
     def run(self) -> None:
         try:
             while self.room.acquire() and not self.is_stopped:
-                self._patience.retry(self._produce)
+                self._deadline.retry(self._produce)
         except Exception as error:
             self.ready.put(error)
 

@@ -11,7 +11,8 @@ import numpy as np
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.base import inputs
 from jaxreplay._src.base.batch import Batch, Index
-from jaxreplay._src.base.settings import Scalar, Tree, real_number, whole_number
+from jaxreplay._src.base.settings import real_number, whole_number
+from jaxreplay._src.base.types import PyTree, Scalar
 from jaxreplay._src.buffer import checks, summaries
 from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import State
@@ -23,7 +24,7 @@ from jaxreplay._src.stateful.owner import Owner, refuse_transforms
 from jaxreplay._src.stateful.pieces import Rows
 from jaxreplay._src.stateful.prefetch import Prefetched
 from jaxreplay._src.stateful.reader import Reader
-from jaxreplay._src.stateful.waiting import NotYet, Patience
+from jaxreplay._src.stateful.waiting import Deadline, NotYet
 from jaxreplay._src.stateful.writer import Writer
 from jaxreplay._src.views.base import View
 
@@ -110,7 +111,7 @@ class Stateful:
     @interrupts.held
     def add(
         self,
-        step: Tree,
+        step: PyTree,
         *,
         mask: Any = None,
         truncate: Any = None,
@@ -120,12 +121,12 @@ class Stateful:
     ) -> None:
         """As `Buffer.add`. With `overwrite=False`, it can wait until every env has room."""
         rows = inputs.write(self._schema, step, self._whole._envs, mask, truncate, priority)
-        self._writer.add(Rows(*rows), Patience(self._owner, wait, timeout))
+        self._writer.add(Rows(*rows), Deadline(self._owner, wait, timeout))
 
     @interrupts.held
     def extend(
         self,
-        steps: Tree,
+        steps: PyTree,
         *,
         mask: Any = None,
         truncate: Any = None,
@@ -139,7 +140,7 @@ class Stateful:
         """
         lead = (inputs.num_steps(self._schema, steps), *self._whole._envs)
         rows = inputs.write(self._schema, steps, lead, mask, truncate, priority)
-        self._writer.extend(Rows(*rows), lead, Patience(self._owner, wait, timeout))
+        self._writer.extend(Rows(*rows), lead, Deadline(self._owner, wait, timeout))
 
     @interrupts.held
     def truncate(self, mask: Any = None) -> None:
@@ -163,7 +164,7 @@ class Stateful:
         That is so with fewer than `min_items` items, and beyond `samples_per_step`.
         """
         attempt = self._reader.sampler(batch_size, beta, replace, view, min_items)
-        return Patience(self._owner, wait, timeout).retry(attempt)
+        return Deadline(self._owner, wait, timeout).retry(attempt)
 
     @interrupts.held
     def batches(
@@ -204,7 +205,7 @@ class Stateful:
                 self._owner.write(Writes(update=(env, t, priority, mask)))
 
     @interrupts.held
-    def write_back(self, index: Index, values: Mapping[str, Tree], *, mask: Any = None) -> None:
+    def write_back(self, index: Index, values: Mapping[str, PyTree], *, mask: Any = None) -> None:
         """As `Buffer.write_back`. An archive keeps the values as they were added."""
         index = inputs.index(index)
         with self._owner:
@@ -217,23 +218,23 @@ class Stateful:
     @interrupts.held
     def pop(self, *, wait: bool = False, timeout: float | None = None) -> Batch:
         """As `Buffer.pop`. An env with no item gives an invalid row. It can wait for an item."""
-        owner, patience = self._owner, Patience(self._owner, wait, timeout)
+        owner, deadline = self._owner, Deadline(self._owner, wait, timeout)
 
         def num_steps() -> int:
             return int(self._buffer.stats(owner.state)["num_steps"])
 
         def attempt() -> Batch:
             owner.catch_up_archive()
-            before = num_steps() if patience.waits else 0
+            before = num_steps() if deadline.waits else 0
             # With no item, steps may still be freed. Only then is there reason to wake others.
-            batch = owner.change(owner.programs.pop, notify=not patience.waits)
-            if patience.waits and num_steps() < before:
+            batch = owner.change(owner.programs.pop, notify=not deadline.waits)
+            if deadline.waits and num_steps() < before:
                 owner.lock.notify_all()
-            if patience.waits and not batch.valid.any():
+            if deadline.waits and not batch.valid.any():
                 raise NotYet("The buffer holds no item.")
             return batch
 
-        return patience.retry(attempt)
+        return deadline.retry(attempt)
 
     @interrupts.held
     def epoch(self, batch_size: int, i: int) -> Batch:
@@ -261,7 +262,7 @@ class Stateful:
         """As `Buffer.episode_stats`."""
         return self._read(self._buffer.episode_stats, last)
 
-    def spec(self, example: Tree, batch_size: int) -> summaries.Spec:
+    def spec(self, example: PyTree, batch_size: int) -> summaries.Spec:
         """As `Buffer.spec`."""
         return self._buffer.spec(example, batch_size)
 
@@ -281,7 +282,7 @@ class Stateful:
         cls,
         path: str | os.PathLike[str],
         buffer: Buffer | Sharded,
-        example: Tree,
+        example: PyTree,
         seed: int = 0,
         *,
         samples_per_step: float | None = None,

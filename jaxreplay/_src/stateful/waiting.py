@@ -16,7 +16,7 @@ class NotYet(Exception):
     """An attempt that may succeed after another thread's write. Its message says what it lacks."""
 
 
-class Patience:
+class Deadline:
     """How long one call may wait, in all."""
 
     def __init__(self, owner: Owner, wait: bool, timeout: float | None):

@@ -11,7 +11,7 @@ from jaxreplay._src.sharded.sharded import whole
 from jaxreplay._src.stateful.compiled import Writes
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pieces import Rows, only, pieces
-from jaxreplay._src.stateful.waiting import NotYet, Patience
+from jaxreplay._src.stateful.waiting import Deadline, NotYet
 
 
 class Writer:
@@ -27,21 +27,21 @@ class Writer:
         num_envs = self._buffer._parts.num_envs
         return np.full(num_envs, touched.reshape(-1, num_envs).any(0) if touched.ndim else touched)
 
-    def _waits_for_room(self, patience: Patience) -> bool:
-        return patience.waits and not self._buffer.overwrite
+    def _waits_for_room(self, deadline: Deadline) -> bool:
+        return deadline.waits and not self._buffer.overwrite
 
     @contextlib.contextmanager
-    def _turn(self, patience: Patience, mask: Any, truncate: Any = None) -> Iterator[None]:
+    def _turn(self, deadline: Deadline, mask: Any, truncate: Any = None) -> Iterator[None]:
         """Holds the lock, once no other call is part of the way through the same envs."""
         owner, claims, token = self._owner, self._claims, object()
         with owner:
-            if claims or self._waits_for_room(patience):
+            if claims or self._waits_for_room(deadline):
                 envs = self._envs_of(mask, truncate)
                 reason = "Another writer waits for room in the same envs. Nothing was written."
                 while any((envs & other).any() for other in claims.values()):
-                    if not patience.waits:
+                    if not deadline.waits:
                         raise RuntimeError(f"{reason} Wait too, or give each writer its own envs.")
-                    patience.wait(reason)
+                    deadline.wait(reason)
                 claims[token] = envs
             try:
                 yield
@@ -61,19 +61,19 @@ class Writer:
             )
         return int(refused.any(1).argmax()) if refused.any() else None
 
-    def add(self, rows: Rows, patience: Patience) -> None:
+    def add(self, rows: Rows, deadline: Deadline) -> None:
         def attempt() -> None:
-            if self._waits_for_room(patience):
+            if self._waits_for_room(deadline):
                 mask = np.ones(self._buffer._envs, bool) if rows.mask is None else rows.mask
                 if self._first_refused(rows._replace(mask=mask), 0) is not None:
                     raise NotYet("The buffer is full, so the step was not added.")
             self._owner.before_adding(1)
             self._owner.write(Writes(rows=rows))
 
-        with self._turn(patience, rows.mask, rows.truncate):
-            patience.retry(attempt)
+        with self._turn(deadline, rows.mask, rows.truncate):
+            deadline.retry(attempt)
 
-    def extend(self, rows: Rows, lead: tuple[int, ...], patience: Patience) -> None:
+    def extend(self, rows: Rows, lead: tuple[int, ...], deadline: Deadline) -> None:
         longest = INT32_MAX if self._owner.archive is None else self._owner.room
         remaining = pieces(rows, lead, longest)
         piece, size, start, added = rows, 0, 0, 0  # `start` is the piece's first row not yet added.
@@ -84,7 +84,7 @@ class Writer:
                 if start == size:
                     (piece, size), start = next(remaining), 0
                 rest, stop = piece, size
-                if self._waits_for_room(patience):
+                if self._waits_for_room(deadline):
                     row = np.arange(len(piece.mask))
                     refused = self._first_refused(only(piece, row >= start), start)
                     stop = size if refused is None else refused
@@ -96,14 +96,14 @@ class Writer:
                 self._owner.write(Writes(rows=rest), can_put_off=False)
                 start, added = stop, added + stop - start
 
-        with self._turn(patience, rows.mask, rows.truncate):
+        with self._turn(deadline, rows.mask, rows.truncate):
             try:
-                patience.retry(attempt)
+                deadline.retry(attempt)
             except BaseException as error:
                 if added and "rows were added" not in str(error):
                     error.add_note(f"The first {added} rows were added.")
                 raise
 
     def truncate(self, mask: Any) -> None:
-        with self._turn(Patience(self._owner, False, None), mask):
+        with self._turn(Deadline(self._owner, False, None), mask):
             self._owner.change(self._owner.programs.truncate, mask)

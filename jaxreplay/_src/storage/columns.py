@@ -14,15 +14,16 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base.arrays import take, wrap
 from jaxreplay._src.base.schema import Path, Schema
-from jaxreplay._src.base.settings import Tree, pytree
-from jaxreplay._src.rings.grids import Size
-from jaxreplay._src.rings.ring import At, Write
+from jaxreplay._src.base.settings import pytree
+from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.rings.grids import GridSize
+from jaxreplay._src.rings.ring import Position, WritePlan
 from jaxreplay._src.storage.table import Table
 
 POINTER = jax.ShapeDtypeStruct((), jnp.int32)
 
 
-def led_by(lead: tuple[int, ...], spec: Tree) -> Tree:
+def led_by(lead: tuple[int, ...], spec: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(lead + leaf.shape, leaf.dtype), spec)
 
 
@@ -30,37 +31,39 @@ def led_by(lead: tuple[int, ...], spec: Tree) -> Tree:
 class Transform:
     """Pairs of functions on one value, applied to values with any number of leading axes."""
 
-    spec: Tree  # Of one encoded value.
-    pairs: tuple[tuple[Callable[[Tree], Tree], Callable[[Tree], Tree]], ...] = ()
+    spec: PyTree  # Of one encoded value.
+    pairs: tuple[tuple[Callable[[PyTree], PyTree], Callable[[PyTree], PyTree]], ...] = ()
 
-    def then(self, encode: Callable[[Tree], Tree], decode: Callable[[Tree], Tree]) -> "Transform":
+    def then(
+        self, encode: Callable[[PyTree], PyTree], decode: Callable[[PyTree], PyTree]
+    ) -> "Transform":
         def plain(leaf: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
         spec = jax.tree.map(plain, jax.eval_shape(encode, self.spec))
         return Transform(spec, (*self.pairs, (encode, decode)))
 
-    def encode(self, values: Tree, num_axes: int) -> Tree:
+    def encode(self, values: PyTree, num_axes: int) -> PyTree:
         for encode, _ in self.pairs:
             values = _over_axes(encode, num_axes)(values)
         return values
 
-    def decode(self, values: Tree, num_axes: int) -> Tree:
+    def decode(self, values: PyTree, num_axes: int) -> PyTree:
         for _, decode in reversed(self.pairs):
             values = _over_axes(decode, num_axes)(values)
         # A weakly typed leaf would change the dtype of a user's carry.
         return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), values)
 
 
-def _over_axes(function: Callable[[Tree], Tree], num_axes: int) -> Callable[[Tree], Tree]:
+def _over_axes(function: Callable[[PyTree], PyTree], num_axes: int) -> Callable[[PyTree], PyTree]:
     return _over_axes(jax.vmap(function), num_axes - 1) if num_axes else function
 
 
-class Held(NamedTuple):
+class Written(NamedTuple):
     """The outcome of writing `[T, E]` values."""
 
     arrays: Any
-    records: list[Tree]  # One for each of the column's paths.
+    records: list[PyTree]  # One for each of the column's paths.
     unshared: jax.Array | None = None  # [T, E], steps that could not share as they should.
 
 
@@ -70,34 +73,34 @@ class Holder:
     # Steps share what they hold, so one can't be rewritten, and may leave the ring early.
     is_shared = False
 
-    def __init__(self, spec: Tree, size: Size):
+    def __init__(self, spec: PyTree, size: GridSize):
         self.spec, self.size, self.num_envs, self.length = spec, size, size.num_envs, size.length
 
     @property
-    def record(self) -> Tree:
+    def record(self) -> PyTree:
         return self.spec
 
     @property
-    def stored(self) -> Tree:
+    def stored(self) -> PyTree:
         """The shapes and dtypes in memory, led by `[num_envs, length]`."""
         return led_by((self.num_envs, self.length), self.spec)
 
     def init(self) -> Any:
         return None
 
-    def write(self, arrays: Any, values: list[Tree], write: Write) -> Held:
-        return Held(arrays, values)
+    def write(self, arrays: Any, values: list[PyTree], write: WritePlan) -> Written:
+        return Written(arrays, values)
 
-    def read(self, arrays: Any, record: Tree, env: jax.Array) -> Tree:
+    def read(self, arrays: Any, record: PyTree, env: jax.Array) -> PyTree:
         return record
 
-    def has(self, record: Tree) -> jax.Array | None:
+    def has(self, record: PyTree) -> jax.Array | None:
         """Whether the step of `record` has a value. None if every step does."""
         return None
 
     def rewrite(
-        self, arrays: Any, record: Tree, value: Tree, env: jax.Array, mask: jax.Array
-    ) -> tuple[Any, Tree]:
+        self, arrays: Any, record: PyTree, value: PyTree, env: jax.Array, mask: jax.Array
+    ) -> tuple[Any, PyTree]:
         """Replaces values. Gives the arrays, and the new records or None if those stay."""
         return arrays, value
 
@@ -111,7 +114,7 @@ class RingHolder(Holder, abc.ABC):
     table: Table
 
     @property
-    def record(self) -> Tree:
+    def record(self) -> PyTree:
         return POINTER
 
     @abc.abstractmethod
@@ -126,11 +129,11 @@ class RingHolder(Holder, abc.ABC):
     def num_needed(self, arrays: Any, oldest: jax.Array, size: jax.Array) -> jax.Array:
         """`[E]`, the entries to keep for `size` steps, of which the oldest has that record."""
 
-    def summary(self, arrays: Any) -> dict[str, Tree]:
+    def summary(self, arrays: Any) -> dict[str, PyTree]:
         """What else a file must keep of `arrays`, led by `[E]`, under its names there."""
         return {}
 
-    def with_summary(self, arrays: Any, summary: dict[str, Tree]) -> Any:
+    def with_summary(self, arrays: Any, summary: dict[str, PyTree]) -> Any:
         """The inverse of `summary`."""
         return arrays
 
@@ -141,7 +144,9 @@ class SharedHolder(RingHolder):
     is_shared = True
 
     @abc.abstractmethod
-    def then(self, encode: Callable[[Tree], Tree], decode: Callable[[Tree], Tree]) -> "Holder":
+    def then(
+        self, encode: Callable[[PyTree], PyTree], decode: Callable[[PyTree], PyTree]
+    ) -> "Holder":
         """The same holder, passing what it stores through one more pair of functions."""
 
     @abc.abstractmethod
@@ -149,11 +154,13 @@ class SharedHolder(RingHolder):
         """The most steps of one env that a write of `num_rows` can push out."""
 
     @abc.abstractmethod
-    def retains(self, arrays: Any, record: Tree, env: jax.Array) -> jax.Array:
+    def retains(self, arrays: Any, record: PyTree, env: jax.Array) -> jax.Array:
         """Whether all that `record` points to is still held."""
 
     @abc.abstractmethod
-    def has_room(self, arrays: Any, values: list[Tree], write: Write, oldest: Tree) -> jax.Array:
+    def has_room(
+        self, arrays: Any, values: list[PyTree], write: WritePlan, oldest: PyTree
+    ) -> jax.Array:
         """`[T, E]`, the leading rows that fit without pushing out the step of record `oldest`."""
 
 
@@ -166,7 +173,7 @@ class StartValues:
 class AtStarts(RingHolder):
     """Holds a value only for every `stride`-th step. The record is its slot, or -1."""
 
-    def __init__(self, spec: Tree, steps: Size, stride: int):
+    def __init__(self, spec: PyTree, steps: GridSize, stride: int):
         super().__init__(spec, steps._replace(length=-(-steps.length // stride)))
         self.stride = stride
         self.table = Table.of_tree(spec, self.size)
@@ -185,7 +192,7 @@ class AtStarts(RingHolder):
     def init(self) -> StartValues:
         return StartValues(self.table.init(), jnp.zeros(self.num_envs, jnp.int32))
 
-    def write(self, arrays: StartValues, values: list[Tree], write: Write) -> Held:
+    def write(self, arrays: StartValues, values: list[PyTree], write: WritePlan) -> Written:
         on_stride = (write.before.phase(self.stride)[None] + write.offset) % self.stride == 0
         is_start = write.keep & on_stride
         added = self.size.platform.running_sum(is_start)
@@ -193,16 +200,16 @@ class AtStarts(RingHolder):
         env = write.at(write.offset).env
         stored = self.table.write_tree(arrays.values, values[0], env, slot, is_start & write.stored)
         cursor = wrap(arrays.cursor + added[-1], self.length)
-        return Held(StartValues(stored, cursor), [jnp.where(is_start, slot, -1)])
+        return Written(StartValues(stored, cursor), [jnp.where(is_start, slot, -1)])
 
-    def read(self, arrays: StartValues, record: jax.Array, env: jax.Array) -> Tree:
+    def read(self, arrays: StartValues, record: jax.Array, env: jax.Array) -> PyTree:
         return self.table.read_tree(arrays.values, self.spec, env, jnp.maximum(record, 0))
 
     def has(self, record: jax.Array) -> jax.Array:
         return record >= 0
 
     def rewrite(
-        self, arrays: StartValues, record: jax.Array, value: Tree, env: jax.Array, mask: jax.Array
+        self, arrays: StartValues, record: jax.Array, value: PyTree, env: jax.Array, mask: jax.Array
     ) -> tuple[StartValues, None]:
         values = self.table.write_tree(arrays.values, value, env, record, mask & self.has(record))
         # No record is below -1. This makes the next add wait until they have been read.
@@ -218,7 +225,9 @@ class Column:
     transform: Transform
     holder: Holder
 
-    def then(self, encode: Callable[[Tree], Tree], decode: Callable[[Tree], Tree]) -> "Column":
+    def then(
+        self, encode: Callable[[PyTree], PyTree], decode: Callable[[PyTree], PyTree]
+    ) -> "Column":
         """The column with a pair of functions on one value added to the end of its chain."""
         if isinstance(self.holder, SharedHolder):
             return dataclasses.replace(self, holder=self.holder.then(encode, decode))
@@ -226,7 +235,7 @@ class Column:
         holder = Holder(transform.spec, self.holder.size)
         return dataclasses.replace(self, transform=transform, holder=holder)
 
-    def read(self, arrays: Any, record: Tree, at: At) -> Tree:
+    def read(self, arrays: Any, record: PyTree, at: Position) -> PyTree:
         return self.transform.decode(self.holder.read(arrays, record, at.env), at.env.ndim)
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base.arrays import structure
 from jaxreplay._src.base.schema import Path, Schema, show
-from jaxreplay._src.base.settings import Tree
-from jaxreplay._src.rings.grids import Size
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.rings.grids import GridSize
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.storage.columns import AtStarts, BaseCodec, Column, Holder, Transform
 
 Codecs = tuple[tuple[Path, tuple[BaseCodec, ...]], ...]
@@ -37,7 +37,7 @@ def parse_codecs(codecs: Any) -> Codecs:
     return tuple(sorted(parsed, key=lambda pair: pair[0]))
 
 
-def numbered(schema: Schema, path: Path) -> Tree:
+def numbered(schema: Schema, path: Path) -> PyTree:
     """The positions of the leaves under `path`, which is empty for a step that is one array."""
     return schema.find(path, "`codecs`") if path else 0
 
@@ -61,7 +61,7 @@ def _coded(
             yield from (((each,), chain) for each in paths)
 
 
-def _column(schema: Schema, paths: tuple[Path, ...], size: Size) -> Column:
+def _column(schema: Schema, paths: tuple[Path, ...], size: GridSize) -> Column:
     spec, *others = (schema.spec(numbered(schema, path)) for path in paths)
     if others and others[0] != spec:
         raise ValueError(
@@ -72,9 +72,9 @@ def _column(schema: Schema, paths: tuple[Path, ...], size: Size) -> Column:
 
 
 def _check_decodes(column: Column) -> None:
-    def read_one(record: Tree) -> Tree:
+    def read_one(record: PyTree) -> PyTree:
         zero = jnp.zeros((), jnp.int32)
-        return column.read(column.holder.init(), record, At(zero, zero, zero))
+        return column.read(column.holder.init(), record, Position(zero, zero, zero))
 
     wanted = structure(numbered(column.schema, column.paths[0]))
     found = structure(jax.eval_shape(read_one, column.holder.record))
@@ -86,7 +86,7 @@ def _check_decodes(column: Column) -> None:
 
 
 def columns_of(
-    schema: Schema, codecs: Codecs, sparse: Mapping[str, int], size: Size
+    schema: Schema, codecs: Codecs, sparse: Mapping[str, int], size: GridSize
 ) -> list[Column]:
     """Columns that cover every leaf but the flags once. `sparse` gives fields their stride."""
     columns, covered = [], set[int]()

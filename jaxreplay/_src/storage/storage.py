@@ -12,9 +12,10 @@ from jax import lax
 from jaxreplay._src.base.arrays import arange, count, int32, structure, take
 from jaxreplay._src.base.display import form
 from jaxreplay._src.base.schema import Schema, show
-from jaxreplay._src.base.settings import Tree, pytree, static
-from jaxreplay._src.rings.grids import Size
-from jaxreplay._src.rings.ring import At, Ring, Write
+from jaxreplay._src.base.settings import pytree, static
+from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.rings.grids import GridSize
+from jaxreplay._src.rings.ring import Position, Ring, WritePlan
 from jaxreplay._src.storage.columns import Column, SharedHolder
 from jaxreplay._src.storage.layout import numbered
 from jaxreplay._src.storage.table import Table
@@ -46,7 +47,7 @@ class Marks(NamedTuple):
 
 
 @pytree
-class Arrays:
+class StorageArrays:
     records: list[jax.Array]
     held: list[Any]  # Each column's own arrays.
     record_names: tuple[str, ...] = static()  # The fields in each array, for messages.
@@ -55,9 +56,9 @@ class Arrays:
 
 
 class Storage:
-    """The layout of all the steps. Their `Arrays` are passed in and out."""
+    """The layout of all the steps. Their `StorageArrays` are passed in and out."""
 
-    def __init__(self, schema: Schema, columns: list[Column], size: Size, time_major: bool):
+    def __init__(self, schema: Schema, columns: list[Column], size: GridSize, time_major: bool):
         self.schema, self.columns, self.length = schema, columns, size.length
         specs = {MARKS: jax.ShapeDtypeStruct((), jnp.int32)}
         for i, column in enumerate(columns):
@@ -66,16 +67,16 @@ class Storage:
         self.table = Table(specs, size, time_major)
 
     @staticmethod
-    def entries(column: int, role: int, record: Tree) -> dict[Entry, Any]:
+    def entries(column: int, role: int, record: PyTree) -> dict[Entry, Any]:
         return {(column, role, i): leaf for i, leaf in enumerate(jax.tree.leaves(record))}
 
-    def init(self) -> Arrays:
+    def init(self) -> StorageArrays:
         def name(entry: Entry) -> str:
             return (
                 "episode flags" if entry == MARKS else show(self.columns[entry[0]].paths[entry[1]])
             )
 
-        return Arrays(
+        return StorageArrays(
             records=self.table.init(),
             held=[column.holder.init() for column in self.columns],
             record_names=tuple(", ".join(map(name, group)) for group in self.table.groups),
@@ -87,7 +88,7 @@ class Storage:
     def _encodings(self) -> tuple[str, ...]:
         return tuple(str(jax.tree.map(form, column.holder.spec)) for column in self.columns)
 
-    def check(self, arrays: Arrays) -> None:
+    def check(self, arrays: StorageArrays) -> None:
         """A `Codec`'s functions can't be compared, but what they give can."""
         pairs = zip(arrays.column_names, arrays.encodings, self._encodings, strict=True)
         for name, theirs, ours in pairs:
@@ -104,7 +105,7 @@ class Storage:
                 if "".join(path[:1]) == name:
                     yield i, role
 
-    def record(self, arrays: Arrays, column: int, role: int, at: At) -> Tree:
+    def record(self, arrays: StorageArrays, column: int, role: int, at: Position) -> PyTree:
         spec = self.columns[column].holder.record
         entries = self.entries(column, role, spec)
         leaves = [self.table.read(arrays.records, entry, at.env, at.slot) for entry in entries]
@@ -120,11 +121,11 @@ class Storage:
             if isinstance(column.holder, SharedHolder):
                 yield i, column.holder
 
-    def _encoded(self, column: Column, role: int, leaves: Any, num_axes: int) -> Tree:
+    def _encoded(self, column: Column, role: int, leaves: Any, num_axes: int) -> PyTree:
         value = jax.tree.map(leaves.__getitem__, numbered(self.schema, column.paths[role]))
         return column.transform.encode(value, num_axes)
 
-    def _values(self, column: Column, leaves: list[jax.Array]) -> list[Tree]:
+    def _values(self, column: Column, leaves: list[jax.Array]) -> list[PyTree]:
         return [self._encoded(column, role, leaves, 2) for role in range(len(column.paths))]
 
     def most_evicted_early(self, num_rows: int) -> int:
@@ -137,7 +138,9 @@ class Storage:
         """How many of an env's newest steps are kept, however little they share."""
         return min([self.length, *(h.length // h.most_evicted(1) for _, h in self._shared())])
 
-    def has_room(self, arrays: Arrays, leaves: list[jax.Array], write: Write) -> jax.Array:
+    def has_room(
+        self, arrays: StorageArrays, leaves: list[jax.Array], write: WritePlan
+    ) -> jax.Array:
         """`[T, E]`, the leading rows of `write` that push no step out."""
         ring = write.before
         fits = write.added <= (ring.length - ring.size)[None]
@@ -148,8 +151,8 @@ class Storage:
         return fits
 
     def write(
-        self, arrays: Arrays, leaves: list[jax.Array], write: Write
-    ) -> tuple[Arrays, Write, jax.Array]:
+        self, arrays: StorageArrays, leaves: list[jax.Array], write: WritePlan
+    ) -> tuple[StorageArrays, WritePlan, jax.Array]:
         """Stores `[T, E]` steps. Gives too the write less early leavers, and the unshared count."""
         terminated, truncated = (self.flag(leaves, role, write.keep) for role in Marks._fields[:2])
         marks = Marks(terminated, truncated, write.episode_length == 1, write.episode)
@@ -167,7 +170,7 @@ class Storage:
         arrays = self.mark_cuts(dataclasses.replace(arrays, records=records, held=held), write)
         return arrays, self._without_early_leavers(arrays, write), count(unshared)
 
-    def mark_cuts(self, arrays: Arrays, write: Write) -> Arrays:
+    def mark_cuts(self, arrays: StorageArrays, write: WritePlan) -> StorageArrays:
         """Flags the last step of each episode that `write` ends from outside as truncated."""
         if write.cut is None:
             return arrays
@@ -177,7 +180,7 @@ class Storage:
         records = self.table.write(arrays.records, {MARKS: marks.packed()}, at.env, at.slot, mask)
         return dataclasses.replace(arrays, records=records)
 
-    def _without_early_leavers(self, arrays: Arrays, write: Write) -> Write:
+    def _without_early_leavers(self, arrays: StorageArrays, write: WritePlan) -> WritePlan:
         most = self.most_evicted_early(write.num_rows)
         if not most:
             return write
@@ -191,8 +194,13 @@ class Storage:
         return write.shrunk(size - count(gone, 0))
 
     def rewrite(
-        self, arrays: Arrays, name: str, leaves: dict[int, jax.Array], at: At, mask: jax.Array
-    ) -> Arrays:
+        self,
+        arrays: StorageArrays,
+        name: str,
+        leaves: dict[int, jax.Array],
+        at: Position,
+        mask: jax.Array,
+    ) -> StorageArrays:
         """Overwrites one field at the places where `mask` is set, no two of which are the same."""
         records, held = arrays.records, list(arrays.held)
         for i, role in self.parts(name):
@@ -209,7 +217,7 @@ class StoredSteps:
     """What views read from. Places that are not stored give junk, never an error."""
 
     storage: Storage
-    arrays: Arrays
+    arrays: StorageArrays
     ring: Ring
     hidden: frozenset[str] = frozenset()  # Fields that not every step has.
 
@@ -217,10 +225,10 @@ class StoredSteps:
     def schema(self) -> Schema:
         return self.storage.schema
 
-    def _word(self, at: At) -> jax.Array:
+    def _word(self, at: Position) -> jax.Array:
         return self.storage.table.read(self.arrays.records, MARKS, at.env, at.slot)
 
-    def marks(self, at: At) -> Marks:
+    def marks(self, at: Position) -> Marks:
         word, latest = self._word(at), take(self.ring.episode, at.env)
         episodes_since = lax.shift_right_logical(
             (latest << _EPISODE_SHIFT) - (word & -(1 << _EPISODE_SHIFT)), jnp.int32(_EPISODE_SHIFT)
@@ -228,7 +236,7 @@ class StoredSteps:
         flags = (word & bit != 0 for bit in (_TERMINATED, _TRUNCATED, _FIRST))
         return Marks(*flags, latest - episodes_since)  # type: ignore[call-arg]
 
-    def field(self, name: str, at: At) -> Tree:
+    def field(self, name: str, at: Position) -> PyTree:
         """A top-level field, decoded and led by the shape of `at`."""
         schema, storage = self.schema, self.storage
         if name in schema.flags:
@@ -242,12 +250,12 @@ class StoredSteps:
             leaves.update(zip(positions, jax.tree.leaves(value), strict=True))
         return jax.tree.map(leaves.__getitem__, schema.numbered[name])
 
-    def fields(self, at: At) -> dict[str, Tree]:
+    def fields(self, at: Position) -> dict[str, PyTree]:
         """Every top-level field, with None for those that not every step has."""
         names = self.schema.numbered
         return {name: None if name in self.hidden else self.field(name, at) for name in names}
 
-    def has(self, name: str, at: At) -> jax.Array:
+    def has(self, name: str, at: Position) -> jax.Array:
         """Whether the steps `at` have the field `name`."""
         found = jnp.ones_like(at.env, bool)
         for i, role in self.storage.parts(name):
@@ -255,10 +263,10 @@ class StoredSteps:
             found = found if has is None else found & has
         return found
 
-    def _same_episode(self, word: jax.Array, at: At) -> jax.Array:
+    def _same_episode(self, word: jax.Array, at: Position) -> jax.Array:
         return self.ring.holds(at) & ((self._word(at) ^ word) >> _EPISODE_SHIFT == 0)
 
-    def run_length(self, at: At, limit: int) -> jax.Array:
+    def run_length(self, at: Position, limit: int) -> jax.Array:
         """How many stored steps of one episode run from `at` on: at least 1, at most `limit`."""
         limit, word = min(limit, self.ring.length), self._word(at)
         if limit <= _SHORT_WINDOW:
@@ -273,7 +281,7 @@ class StoredSteps:
             lambda n: self._same_episode(word, self.ring.later(at, n)), limit - 1, word, at
         )
 
-    def earliest_of_episode(self, at: At) -> At:
+    def earliest_of_episode(self, at: Position) -> Position:
         """The oldest stored step of the episode that each of `at` is in."""
         word, ring = self._word(at), self.ring
         steps_back = ring.platform.largest_where(

@@ -12,8 +12,8 @@ from jax import lax
 
 from jaxreplay._src.base.arrays import structure, unless_differentiated
 from jaxreplay._src.base.platforms import Platform
-from jaxreplay._src.base.settings import Tree
-from jaxreplay._src.rings.grids import Grid, Size, grid_for
+from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.rings.grids import Grid, GridSize, grid_for
 
 Key = Any  # Hashable and ordered.
 
@@ -116,7 +116,7 @@ class Table:
     there makes a cycle about 15% slower, so that is done only on a JAX that needs it.
     """
 
-    def __init__(self, specs: Mapping[Key, jax.ShapeDtypeStruct], size: Size, time_major: bool):
+    def __init__(self, specs: Mapping[Key, jax.ShapeDtypeStruct], size: GridSize, time_major: bool):
         self._platform = size.platform
         stored = {
             key: jax.eval_shape(lambda value: _storable(value, size.platform), spec)
@@ -150,7 +150,7 @@ class Table:
             self._dtypes.append(jnp.dtype(jnp.uint32 if group == _WORDS else stored[keys[0]].dtype))
 
     @staticmethod
-    def of_tree(spec: Tree, size: Size) -> "Table":
+    def of_tree(spec: PyTree, size: GridSize) -> "Table":
         """A table whose records are pytrees, for `read_tree` and `write_tree`."""
         return Table(dict(enumerate(jax.tree.leaves(spec))), size, time_major=False)
 
@@ -204,10 +204,12 @@ class Table:
             changed.append(unless_differentiated(arrays[last], written(last, self._gradients)))
         return changed
 
-    def read_tree(self, arrays: list[jax.Array], like: Tree, *place: jax.Array) -> Tree:
+    def read_tree(self, arrays: list[jax.Array], like: PyTree, *place: jax.Array) -> PyTree:
         leaves = [self.read(arrays, key, *place) for key in sorted(self._entries)]
         return structure(like).unflatten(leaves)
 
-    def write_tree(self, arrays: list[jax.Array], tree: Tree, *place: jax.Array) -> list[jax.Array]:
+    def write_tree(
+        self, arrays: list[jax.Array], tree: PyTree, *place: jax.Array
+    ) -> list[jax.Array]:
         values = dict(zip(sorted(self._entries), jax.tree.leaves(tree), strict=True))
         return self.write(arrays, values, *place)

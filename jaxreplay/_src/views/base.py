@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base.arrays import arange, zeroed
 from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.settings import Tree
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.rings.starts import Starts
 from jaxreplay._src.storage.storage import StoredSteps
 
@@ -18,7 +18,7 @@ from jaxreplay._src.storage.storage import StoredSteps
 class Item(NamedTuple):
     """`B` items as read, before the invalid ones are blanked."""
 
-    data: dict[str, Tree]  # By top-level field.
+    data: dict[str, PyTree]  # By top-level field.
     complete: jax.Array  # [B], whether all that it needs is stored, given that its start is.
     extras: dict[str, Any]  # Attributes of `Batch`.
 
@@ -69,18 +69,18 @@ class View(abc.ABC):
         """What the view accepts in these steps, but is most likely a mistake."""
         return iter(())
 
-    def start_of(self, steps: StoredSteps, at: At) -> At:
+    def start_of(self, steps: StoredSteps, at: Position) -> Position:
         """Where the items that are asked for at the steps `at` begin."""
         return at
 
     @abc.abstractmethod
-    def read(self, steps: StoredSteps, at: At, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
         """The items that begin at the `[B]` places `at`. `key` is None unless they were drawn."""
 
 
 def read_run(
-    steps: StoredSteps, at: At, width: int, length: jax.Array | None
-) -> tuple[dict[str, Tree], dict[str, Any]]:
+    steps: StoredSteps, at: Position, width: int, length: jax.Array | None
+) -> tuple[dict[str, PyTree], dict[str, Any]]:
     """The data and extras of `[B, width]` steps from `at` on, with zeros after `length` `[B]`."""
     window = steps.ring.window(at, width)
     data, first = steps.fields(window), steps.marks(window).first

@@ -3,7 +3,7 @@
 import jax
 
 from jaxreplay._src.base.settings import normalize, settings, static, whole_number
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.rings.starts import Starts, WholeEpisodes
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
@@ -42,10 +42,10 @@ class Episodes(View):
     def form(self) -> str:
         return f"Episodes({self.max_length})"
 
-    def start_of(self, steps: StoredSteps, at: At) -> At:
+    def start_of(self, steps: StoredSteps, at: Position) -> Position:
         return steps.earliest_of_episode(at)
 
-    def read(self, steps: StoredSteps, at: At, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
         length = steps.run_length(at, steps.ring.length)
         complete = steps.marks(at).first & steps.marks(steps.ring.later(at, length - 1)).done
         data, extras = read_run(steps, at, self.max_length, length)

@@ -12,8 +12,6 @@ from jaxreplay._src.base.arrays import leading, select, zeroed
 from jaxreplay._src.base.returns import return_dtype
 from jaxreplay._src.base.schema import Schema, children
 from jaxreplay._src.base.settings import (
-    Scalar,
-    Tree,
     normalize,
     one_of,
     real_number,
@@ -21,7 +19,8 @@ from jaxreplay._src.base.settings import (
     static,
     whole_number,
 )
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.base.types import PyTree, Scalar
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item
 from jaxreplay._src.views.transitions import NStepView
@@ -29,11 +28,11 @@ from jaxreplay._src.views.transitions import NStepView
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
 
 
-def _achieved(obs: Tree) -> Tree:
+def _achieved(obs: PyTree) -> PyTree:
     return children(obs)[0][_ACHIEVED]
 
 
-def _with_goal(obs: Tree, goal: Tree, mask: jax.Array) -> Tree:
+def _with_goal(obs: PyTree, goal: PyTree, mask: jax.Array) -> PyTree:
     parts, treedef = children(obs)
     parts[_DESIRED] = select(mask, goal, parts[_DESIRED])
     return treedef.unflatten(parts.values())
@@ -65,7 +64,7 @@ class Hindsight(NStepView):
     ([1], [1.0])
     """
 
-    reward_fn: Callable[[Tree, Tree], Tree] = static()
+    reward_fn: Callable[[PyTree, PyTree], PyTree] = static()
     _: dataclasses.KW_ONLY
     horizon: int = static()
     strategy: Literal["future", "final"] = static(default="future")
@@ -107,7 +106,9 @@ class Hindsight(NStepView):
                 "them match in the example."
             )
 
-    def _rewards(self, steps: StoredSteps, window: At, goal: Tree, mask: jax.Array) -> Tree:
+    def _rewards(
+        self, steps: StoredSteps, window: Position, goal: PyTree, mask: jax.Array
+    ) -> PyTree:
         """The `[B, n]` rewards of `window`, for `goal` in the rows of `mask`."""
         names = steps.schema.fields
         stored = steps.field(names.reward, window)
@@ -126,7 +127,7 @@ class Hindsight(NStepView):
 
         return jax.tree.map(choose, computed, stored)
 
-    def read(self, steps: StoredSteps, at: At, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
         names, window = steps.schema.fields, self.window_of(steps, at)
         if key is None:
             return self.transitions(steps, at, steps.field(names.reward, window))

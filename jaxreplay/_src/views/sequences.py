@@ -16,7 +16,7 @@ from jaxreplay._src.base.settings import (
     static,
     whole_number,
 )
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.rings.starts import CrossingWindows, FullWindows, PaddedWindows, Starts
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
@@ -98,7 +98,7 @@ class Sequences(View):
                     f"`{name}` is needed at every step. Remove it from `start_fields`."
                 )
 
-    def read(self, steps: StoredSteps, at: At, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
         if self.boundary == "pad":
             length = steps.run_length(at, self.length)
             complete = (length == self.length) | steps.marks(steps.ring.later(at, length - 1)).done

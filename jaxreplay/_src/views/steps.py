@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base.schema import Schema
 from jaxreplay._src.base.settings import settings
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.rings.starts import CrossingWindows, Starts
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
@@ -32,5 +32,5 @@ class Steps(View):
     def check(self, schema: Schema) -> None:
         pass
 
-    def read(self, steps: StoredSteps, at: At, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
         return Item(steps.fields(at), jnp.ones_like(at.age, bool), {})

@@ -10,8 +10,6 @@ from jaxreplay._src.base.arrays import take, zeroed
 from jaxreplay._src.base.returns import powers, return_dtype, window_sum
 from jaxreplay._src.base.schema import Schema
 from jaxreplay._src.base.settings import (
-    Scalar,
-    Tree,
     field_names,
     normalize,
     real_number,
@@ -19,7 +17,8 @@ from jaxreplay._src.base.settings import (
     static,
     whole_number,
 )
-from jaxreplay._src.rings.ring import At
+from jaxreplay._src.base.types import PyTree, Scalar
+from jaxreplay._src.rings.ring import Position
 from jaxreplay._src.rings.starts import PaddedWindows, Starts
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
@@ -80,11 +79,11 @@ class NStepView(View):
                 "to take both from the window's last step, or rename what is meant as it is."
             )
 
-    def window_of(self, steps: StoredSteps, at: At) -> At:
+    def window_of(self, steps: StoredSteps, at: Position) -> Position:
         """`[B, n]`. No window is longer than its ring, however large `n_step` is."""
         return steps.ring.window(at, min(self.n_step, steps.ring.length))
 
-    def transitions(self, steps: StoredSteps, at: At, rewards: Tree) -> Item:
+    def transitions(self, steps: StoredSteps, at: Position, rewards: PyTree) -> Item:
         """The items at `at`, given the `[B, n]` rewards of their windows."""
         names, ring = steps.schema.fields, steps.ring
         length = steps.run_length(at, self.n_step)
@@ -97,7 +96,7 @@ class NStepView(View):
         data[names.reward] = jax.tree.map(lambda x: window_sum(x, length, self.discount), rewards)
         dtype = return_dtype(*(leaf.dtype for leaf in jax.tree.leaves(rewards)))
         factor = take(powers(self.discount, min(self.n_step, ring.length) + 1, dtype), length)
-        extras: dict[str, Tree] = {"discount": jnp.where(marks.terminated, 0, factor)}
+        extras: dict[str, PyTree] = {"discount": jnp.where(marks.terminated, 0, factor)}
 
         if self.next_fields:
             after = ring.later(last, 1)
@@ -140,6 +139,6 @@ class Transitions(NStepView):
     last_fields: tuple[str, ...] = static(default=())
     next_fields: tuple[str, ...] = static(default=())
 
-    def read(self, steps: StoredSteps, at: At, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
         rewards = steps.field(steps.schema.fields.reward, self.window_of(steps, at))
         return self.transitions(steps, at, rewards)
