@@ -63,7 +63,7 @@ class Workload:
         }
 
     def inputs(self):
-        """The steps of one `scan`, led by `[cycles, rows, num_envs]`."""
+        """The steps of one `scan`, with leading shape `[cycles, rows, num_envs]`."""
         size = max(self.num_envs * max(self.rows, 1), self.batch_size)
         cycles = max(8, min(EPISODE_LENGTH, 2**17 // size))
         steps = self.random_steps(jax.random.key(1), cycles * max(self.rows, 1))

@@ -6,6 +6,7 @@ from jaxreplay._src.base.batch import Batch, Index
 from jaxreplay._src.base.returns import discounted_returns, n_step_returns
 from jaxreplay._src.base.schema import Fields
 from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.state import State
 from jaxreplay._src.checkpoint.api import restore, save
 from jaxreplay._src.codecs.cast import Cast
 from jaxreplay._src.codecs.frame_stack import FrameStack
@@ -24,6 +25,8 @@ from jaxreplay._src.views.sequences import Sequences
 from jaxreplay._src.views.steps import Steps
 from jaxreplay._src.views.transitions import Transitions
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Archive",
     "Batch",
@@ -41,6 +44,7 @@ __all__ = [
     "Sequences",
     "Sharded",
     "SharedNext",
+    "State",
     "Stateful",
     "Steps",
     "Transitions",

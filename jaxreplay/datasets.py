@@ -1,4 +1,8 @@
-"""Loaders of logged data. Each gives a dict of `[T, ...]` arrays in time order, for `extend`."""
+"""Loaders for offline data.
+
+Each returns the steps in time order, as a dict of arrays with leading shape `[T]` that can be
+passed to `Buffer.extend`.
+"""
 
 from jaxreplay._src.datasets.archives import load_archive
 from jaxreplay._src.datasets.chunking import chunks

@@ -1,4 +1,4 @@
-"""Pictures of what a buffer holds. They need Matplotlib, which the `plot` extra installs."""
+"""Plots of what a buffer holds. They need Matplotlib, which the `plot` extra installs."""
 
 from jaxreplay._src.plot.charts import ages, priorities, returns
 from jaxreplay._src.plot.filmstrip import filmstrip

@@ -1,1 +1,1 @@
-"""Agents to read and to copy. Run one with `python -m jaxreplay.examples.dqn`."""
+"""Single-file agents to read and copy. Run one with `python -m jaxreplay.examples.dqn`."""

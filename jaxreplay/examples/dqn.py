@@ -1,5 +1,7 @@
 """Double DQN on CartPole with 3-step prioritized replay, acting and learning in one `scan`.
 
+Double DQN is from van Hasselt et al. (2015), https://arxiv.org/abs/1509.06461.
+
 python -m jaxreplay.examples.dqn [--seed N] [--plot curve.png]
 """
 
@@ -11,7 +13,6 @@ import flax.linen as nn
 import gymnasium
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from gymnasium.envs.phys2d.cartpole import CartPoleFunctional, CartPoleParams
 from matplotlib.figure import Figure
@@ -20,7 +21,7 @@ from tqdm import tqdm
 import jaxreplay
 
 NUM_ENVS, BATCH_SIZE, WARM_UP, TIME_LIMIT = 8, 64, 1000, 500
-CHUNKS, CHUNK_STEPS = 40, 500  # The policy is tested after each chunk of steps.
+CHUNKS, CHUNK_STEPS = 40, 500  # The policy is evaluated after each chunk of steps.
 STEPS = CHUNKS * CHUNK_STEPS
 
 env = CartPoleFunctional()
@@ -45,14 +46,14 @@ class Episode(NamedTuple):
 
 
 class Run(NamedTuple):
-    params: Any
-    target_params: Any
-    optimizer_state: Any
-    replay: Any
+    params: optax.Params
+    target_params: optax.Params
+    optimizer_state: optax.OptState
+    replay: jaxreplay.State
     episodes: Episode
 
 
-def q_values(params: Any, obs: Any) -> jax.Array:
+def q_values(params: optax.Params, obs: jax.Array) -> jax.Array:
     return jnp.asarray(network.apply(params, obs))
 
 
@@ -60,8 +61,13 @@ def reset(key: jax.Array) -> Episode:
     return Episode(env.initial(key, physics), jnp.int32(0))
 
 
-def act(params: Any, explore: Any, episode: Episode, key: jax.Array) -> tuple[Episode, Any]:
-    """One step of one env, which resets itself. The step keeps the true final observation."""
+def act(
+    params: optax.Params, explore: jax.typing.ArrayLike, episode: Episode, key: jax.Array
+) -> tuple[Episode, dict[str, jax.Array]]:
+    """Takes an epsilon-greedy step in one env, and resets the env if its episode ends.
+
+    The step's `next_obs` is the episode's final observation, not the one after the reset.
+    """
     coin_key, action_key, reset_key = jax.random.split(key, 3)
     action = jnp.where(
         jax.random.bernoulli(coin_key, explore),
@@ -83,7 +89,10 @@ def act(params: Any, explore: Any, episode: Episode, key: jax.Array) -> tuple[Ep
 act_in_all = jax.vmap(act, in_axes=(None, None, 0, 0))
 
 
-def loss(params: Any, target_params: Any, batch: jaxreplay.Batch) -> tuple[jax.Array, jax.Array]:
+def loss(
+    params: optax.Params, target_params: optax.Params, batch: jaxreplay.Batch
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the importance-weighted loss, and the TD errors to use as new priorities."""
     data, rows = batch.data, jnp.arange(BATCH_SIZE)
     best_next = q_values(params, data["next_obs"]).argmax(-1)
     next_value = q_values(target_params, data["next_obs"])[rows, best_next]
@@ -110,7 +119,7 @@ def train_step(seed: jax.Array, run: Run, time: jax.Array) -> tuple[Run, None]:
     return jax.lax.cond(is_warm, lambda: learn(run, time, keys[0]), lambda: run), None
 
 
-@functools.partial(jax.jit, donate_argnums=0)  # Donated, so the buffer is updated in place.
+@jax.jit(donate_argnums=0)  # Donating `run` lets the buffer be updated in place.
 def train_chunk(run: Run, seed: jax.Array, chunk: int) -> Run:
     times = chunk * CHUNK_STEPS + jnp.arange(CHUNK_STEPS)
     return jax.lax.scan(functools.partial(train_step, seed), run, times)[0]
@@ -126,20 +135,19 @@ def start(key: jax.Array) -> Run:
 
 
 @jax.jit
-def greedy_return(params: Any, key: jax.Array) -> jax.Array:
-    """The mean over 32 episodes in the JAX env."""
+def greedy_return(params: optax.Params, key: jax.Array) -> jax.Array:
+    """Returns the greedy policy's mean return over 32 episodes in the JAX env."""
     keys = jax.random.split(key, 32)
     episodes = jax.vmap(reset)(keys)
     _, steps = jax.lax.scan(
         lambda e, _: act_in_all(params, 0.0, e, keys), episodes, length=TIME_LIMIT
     )
-    return jaxreplay.discounted_returns(
-        steps["reward"], steps["terminated"], steps["truncated"], discount=1.0
-    )[0].mean()
+    outcomes = steps["reward"], steps["terminated"], steps["truncated"]
+    return jaxreplay.discounted_returns(*outcomes, discount=1.0)[0].mean()
 
 
-def train(seed: int) -> tuple[Any, list[float]]:
-    """The parameters that tested best, since DQN can unlearn, and each test's return."""
+def train(seed: int) -> tuple[optax.Params, list[float]]:
+    """Returns the best parameters, since DQN's performance can collapse, and the learning curve."""
     start_key, train_key, test_key = jax.random.split(jax.random.key(seed), 3)
     run, best_params = start(start_key), None
     curve: list[float] = []
@@ -152,8 +160,8 @@ def train(seed: int) -> tuple[Any, list[float]]:
     return best_params, curve
 
 
-def evaluate(params: Any, seed: int, num_episodes: int = 20) -> float:
-    """The mean return in Gymnasium's ordinary CartPole-v1."""
+def evaluate(params: optax.Params, seed: int, num_episodes: int = 20) -> float:
+    """Returns the greedy policy's mean return in Gymnasium's standard CartPole-v1."""
     policy = jax.jit(lambda obs: q_values(params, obs).argmax())
     cartpole, total = gymnasium.make("CartPole-v1"), 0.0
     for episode in range(num_episodes):
@@ -167,7 +175,7 @@ def evaluate(params: Any, seed: int, num_episodes: int = 20) -> float:
 def save_curve(curve: list[float], path: str) -> None:
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.add_subplot(xlabel="env steps", ylabel="greedy return", title="DQN on CartPole")
-    axes.plot(np.arange(1, CHUNKS + 1) * CHUNK_STEPS * NUM_ENVS, curve)
+    axes.plot(jnp.arange(1, CHUNKS + 1) * CHUNK_STEPS * NUM_ENVS, curve)
     figure.savefig(path)
 
 

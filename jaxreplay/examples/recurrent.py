@@ -1,7 +1,10 @@
-"""Recurrent Q-learning as in R2D2 (Kapturowski et al., 2019), on a task that needs memory.
+"""Recurrent Q-learning as in R2D2, on a task that needs memory.
 
-An episode's first observation names one of four doors. The agent then walks a corridor of random
-length, and earns 1 if it opens that door at the end. Without memory it can only guess, for 0.25.
+R2D2 is from Kapturowski et al. (2019), https://openreview.net/forum?id=r1lyTjAqYX.
+
+An episode's first observation names one of four doors. The agent then walks down a corridor of
+random length, and gets a reward of 1 if it opens that door at the end. Without memory it can only
+guess, for a mean return of 0.25.
 
 python -m jaxreplay.examples.recurrent [--seed N] [--no-memory]
 """
@@ -14,17 +17,19 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 from tqdm import tqdm
 
 import jaxreplay
 
 DOORS, SHORTEST, LONGEST = 4, 6, 12
 NUM_ENVS, BATCH_SIZE, WARM_UP, HIDDEN, EPSILON = 16, 32, 100, 32, 0.2
-BURN_IN, LEARNED = 4, 12  # The steps of a sequence that refresh its state, and that have a loss.
+BURN_IN, LEARNED = 4, 12  # A sequence has this many burn-in steps, then steps with a loss.
 CHUNKS, CHUNK_STEPS = 20, 100
 
 optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(3e-3))
-# One step more, for the last target. The agent's `state` is stored only where a sequence starts.
+# A sequence has one extra step, which the last target bootstraps from. The recurrent `state` is
+# stored only at the steps where a sequence starts.
 buffer = jaxreplay.Buffer(
     20_000,
     num_envs=NUM_ENVS,
@@ -36,7 +41,7 @@ buffer = jaxreplay.Buffer(
 class Network(nn.Module):
     @nn.compact
     def __call__(self, state: jax.Array, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The next state, and each door's value."""
+        """Returns the next recurrent state, and the Q-value of each door."""
         state, output = nn.GRUCell(HIDDEN)(state, obs)
         return state, nn.Dense(DOORS)(nn.relu(nn.Dense(HIDDEN)(output)))
 
@@ -45,35 +50,37 @@ class Episode(NamedTuple):
     door: jax.Array
     length: jax.Array
     time: jax.Array
-    state: jax.Array  # The agent's.
+    state: jax.Array  # The agent's recurrent state.
 
 
 class Run(NamedTuple):
-    params: Any
-    target_params: Any
-    optimizer_state: Any
-    replay: Any
+    params: optax.Params
+    target_params: optax.Params
+    optimizer_state: optax.OptState
+    replay: jaxreplay.State
     episodes: Episode
 
 
-def think(params: Any, state: jax.Array, obs: jax.Array, remember: Any) -> Any:
+def forward(params: optax.Params, state: jax.Array, obs: jax.Array, remember: ArrayLike) -> Any:
+    """Runs the network for one step, from a zero state unless `remember` is true."""
     return Network().apply(params, jnp.where(remember, state, 0.0), obs)
 
 
 def reset(key: jax.Array) -> Episode:
     door_key, length_key = jax.random.split(key)
+    door = jax.random.randint(door_key, (), 0, DOORS)
     length = jax.random.randint(length_key, (), SHORTEST, LONGEST + 1)
-    return Episode(
-        jax.random.randint(door_key, (), 0, DOORS), length, jnp.int32(0), jnp.zeros(HIDDEN)
-    )
+    return Episode(door, length, jnp.int32(0), jnp.zeros(HIDDEN))
 
 
-def act(params: Any, memory: Any, explore: float, episode: Episode, key: jax.Array) -> Any:
-    """The episode after one step of one env, which resets itself, and that step."""
+def act(
+    params: optax.Params, memory: bool, explore: float, episode: Episode, key: jax.Array
+) -> tuple[Episode, dict[str, Any]]:
+    """Takes an epsilon-greedy step in one env, and resets the env if its episode ends."""
     coin_key, action_key, reset_key = jax.random.split(key, 3)
     at_doors = episode.time == episode.length - 1
     obs = jnp.append(nn.one_hot(episode.door, DOORS) * (episode.time == 0), at_doors)
-    state, values = think(params, episode.state, obs, memory)
+    state, values = forward(params, episode.state, obs, memory)
     action = jnp.where(
         jax.random.bernoulli(coin_key, explore),
         jax.random.randint(action_key, (), 0, DOORS),
@@ -94,18 +101,22 @@ def act(params: Any, memory: Any, explore: float, episode: Episode, key: jax.Arr
 act_in_all = jax.vmap(act, in_axes=(None, None, None, 0, 0))
 
 
-def unroll(params: Any, state: jax.Array, obs: jax.Array, remember: jax.Array) -> jax.Array:
-    """One sequence's values after the burn-in, which brings its stored state up to date."""
+def unroll(
+    params: optax.Params, state: jax.Array, obs: jax.Array, remember: jax.Array
+) -> jax.Array:
+    """Returns one sequence's Q-values after the burn-in, which refreshes the stale stored state."""
 
-    def scan(state: jax.Array, part: slice) -> Any:
-        return jax.lax.scan(lambda s, x: think(params, s, *x), state, (obs[part], remember[part]))
+    def scan(state: jax.Array, part: slice) -> tuple[jax.Array, jax.Array]:
+        return jax.lax.scan(lambda s, x: forward(params, s, *x), state, (obs[part], remember[part]))
 
     state, _ = scan(state, slice(BURN_IN))
     return scan(jax.lax.stop_gradient(state), slice(BURN_IN, None))[1]
 
 
-def loss(params: Any, target_params: Any, memory: Any, batch: jaxreplay.Batch) -> tuple[Any, Any]:
-    """Also each sequence's priority, mostly from its largest error."""
+def loss(
+    params: optax.Params, target_params: optax.Params, memory: bool, batch: jaxreplay.Batch
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the loss, and each sequence's priority: a mix of its largest and mean TD error."""
     inputs = batch.start["state"], batch.data["obs"], memory & ~batch.first
     values, target_values = (
         jax.vmap(functools.partial(unroll, each))(*inputs) for each in (params, target_params)
@@ -119,7 +130,7 @@ def loss(params: Any, target_params: Any, memory: Any, batch: jaxreplay.Batch) -
     return jnp.mean(batch.weight * jnp.square(error).mean(1)), priority
 
 
-def learn(run: Run, memory: Any, key: jax.Array) -> Run:
+def learn(run: Run, memory: bool, key: jax.Array) -> Run:
     batch = buffer.sample(run.replay, key, BATCH_SIZE)
     grads, priority = jax.grad(loss, has_aux=True)(run.params, run.target_params, memory, batch)
     updates, optimizer_state = optimizer.update(grads, run.optimizer_state)
@@ -129,7 +140,7 @@ def learn(run: Run, memory: Any, key: jax.Array) -> Run:
     return Run(params, target_params, optimizer_state, replay, run.episodes)
 
 
-def train_step(memory: Any, run: Run, key: jax.Array) -> tuple[Run, None]:
+def train_step(memory: bool, run: Run, key: jax.Array) -> tuple[Run, None]:
     keys = jax.random.split(key, NUM_ENVS + 1)
     episodes, steps = act_in_all(run.params, memory, EPSILON, run.episodes, keys[1:])
     run = run._replace(episodes=episodes, replay=buffer.add(run.replay, steps))
@@ -137,9 +148,9 @@ def train_step(memory: Any, run: Run, key: jax.Array) -> tuple[Run, None]:
     return jax.lax.cond(is_warm, lambda: learn(run, memory, keys[0]), lambda: run), None
 
 
-@functools.partial(jax.jit, donate_argnums=0)  # Donated, so the buffer is updated in place.
+@jax.jit(donate_argnums=0)  # Donating `run` lets the buffer be updated in place.
 def train_chunk(run: Run, memory: bool, key: jax.Array) -> tuple[Run, jax.Array]:
-    """Also the mean return of the latest episodes, exploration included."""
+    """Returns the updated run, and the mean return of recent episodes, exploration included."""
     keys = jax.random.split(key, CHUNK_STEPS)
     run, _ = jax.lax.scan(functools.partial(train_step, memory), run, keys)
     return run, buffer.episode_stats(run.replay, last=CHUNK_STEPS)["return_mean"]
@@ -154,8 +165,8 @@ def start(key: jax.Array) -> Run:
 
 
 @jax.jit
-def greedy_return(params: Any, memory: bool, key: jax.Array) -> jax.Array:
-    """The mean over 1000 episodes."""
+def greedy_return(params: optax.Params, memory: bool, key: jax.Array) -> jax.Array:
+    """Returns the greedy policy's mean return over 1000 episodes."""
     keys = jax.random.split(key, 1000)
     episodes = jax.vmap(reset)(keys)
     _, steps = jax.lax.scan(
@@ -166,7 +177,7 @@ def greedy_return(params: Any, memory: bool, key: jax.Array) -> jax.Array:
 
 
 def train_and_test(seed: int, memory: bool = True) -> float:
-    """The mean return. Without `memory`, the same network's state is cleared at every step."""
+    """Returns the trained agent's mean return. Without `memory`, its state is reset every step."""
     start_key, test_key, *keys = jax.random.split(jax.random.key(seed), CHUNKS + 2)
     run = start(start_key)
     for key in (progress := tqdm(keys, "training", unit="chunk")):

@@ -1,10 +1,11 @@
-"""Soft actor-critic (Haarnoja et al., 2018) on Pendulum, acting and learning in one `scan`.
+"""Soft actor-critic (SAC) on Pendulum, acting and learning in one `scan`.
+
+SAC with a learned temperature is from Haarnoja et al. (2018), https://arxiv.org/abs/1812.05905.
 
 python -m jaxreplay.examples.sac [--seed N]
 """
 
 import argparse
-import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -40,31 +41,34 @@ class Episode(NamedTuple):
 
 
 class Params(NamedTuple):
-    actor: Any
-    critics: list[Any]
+    actor: optax.Params
+    critics: list[optax.Params]
     log_temperature: jax.Array
 
 
 class Run(NamedTuple):
     params: Params
-    target_critics: list[Any]
-    optimizer_state: Any
-    replay: Any
+    target_critics: list[optax.Params]
+    optimizer_state: optax.OptState
+    replay: jaxreplay.State
     episodes: Episode
 
 
-def policy(params: Any, obs: Any, key: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """An action `[..., 1]` from -1 to 1, and its log density. Without a key there is no noise."""
+def policy(
+    params: optax.Params, obs: jax.Array, key: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns an action `[..., 1]` in [-1, 1] and its log density. With no key it adds no noise."""
     mean, log_std = jnp.split(jnp.asarray(actor.apply(params, obs)), 2, axis=-1)
     log_std = jnp.clip(log_std, -5, 2)
     noise = jnp.zeros_like(mean) if key is None else jax.random.normal(key, mean.shape)
     raw = mean + jnp.exp(log_std) * noise
-    log_slope = 2 * (jnp.log(2) - raw - nn.softplus(-2 * raw))  # Of tanh, without overflow.
+    # The log of tanh's derivative, in a form that doesn't overflow.
+    log_slope = 2 * (jnp.log(2) - raw - nn.softplus(-2 * raw))
     return jnp.tanh(raw), (jax.scipy.stats.norm.logpdf(noise) - log_std - log_slope).sum(-1)
 
 
-def q_values(critics: list[Any], obs: jax.Array, action: jax.Array) -> jax.Array:
-    """`[2, B]`, one row a critic."""
+def q_values(critics: list[optax.Params], obs: jax.Array, action: jax.Array) -> jax.Array:
+    """Returns the Q-values of both critics, with shape `[2, B]`."""
     inputs = jnp.concatenate([obs, action], -1)
     return jnp.stack([jnp.asarray(critic.apply(params, inputs))[..., 0] for params in critics])
 
@@ -73,8 +77,11 @@ def reset(key: jax.Array) -> Episode:
     return Episode(env.initial(key), jnp.int32(0))
 
 
-def act(params: Any, episode: Episode, key: jax.Array) -> tuple[Episode, Any]:
-    """One step of one env, which resets itself. The step keeps the true final observation."""
+def act(params: optax.Params, episode: Episode, key: jax.Array) -> tuple[Episode, dict[str, Any]]:
+    """Takes a step in one env, and resets the env if its episode ends.
+
+    The step's `next_obs` is the episode's final observation, not the one after the reset.
+    """
     action_key, reset_key = jax.random.split(key)
     obs = env.observation(episode.physics, None)
     action, _ = policy(params, obs, action_key)
@@ -90,8 +97,10 @@ def act(params: Any, episode: Episode, key: jax.Array) -> tuple[Episode, Any]:
     return optax.tree.where(step["truncated"], reset(reset_key), after), step
 
 
-def loss(params: Params, target_critics: Any, batch: jaxreplay.Batch, key: jax.Array) -> jax.Array:
-    """The sum of three losses, each of which sees the others' parameters as `fixed`."""
+def loss(
+    params: Params, target_critics: list[optax.Params], batch: jaxreplay.Batch, key: jax.Array
+) -> jax.Array:
+    """Sums the critic, actor and temperature losses. Each has a gradient only for its own part."""
     data, fixed, keys = batch.data, jax.lax.stop_gradient(params), jax.random.split(key)
     temperature = jnp.exp(fixed.log_temperature)
 
@@ -125,9 +134,9 @@ def train_step(run: Run, key: jax.Array) -> tuple[Run, None]:
     return jax.lax.cond(is_warm, lambda: learn(run, keys[0]), lambda: run), None
 
 
-@functools.partial(jax.jit, donate_argnums=0)  # Donated, so the buffer is updated in place.
+@jax.jit(donate_argnums=0)  # Donating `run` lets the buffer be updated in place.
 def train_chunk(run: Run, key: jax.Array) -> tuple[Run, jax.Array]:
-    """Also the mean return of the latest episodes."""
+    """Returns the updated run, and the mean return of recent episodes."""
     run, _ = jax.lax.scan(train_step, run, jax.random.split(key, CHUNK_STEPS))
     return run, buffer.episode_stats(run.replay, last=CHUNK_STEPS)["return_mean"]
 
@@ -142,8 +151,8 @@ def start(key: jax.Array) -> Run:
     return Run(params, critics, optimizer.init(params), buffer.init(example), episodes)
 
 
-def train(seed: int) -> Any:
-    """The actor's parameters."""
+def train(seed: int) -> optax.Params:
+    """Returns the trained actor's parameters."""
     start_key, *keys = jax.random.split(jax.random.key(seed), CHUNKS + 1)
     run = start(start_key)
     for key in (progress := tqdm(keys, "training", unit="chunk")):
@@ -152,11 +161,11 @@ def train(seed: int) -> Any:
     return run.params.actor
 
 
-def evaluate(params: Any, seed: int, num_episodes: int = 100) -> float:
-    """The mean return in Gymnasium's ordinary Pendulum-v1, where it varies much with the start."""
+def evaluate(params: optax.Params, seed: int, num_episodes: int = 100) -> float:
+    """Returns the mean return in Gymnasium's Pendulum-v1, which varies widely with the start."""
     torque = jax.jit(lambda obs: env.max_torque * policy(params, obs, None)[0])
     pendulums, total = gymnasium.make_vec("Pendulum-v1", num_episodes), 0.0
-    obs: Any = pendulums.reset(seed=seed * num_episodes)[0]
+    obs: jax.typing.ArrayLike = pendulums.reset(seed=seed * num_episodes)[0]
     for _ in range(TIME_LIMIT):
         obs, reward, *_ = pendulums.step(jax.device_get(torque(obs)))
         total += float(reward.mean())

@@ -1,1 +1,1 @@
-"""Archives: every step that passes through a buffer, on disk."""
+"""Archives, which record on disk every step that is added to a buffer."""

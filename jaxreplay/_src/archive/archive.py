@@ -1,45 +1,49 @@
-"""Keeps every step that passes through a buffer on disk."""
+"""`Archive`, which records on disk every step that is added to a buffer."""
 
-import math
 import warnings
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from jaxreplay._src.archive.npy import Budget
+from jaxreplay._src.archive import shard
 from jaxreplay._src.archive.reading import Source, places
 from jaxreplay._src.archive.resume import History
-from jaxreplay._src.archive.shard import Layout, Rows, Shard, shard_numbers, shard_path, write_shard
+from jaxreplay._src.archive.shard import Layout, Rows
+from jaxreplay._src.base import PathLike
 from jaxreplay._src.base.settings import whole_number
-from jaxreplay._src.base.types import PathLike
+from jaxreplay._src.buffer import Buffer, State
 from jaxreplay._src.host import disk, interrupts
+from jaxreplay._src.sharded.sharded import Sharded
 
 _SHARD_STEPS, _SHARD_BYTES = 100_000, 2**28
 _UNKNOWN = -1
 
 
 class Archive:
-    """Every step that passes through a buffer, once, in compressed shards on disk.
+    """Records every step that is added to a buffer, once, in compressed shards on disk.
 
-    Steps wait in memory until they fill a shard, so a crash loses at most that shard, and the
-    last one needs `close`. `datasets.load_archive` and `datasets.stream` read them back.
+    Steps are kept in memory until they fill a shard, so a crash loses at most one shard. Call
+    `close`, or use a `with` block, to write the last one. `datasets.load_archive` and
+    `datasets.stream` read the steps back.
 
     Args:
-      directory: made if it is missing. If it holds an archive, that is continued.
-      shard_size: the steps in a shard, over all envs. By default 100,000, or as many as take
-        256 MiB before compression if that is fewer.
+      directory: where to write the shards. It is created if it doesn't exist. If it already holds
+        an archive, new steps are appended to that archive.
+      shard_size: the number of steps in a shard, counted over all envs. The default is 100,000,
+        or the number that takes 256 MiB before compression if that is smaller.
 
-    >>> import tempfile
-    >>> from jaxreplay import datasets
-    >>> buffer, directory = jaxreplay.Buffer(2), tempfile.TemporaryDirectory()
-    >>> state = buffer.init({"x": 0})
-    >>> with Archive(directory.name) as archive:
-    ...     for lap in ([1, 2], [3, 4]):
-    ...         state = buffer.extend(state, {"x": lap})
-    ...         missed = archive.write(buffer, state)
-    >>> datasets.load_archive(directory.name)["x"].tolist()
-    [1, 2, 3, 4]
-    >>> directory.cleanup()
+    Examples:
+      >>> import tempfile
+      >>> from jaxreplay import datasets
+      >>> buffer, directory = jaxreplay.Buffer(2), tempfile.TemporaryDirectory()
+      >>> state = buffer.init({"x": 0})
+      >>> with Archive(directory.name) as archive:
+      ...     for values in ([1, 2], [3, 4]):
+      ...         state = buffer.extend(state, {"x": values})
+      ...         missed = archive.write(buffer, state)
+      >>> datasets.load_archive(directory.name)["x"].tolist()
+      [1, 2, 3, 4]
+      >>> directory.cleanup()
     """
 
     def __init__(self, directory: PathLike, *, shard_size: int | None = None):
@@ -50,15 +54,16 @@ class Archive:
         self._pending: list[Rows] = []
         self._num_pending = 0
         self._layout: Layout | None = None
-        self._checked_kind: Any = None
+        self._checked_config: object = None
         self._history: History | None = None
-        self._cursor = np.zeros(0, np.int64)  # [E], the first `t` that has not been taken.
-        self._number = max(shard_numbers(self._directory), default=-1) + 1
-        if self._number:
-            with Shard(shard_path(self._directory, self._number - 1), Budget(math.inf)) as last:
+        self._cursor = np.zeros(0, np.int64)  # [E], each env's first `t` that is not archived.
+        self._next_shard = max(shard.numbers(self._directory), default=-1) + 1
+        if self._next_shard:
+            with shard.opened(shard.path_in(self._directory, self._next_shard - 1)) as last:
                 self._layout, self._cursor = last.layout, last.array("cursor")
-        # [E], up to where the run is known to be the archived one. Only a resume leaves it behind.
-        self._agreed = np.full_like(self._cursor, _UNKNOWN)
+        # [E], the `t` up to which the current run is known to match the archive. It is behind the
+        # cursor only after a resume.
+        self._matched = np.full_like(self._cursor, _UNKNOWN)
 
     def __enter__(self) -> Self:
         return self
@@ -67,18 +72,25 @@ class Archive:
         self.close()
 
     @interrupts.held
-    def write(self, buffer: Any, state: Any) -> int:
-        """Copies to the host every stored step that has not been taken yet, and writes full shards.
+    def write(self, buffer: Buffer | Sharded, state: State) -> int:
+        """Copies the steps that are not yet archived to the host, and writes any full shards.
 
         Call it outside `jit`, before any env adds more steps than its ring holds, and before
-        `pop`. After a resume, steps that repeat archived ones are skipped, and others are added.
+        `pop`. After resuming from a checkpoint, steps that repeat archived ones are skipped, and
+        steps that differ are appended.
 
         Args:
-          buffer: a `Buffer`, or a `Sharded` one.
-          state: its state, which may be donated afterwards.
+          buffer: a `Buffer` or a `Sharded` buffer.
+          state: the buffer's state. It may be donated once this call has returned.
 
         Returns:
-          How many steps left the buffer before they could be taken. If any did, it also warns.
+          The number of steps that left the buffer before they could be archived. If it is not
+          zero, there is also a warning.
+
+        Raises:
+          ValueError: if the archive is closed, if `state` is traced, or if the steps' fields or the
+            number of envs differ from the archive's.
+          FileExistsError: if another `Archive` has written to the directory in the meantime.
         """
         with self._lock:
             if self._is_closed:
@@ -87,17 +99,16 @@ class Archive:
                     "continue it."
                 )
             source = Source(buffer, state)
-            kind = (state.schema, source.settings.codecs, source.settings.num_envs)
-            layout = self._check_layout(source, kind)
+            layout = self._check_layout(source, state)
             if not len(self._cursor):
                 self._cursor = np.zeros(layout.num_envs, np.int64)
-                self._agreed = self._cursor.copy()
-            oldest, end = source.span(self._cursor if self._number or self._pending else None)
-            missed, uncounted = self._rejoin(source, layout, oldest, end)
+                self._matched = self._cursor.copy()
+            oldest, end = source.span(self._cursor if self._next_shard or self._pending else None)
+            missed, uncounted = self._rewind_after_resume(source, layout, oldest, end)
             missed += np.maximum(oldest - self._cursor, 0)
             try:
-                self._take(source, layout, np.maximum(self._cursor, oldest), end)
-            finally:  # The cursors have passed those steps, so no later call would know.
+                self._append(source, layout, np.maximum(self._cursor, oldest), end)
+            finally:  # The cursors have moved past the gaps, so no later call could report them.
                 self._warn_of_gaps(missed, uncounted, oldest)
         return int(missed.sum())
 
@@ -107,7 +118,7 @@ class Archive:
             warnings.warn(
                 f"The archive in {self._directory} missed {missed.sum()} steps, which were "
                 f"overwritten or popped before `write` saw them ({missed[env]} of env {env}, "
-                f"before t={oldest[env]}). The steps still stored were taken. Call `write` more "
+                f"before t={oldest[env]}). The remaining steps were archived. Call `write` more "
                 "often, or raise the buffer's `capacity`.",
                 stacklevel=4,
             )
@@ -115,83 +126,84 @@ class Archive:
             env = int(uncounted.argmax())
             warnings.warn(
                 f"The archive in {self._directory} may have missed steps of a resumed run: the "
-                f"oldest one stored (env {env}, t={oldest[env]}) already differs from the archived "
-                "run. The steps still stored were taken. Call `write` right after restoring.",
+                f"oldest stored step (env {env}, t={oldest[env]}) already differs from the "
+                "archive. The remaining steps were archived. Call `write` right after restoring.",
                 stacklevel=4,
             )
 
     @interrupts.held
     def flush(self) -> None:
-        """Writes the steps that wait in memory now, as a short shard."""
+        """Writes the steps that are still in memory as a shard, even if they don't fill one."""
         with self._lock:
-            self._flush()
+            if not self._pending or self._layout is None:
+                return
+            # The steps stay pending until the file is complete, so a failed write can be retried.
+            self._pending = [Rows.concatenate(self._pending)]
+            path = shard.path_in(self._directory, self._next_shard)
+            shard.write(path, self._layout, self._pending[0], self._cursor)
+            self._pending, self._num_pending, self._next_shard = [], 0, self._next_shard + 1
+            disk.sync_directory(self._directory)
 
     @interrupts.held
     def close(self) -> None:
-        """Flushes, and refuses further writes. Closing again does nothing."""
+        """Flushes the archive, after which `write` raises an error. Closing twice is harmless."""
         with self._lock:
-            self._flush()
+            self.flush()
             self._is_closed = True
 
-    def _check_layout(self, source: Source, kind: Any) -> Layout:
-        if self._layout is None or kind != self._checked_kind:
+    def _check_layout(self, source: Source, state: State) -> Layout:
+        """Returns the archive's layout, and checks that the buffer has the same one."""
+        # Reading a buffer's layout runs `get`, so it is repeated only when these settings change.
+        config = (state.schema, source.settings.codecs, source.settings.num_envs)
+        if self._layout is None or config != self._checked_config:
             layout = source.layout()
             self._layout = self._layout or layout
-            ours = f"The archive in {self._directory}"
-            self._layout.check_same(layout, ours, "this buffer", "Give it a directory of its own.")
-            self._checked_kind = kind
+            name = f"The archive in {self._directory}"
+            self._layout.check_same(layout, name, "this buffer", "Give it a directory of its own.")
+            self._checked_config = config
         return self._layout
 
-    def _rejoin(
+    def _rewind_after_resume(
         self, source: Source, layout: Layout, oldest: np.ndarray, end: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Moves cursors back to where a resumed run departs from disk.
+        """Moves each env's cursor back to the first step at which a resumed run differs from disk.
 
         Returns:
-          `[E]` counts of missed steps, and `[E]` whether more were missed that can't be counted.
+          The number of steps that each env missed, and whether it may have missed others that
+          can't be counted. Both have shape `[E]`.
         """
-        if (end < self._agreed).any():
-            self._flush()
-            self._agreed[:], self._history = _UNKNOWN, None
-        if (self._agreed == self._cursor).all():
+        if (end < self._matched).any():
+            self.flush()
+            self._matched[:], self._history = _UNKNOWN, None
+        if (self._matched == self._cursor).all():
             self._history = None
             return np.zeros_like(end), np.zeros(len(end), bool)
         self._history = self._history or History(self._directory, layout)
-        start, stop = np.maximum(oldest, self._agreed), np.minimum(end, self._cursor)
-        first = self._history.departure(source, start, stop)
-        departs = first < stop
-        # Steps that left unseen were new, unless one after them still repeats the archive.
-        were_new = (self._agreed != _UNKNOWN) & (first <= start)
-        missed = np.where(were_new, np.minimum(start, stop) - self._agreed, 0)
-        uncounted = (self._agreed == _UNKNOWN) & departs & (first == oldest) & (oldest > 0)
-        self._cursor = np.where(departs, first, self._cursor)
-        self._agreed = first
+        start, stop = np.maximum(oldest, self._matched), np.minimum(end, self._cursor)
+        first = self._history.first_difference(source, start, stop)
+        differs = first < stop
+        # Steps that left the buffer unseen count as new, unless a later step matches the archive.
+        were_new = (self._matched != _UNKNOWN) & (first <= start)
+        missed = np.where(were_new, np.minimum(start, stop) - self._matched, 0)
+        uncounted = (self._matched == _UNKNOWN) & differs & (first == oldest) & (oldest > 0)
+        self._cursor = np.where(differs, first, self._cursor)
+        self._matched = first
         return missed, uncounted
 
-    def _take(self, source: Source, layout: Layout, start: np.ndarray, end: np.ndarray) -> None:
-        affordable = _SHARD_BYTES // max(layout.step_bytes, 1)
-        size = self._shard_size or max(1, min(_SHARD_STEPS, affordable))
-        is_current = self._agreed == self._cursor
-        self._cursor, self._agreed = start, np.where(is_current, start, self._agreed)
+    def _append(self, source: Source, layout: Layout, start: np.ndarray, end: np.ndarray) -> None:
+        """Copies each env's steps from `start` up to `end`, and writes each shard as it fills."""
+        size = self._shard_size or max(1, min(_SHARD_STEPS, layout.steps_in(_SHARD_BYTES)))
+        is_current = self._matched == self._cursor
+        self._cursor, self._matched = start, np.where(is_current, start, self._matched)
         env, t = places(start, end)
         while len(t) or self._num_pending >= size:
             if self._num_pending >= size:
-                self._flush()
+                self.flush()
                 continue
             interrupts.stop_on_ctrl_c()
             count = min(len(t), source.most, size - self._num_pending)
             self._pending.append(source.rows(env[:count], t[:count]))
             self._num_pending += count
-            for position in (self._cursor, self._agreed):
+            for position in (self._cursor, self._matched):
                 np.maximum.at(position, env[:count], t[:count] + 1)
             env, t = env[count:], t[count:]
-
-    def _flush(self) -> None:
-        if not self._pending or self._layout is None:
-            return
-        # The steps stay pending until the file is whole, so that a failed write can be repeated.
-        self._pending = [Rows.by_env(self._pending)]
-        path = shard_path(self._directory, self._number)
-        write_shard(path, self._layout, self._pending[0], self._cursor)
-        self._pending, self._num_pending, self._number = [], 0, self._number + 1
-        disk.sync_directory(self._directory)

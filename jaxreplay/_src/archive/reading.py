@@ -1,14 +1,14 @@
 """Copies stored steps from a buffer's state to the host, through the buffer's public methods."""
 
-import math
-from typing import Any
-
 import jax
 import numpy as np
 
 from jaxreplay._src.archive.shard import Layout, Leaf, Rows
-from jaxreplay._src.base.batch import Index
+from jaxreplay._src.base import AnyArray, Array, Index
+from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.schema import children
+from jaxreplay._src.buffer import Buffer, State
+from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.views.sequences import Sequences
 from jaxreplay._src.views.steps import Steps
 
@@ -17,22 +17,22 @@ _SIZES = (16, 128, 1024, 8192)
 _LARGEST_READ = 2**26  # In bytes.
 
 
-def _key_impl(leaf: jax.Array) -> str | None:
+def _key_impl(leaf: Array) -> str | None:
     is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return str(jax.random.key_impl(leaf)) if is_key else None
 
 
-def _head(leaf: jax.Array, count: int) -> np.ndarray:
+def _head(leaf: Array, count: int) -> np.ndarray:
     data = jax.random.key_data(leaf) if _key_impl(leaf) else leaf
     return np.asarray(data)[:count].copy()
 
 
 class Source:
-    """One state of a buffer, as steps that are named by `env` and an int64 `t`."""
+    """Reads the steps of one state, which it names by `env` and an int64 `t`."""
 
-    def __init__(self, buffer: Any, state: Any):
+    def __init__(self, buffer: Buffer | Sharded, state: State):
         self._buffer, self._state = buffer, state
-        self.settings = getattr(buffer, "buffer", buffer)  # A `Sharded` wraps the buffer.
+        self.settings = buffer.buffer if isinstance(buffer, Sharded) else buffer
         span = buffer.span(state)
         if isinstance(span[0], jax.core.Tracer):
             raise ValueError(
@@ -40,11 +40,11 @@ class Source:
                 "Call it from Python, between chunks of the compiled loop."
             )
         self._oldest, self._end = (np.asarray(part, np.int64).reshape(-1) for part in span)
-        step_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in state.schema.leaves)
+        step_bytes = nbytes(state.schema.leaves)
         self.most = max(n for n in _SIZES if n == _SIZES[0] or n * step_bytes <= _LARGEST_READ)
 
     def span(self, near: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """`[E]` `(oldest, end)`. A state counts modulo 2^32, and the lap is the nearest one."""
+        """Returns `[E]` `(oldest, end)`. A state counts modulo 2^32, so `near` picks the value."""
         size = (self._end - self._oldest) % 2**32
         if near is None:
             return self._oldest % 2**32, self._oldest % 2**32 + size
@@ -52,19 +52,19 @@ class Source:
         end = np.where(end < size, end + 2**32, end)
         return end - size, end
 
-    def _get(self, env: np.ndarray, t: np.ndarray) -> tuple[list[jax.Array], jax.Array | None]:
+    def _get(self, env: np.ndarray, t: np.ndarray) -> tuple[list[Array], Array | None]:
         padding = (0, next(n for n in _SIZES if n >= len(t)) - len(t))
         env = np.pad(env, padding, constant_values=-1)
-        index: Any = (env.astype(np.int32), np.pad(t, padding).astype(np.int32))
-        batch = self._buffer.get(self._state, Index(*index), view=Steps())
+        index = Index(env.astype(np.int32), np.pad(t, padding).astype(np.int32))
+        batch = self._buffer.get(self._state, index, view=Steps())
         data = batch.data
         if sparse := tuple(self.settings.view.sparse_fields):
             view = Sequences(1, start_fields=sparse)
-            starts = self._buffer.get(self._state, Index(*index), view=view)
+            starts = self._buffer.get(self._state, index, view=view)
             held = np.asarray(starts.valid)
 
-            def blank(leaf: jax.Array) -> Any:
-                # An invalid row's filler is zeros, except in large uint8 leaves.
+            def blank(leaf: Array) -> AnyArray:
+                # An invalid row is already zeros, except in large uint8 leaves.
                 if leaf.dtype != np.uint8:
                     return leaf
                 return np.asarray(leaf) * held.reshape(-1, *(1,) * (leaf.ndim - 1))
@@ -73,7 +73,7 @@ class Source:
         return jax.tree.leaves(data), batch.episode
 
     def layout(self) -> Layout:
-        """Read from a real batch, since a codec may decode to another shape or dtype."""
+        """Takes shapes and dtypes from a real batch, since a codec may decode to others."""
         schema, nothing = self._state.schema, np.zeros(0, np.int64)
         leaves = []
         for path, leaf in zip(schema.paths, self._get(nothing, nothing)[0], strict=True):
@@ -92,7 +92,7 @@ class Source:
         return Layout(len(self._end), roles, tuple(leaves), is_flagless)
 
     def rows(self, env: np.ndarray, t: np.ndarray) -> Rows:
-        """Host copies of at most `most` stored steps."""
+        """Copies stored steps to the host, at most `most` of them."""
         leaves, episode = self._get(env, t)
         values = (_head(leaf, len(t)) for leaf in leaves)
         numbers = np.zeros(len(t), np.int32) if episode is None else _head(episode, len(t))
@@ -100,7 +100,7 @@ class Source:
 
 
 def places(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`(env, t)` of each env's steps from `start` up to `stop`, with the envs taking turns."""
+    """Lists `(env, t)` for each env's steps from `start` up to `stop`, with envs interleaved."""
     counts = np.maximum(stop - start, 0)
     env = np.repeat(np.arange(len(counts)), counts)
     offset = np.arange(len(env)) - (np.cumsum(counts) - counts)[env]

@@ -10,59 +10,63 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.base.types import AnyArray, Array, DType, PyTree, PyTreeDef, Shape
+
+Indices = Array | tuple[Array | slice, ...]
 
 INT32_MAX = 2**31 - 1
 
 
-def arange(start: int, stop: int | None = None) -> jax.Array:
+def arange(start: int, stop: int | None = None) -> Array:
     return jnp.arange(start, stop, dtype=jnp.int32)
 
 
-def int32(values: jax.Array) -> jax.Array:
+def int32(values: Array) -> Array:
     return values.astype(jnp.int32)
 
 
-def count(mask: jax.Array, axis: int | None = None) -> jax.Array:
+def count(mask: Array, axis: int | None = None) -> Array:
     return jnp.sum(mask, axis, dtype=jnp.int32)
 
 
-def delayed(values: jax.Array, initial: jax.Array) -> jax.Array:
-    """Each row's predecessor along the first axis, with `initial` before the first."""
+def delayed(values: Array, initial: Array) -> Array:
+    """Shifts `values` one place later along the first axis, and puts `initial` first."""
     return jnp.concatenate([initial[None], values[:-1]])
 
 
-def saturating_add(total: jax.Array, more: jax.Array) -> jax.Array:
-    """For counters, which must never wrap round to look small."""
+def saturating_add(total: Array, more: Array) -> Array:
+    """Adds to a counter, which stops at the int32 maximum instead of overflowing."""
     return total + jnp.minimum(more, INT32_MAX - total)
 
 
-def saturating_sum(numbers: jax.Array, add_up: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """As `saturating_add`, for the sum that `add_up` takes. The halves can't overflow."""
+def saturating_sum(numbers: Array, add_up: Callable[[Array], Array]) -> Array:
+    """Sums with `add_up`, stopping at the int32 maximum. Sums of 16-bit halves can't overflow."""
     high, low = add_up(numbers >> 16), add_up(numbers & 0xFFFF)
     return jnp.where(high + (low >> 16) > INT32_MAX >> 16, INT32_MAX, (high << 16) + low)
 
 
-def wrap(position: jax.Array, length: int) -> jax.Array:
-    """`position % length` for positions from `-length` up, at the cost of one remainder."""
+def wrap(position: Array, length: int) -> Array:
+    """Returns `position % length` for positions of `-length` or more, with one remainder."""
     return lax.rem(position + length, jnp.int32(length))
 
 
-def take(array: jax.Array, index: Any) -> jax.Array:
-    """`array[index]` for indices that are known to be in bounds."""
+def take(array: Array, index: Indices) -> Array:
+    """Returns `array[index]`, for indices that are known to be in bounds."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def put(array: jax.Array, index: Any, values: Any) -> jax.Array:
-    """Sets `array[index]`, skipping indices past the end. A place may be named twice."""
+def put(array: Array, index: Indices, values: jax.typing.ArrayLike) -> Array:
+    """Sets `array[index]`, skipping indices past the end. An index may appear twice."""
     return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
 
 
-def put_distinct(array: jax.Array, index: tuple[Any, ...], values: Any, mask: Any) -> jax.Array:
-    """Sets `array[index]` where `mask` is set, and no two of those places are the same.
+def put_distinct(
+    array: Array, index: tuple[Any, ...], values: jax.typing.ArrayLike, mask: AnyArray | np.bool_
+) -> Array:
+    """Sets `array[index]` where `mask` is true. Those indices must all differ.
 
-    Saying so spares a GPU an atomic operation for each entry. To keep it true, each masked row
-    gets a place of its own past the end.
+    Promising that to XLA spares a GPU an atomic operation for each entry. To keep the promise, each
+    masked-out row is sent to a different index past the end.
     """
     shape = jnp.broadcast_shapes(*(x.shape for x in (*index, mask) if not isinstance(x, slice)))
     past_the_end = len(array) + arange(math.prod(shape)).reshape(shape)
@@ -70,19 +74,24 @@ def put_distinct(array: jax.Array, index: tuple[Any, ...], values: Any, mask: An
     return place.set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
-def structure(tree: PyTree) -> Any:
-    """The treedef, whose class type checkers can't see."""
+def structure(tree: PyTree) -> PyTreeDef:
+    """Returns the treedef, with a type that type checkers accept."""
     return jax.tree.structure(tree)
 
 
+def with_axes(lead: Shape, spec: PyTree) -> PyTree:
+    """Returns the shapes and dtypes in `spec`, with the axes `lead` put in front of each."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(lead + leaf.shape, leaf.dtype), spec)
+
+
 def nbytes(tree: PyTree) -> int:
-    """The size of arrays, or of what their shapes and dtypes describe."""
+    """Returns the total size of the arrays, or of the shapes and dtypes, in `tree`."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 @functools.cache
-def value_range(dtype: Any) -> tuple[float, float]:
-    """The lowest and highest finite values."""
+def value_range(dtype: DType) -> tuple[float, float]:
+    """Returns the lowest and the highest finite value of `dtype`."""
     if dtype == jnp.bool_:
         return 0, 1
     if jnp.issubdtype(dtype, jnp.integer):
@@ -91,36 +100,61 @@ def value_range(dtype: Any) -> tuple[float, float]:
 
 
 def native(array: np.ndarray) -> np.ndarray:
-    """`array` in this machine's byte order, the only one that JAX takes."""
+    """Converts `array` to this machine's byte order, the only one that JAX accepts."""
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def leading(mask: jax.Array, like: jax.Array) -> jax.Array:
-    """`mask` with trailing axes added, to line up with the first axes of `like`."""
+def to_bits(values: Array) -> Array:
+    """Returns the bit patterns as unsigned integers. Keys and complex numbers gain a last axis.
+
+    Bits compare exactly, and XLA scatters them in place, which it doesn't do for bfloat16 and
+    float8.
+    """
+    if jax.dtypes.issubdtype(values.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(values)
+    if jnp.iscomplexobj(values):
+        return to_bits(jnp.stack([values.real, values.imag], axis=-1))
+    if values.dtype == jnp.bool_ or jax.dtypes.itemsize_bits(values.dtype) < 8:
+        return values
+    return lax.bitcast_convert_type(values, jnp.dtype(f"uint{8 * values.dtype.itemsize}"))
+
+
+def from_bits(bits: Array, dtype: Any) -> Array:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(bits, dtype=dtype)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        parts = from_bits(bits, jnp.finfo(dtype).dtype)
+        return lax.complex(parts[..., 0], parts[..., 1])
+    return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
+
+
+def leading(mask: Array, like: Array) -> Array:
+    """Adds trailing axes to `mask`, so that it lines up with the first axes of `like`."""
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
 
 
 @jax.custom_jvp
-def _switch(usual: jax.Array, differentiable: jax.Array) -> jax.Array:
+def _switch(usual: Array, differentiable: Array) -> Array:
     return usual
 
 
 _switch.defjvp(lambda values, tangents: (values[1], tangents[1]))
 
 
-def unless_differentiated(usual: jax.Array, differentiable: jax.Array) -> jax.Array:
-    """`usual`, or the other while JAX takes a derivative. The compiler drops the unused one."""
+def unless_in_grad(usual: Array, differentiable: Array) -> Array:
+    """Returns `usual`, or `differentiable` while JAX takes a derivative. XLA drops the other."""
     never = jnp.zeros_like(differentiable, jnp.bool_, shape=())
-    return _switch(jnp.where(never, usual, usual), differentiable)  # Alike under `shard_map`.
+    # The `where` makes both vary over the same mesh axes, as `shard_map` requires.
+    return _switch(jnp.where(never, usual, usual), differentiable)
 
 
-def select(mask: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:
-    """Picks between two pytrees, whose leaves lead with the shape of `mask`."""
+def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
+    """Chooses between two pytrees, whose leaves have the leading shape of `mask`."""
 
-    def pick(a: jax.Array, b: jax.Array) -> jax.Array:
+    def pick(a: Array, b: Array) -> Array:
         picked = jnp.where(leading(mask, a), a, b)
         if jnp.issubdtype(a.dtype, jnp.floating) and jax.dtypes.itemsize_bits(a.dtype) in (8, 16):
-            # XLA would widen these to select them, which is slow and alters NaNs.
+            # XLA would convert these to float32 to select them, which is slow and alters NaNs.
             bits = f"uint{8 * a.dtype.itemsize}"
             exact = pick(a.view(bits), b.view(bits)).view(a.dtype)
             return _switch(exact, picked)
@@ -129,15 +163,18 @@ def select(mask: jax.Array, chosen: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(pick, chosen, other)
 
 
-def zeroed(mask: jax.Array, tree: PyTree) -> PyTree:
-    """`tree` with zeros where `mask` is false. Unlike a product, this stops NaNs too."""
+def zeroed(mask: Array, tree: PyTree) -> PyTree:
+    """Returns `tree` with zeros where `mask` is false. Unlike multiplying, this clears NaNs too."""
     return select(mask, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
-def loop(times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads: PyTree) -> Any:
+def loop(
+    times: int, body: Callable[[Array, PyTree], PyTree], carry: PyTree, reads: PyTree
+) -> PyTree:
     """A `fori_loop` with an int32 counter, for a body that closes over the arrays `reads`.
 
-    Under `shard_map` a carry must start out varying over every mesh axis that it ever will.
+    Under `shard_map`, the carry must start out varying over every mesh axis that it will ever vary
+    over. So it is first made to vary as `reads` do.
     """
     if not times:
         return carry

@@ -2,29 +2,30 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxreplay._src.base.arrays import structure
+from jaxreplay._src.base.types import Array, PyTree
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., PyTree])
 
 REPLICATED = PartitionSpec()
 
 
-def _with_automatic_axes(function: F, out_specs: Callable[..., Any], *args: Any) -> Any:
-    """Explicit axes ask each gather how to shard its result. Here the compiler chooses."""
+def _with_automatic_axes(function: F, out_specs: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """Explicit axes need a sharding for each gather's result. This lets the compiler choose."""
     leaves, treedef = jax.tree.leaves(args), structure(args)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
     meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
     mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
     if mesh is None:
         return function(*args)
 
-    def of_arrays(arrays: dict[int, jax.Array]) -> Any:
+    def of_arrays(arrays: dict[int, Array]) -> PyTree:
         return function(*treedef.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
 
     specs = treedef.unflatten(
@@ -35,19 +36,19 @@ def _with_automatic_axes(function: F, out_specs: Callable[..., Any], *args: Any)
 
 
 def compiled(
-    *static: int, out_specs: Callable[..., Any] = lambda *_: REPLICATED
+    *static: int, out_specs: Callable[..., PyTree] = lambda *_: REPLICATED
 ) -> Callable[[F], F]:
-    """As `jax.jit`, with the arguments at the positions `static` static.
+    """Like `jax.jit`, where `static` gives the positions of the static arguments.
 
-    On explicit axes, `out_specs` maps the arguments' `PartitionSpec`s to those of the result.
+    On explicit mesh axes, `out_specs` maps the arguments' `PartitionSpec`s to those of the result.
     """
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
-        def in_any_mode(*args: Any) -> Any:
+        def in_any_mode(*args: PyTree) -> PyTree:
             if not jax.config.values["jax_disable_jit"]:
                 return _with_automatic_axes(function, out_specs, *args)
-            # Each step is then checked, and some use infinities on purpose.
+            # Without `jit`, every operation would be checked, and some use infinities on purpose.
             with jax.debug_nans(False), jax.debug_infs(False):
                 return _with_automatic_axes(function, out_specs, *args)
 
@@ -56,17 +57,17 @@ def compiled(
     return decorate
 
 
-def on_current_mesh(tree: Any) -> Any:
-    """New scalars belong to no mesh, so `scan` can't carry them under `vmap` on explicit axes."""
+def on_current_mesh(tree: PyTree) -> PyTree:
+    """Replicates `tree` on an explicit mesh. Otherwise `scan` couldn't carry it under `vmap`."""
     is_explicit = AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types
     return jax.reshard(tree, REPLICATED) if is_explicit else tree
 
 
-def with_nans_unchecked(compute: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
-    """Statistics that are NaN while their `count` is 0, which is no fault for `debug_nans`."""
+def with_nans_unchecked(compute: Callable[[], dict[str, PyTree]]) -> dict[str, PyTree]:
+    """Computes statistics that are NaN while their `count` is 0, without tripping `debug_nans`."""
     with jax.debug_nans(False), jax.debug_infs(False):
-        found = compute(*args)
+        found = compute()
     if jax.debug_nans.value and isinstance(found["count"], jax.core.Tracer):
-        # The caller's own `jit` would raise for them.
+        # The caller's own `jit` would raise if it returned NaNs.
         return dict(jax.tree.map(lambda x: jnp.where(found["count"] > 0, x, 0), found))
     return found

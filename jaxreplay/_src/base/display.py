@@ -1,18 +1,21 @@
-"""Readable summaries, for terminals and notebooks. They never show an array's contents."""
+"""Text that describes arrays and settings, for terminals, notebooks and error messages."""
 
+import dataclasses
 import html
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxreplay._src.base.types import Array
+
 Row = tuple[str, ...]
 
 
-def form(leaf: Any, skip: int = 0) -> str:
-    """Such as `float32[4, 2]`, without the first `skip` axes."""
+def array_type(leaf: Any, skip: int = 0) -> str:
+    """Returns text such as `float32[4, 2]`, without the first `skip` axes."""
     if not hasattr(leaf, "dtype"):
         return type(leaf).__name__
     return f"{leaf.dtype}{list(leaf.shape[skip:])}"
@@ -24,16 +27,16 @@ def size_in_words(nbytes: int) -> str:
 
 
 def known(array: Any) -> np.ndarray | None:
-    """The values of a small array, unless it is traced, abstract, donated or on other hosts."""
+    """Returns a small array's values, or None if it is traced, abstract, donated or remote."""
     if isinstance(array, np.ndarray):
         return array
-    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    is_concrete = isinstance(array, Array) and not isinstance(array, jax.core.Tracer)
     is_here = is_concrete and not array.is_deleted() and array.is_fully_addressable
     return np.asarray(array) if is_here else None
 
 
 class Summarized:
-    """Shows as a title over a table."""
+    """Prints as a title over a table, and never shows an array's contents."""
 
     def _summary(self) -> tuple[str, Iterable[Row]]:
         raise NotImplementedError
@@ -54,3 +57,36 @@ class Summarized:
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         printer.text(repr(self))
+
+
+def differences(one: Mapping[str, object], other: Mapping[str, object], template: str) -> str:
+    """Fills in `template` with the name and both values of each entry that differs."""
+    pairs = {
+        name: (one.get(name, "absent"), other.get(name, "absent")) for name in {**one, **other}
+    }
+    return "; ".join(template.format(name, a, b) for name, (a, b) in pairs.items() if a != b)
+
+
+def as_data(value: Any) -> Any:
+    """Returns the static settings as JSON data, without floats and functions, which may change."""
+    if isinstance(value, tuple):
+        return [as_data(part) for part in value]
+    if not dataclasses.is_dataclass(value):
+        return value if isinstance(value, int | str | None) else str(value)
+    data = {"kind": type(value).__name__}
+    for field in dataclasses.fields(value):
+        part = getattr(value, field.name)
+        is_leaf = not isinstance(part, str) and not dataclasses.is_dataclass(part)
+        if not callable(part) and (field.metadata.get("static") or not is_leaf):
+            data[field.name] = as_data(part)
+    return data
+
+
+def describe(data: object) -> str:
+    """Formats the result of `as_data` much as a user would have typed it."""
+    if isinstance(data, list):
+        return f"({', '.join(map(describe, data))})"
+    if not isinstance(data, dict):
+        return repr(data)
+    arguments = (f"{name}={describe(part)}" for name, part in data.items() if name != "kind")
+    return f"{data['kind']}({', '.join(arguments)})"

@@ -1,11 +1,12 @@
-"""Turns inputs, as people have them, into arrays of the exact shape and dtype, or says why not.
+"""Converts users' inputs to arrays of the exact shape and dtype, or explains why it can't.
 
-This runs before `jit` sees the values, since `jit` narrows a host's int64 without a word.
-Host arrays are copied, since a program may read them after the call that started it has returned.
+This runs before `jit` sees the values, since `jit` silently narrows a NumPy int64. NumPy arrays are
+copied, since a compiled program may read them after the call that started it has returned.
 """
 
+import copy
 import warnings
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +15,34 @@ import numpy as np
 from jaxreplay._src.base.arrays import native, value_range
 from jaxreplay._src.base.batch import Index
 from jaxreplay._src.base.schema import Path, Schema, children, show
-from jaxreplay._src.base.types import PyTree
-
-Shape = tuple[int, ...]
+from jaxreplay._src.base.settings import normalize
+from jaxreplay._src.base.types import AnyArray, Array, DType, PyTree, PyTreeDef, Shape
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _INT32 = jax.ShapeDtypeStruct((), np.int32)
 
 
-def detached(value: Any) -> Any:
-    """`value`, safe from changes that its owner makes in place."""
+class Rows(NamedTuple):
+    """The checked arguments of `add` or `extend`. All arrays have the same leading shape."""
+
+    leaves: list[AnyArray]
+    mask: AnyArray | None
+    truncate: AnyArray | None
+    priority: AnyArray | None
+
+    def leading_shape(self, schema: Schema) -> Shape:
+        return self.leaves[0].shape[: self.leaves[0].ndim - schema.leaves[0].ndim]
+
+
+def detached(value: PyTree) -> PyTree:
+    """Copies a NumPy array, so that its owner may go on to change it in place."""
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _as_array(name: str, value: Any) -> Any:
+def _as_array(name: str, value: object) -> AnyArray:
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return native(value)
-    if isinstance(value, jax.Array):
+    if isinstance(value, Array):
         return value
     try:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
@@ -47,18 +59,20 @@ def _as_array(name: str, value: Any) -> Any:
 
 
 def _shape_fix(found: Shape, lead: Shape, shape: Shape) -> str:
-    """Reshaping is advised only where it can't scramble the values."""
+    """Suggests a fix. It suggests reshaping only where that can't scramble the values."""
     given, wanted = ([n for n in axes if n != 1] for axes in (found, lead + shape))
     if given == wanted:
         return "Add or remove the axes of size 1 with `reshape`."
     if len(lead) == 2 and len(found) > 1 and found[0] == lead[1] != found[1] and found[2:] == shape:
-        return "If it leads with `[envs, T]`, use `swapaxes(0, 1)` on every field and option."
+        return (
+            "If its leading shape is `[envs, T]`, use `swapaxes(0, 1)` on every field and option."
+        )
     if sorted(given) == sorted(wanted):
         return "Put its axes in that order with `transpose`. `reshape` would scramble it."
     return "Nothing is broadcast: use `jnp.broadcast_to` if that is what you mean."
 
 
-def _check_shape(name: str, array: Any, lead: Shape, shape: Shape = ()) -> None:
+def _check_shape(name: str, array: AnyArray, lead: Shape, shape: Shape = ()) -> None:
     if array.shape != lead + shape:
         parts = f" (leading axes {lead}, then the example's {shape})" if lead and shape else ""
         raise ValueError(
@@ -67,17 +81,17 @@ def _check_shape(name: str, array: Any, lead: Shape, shape: Shape = ()) -> None:
         )
 
 
-def _kind(dtype: Any) -> int:
-    """Bools, integers, floats and complex numbers, in the order in which they widen."""
+def _kind(dtype: np.dtype) -> int:
+    """Numbers the kinds of dtype from narrow to wide: bools, integers, floats and complex."""
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), -1)
 
 
-def _check_fits(name: str, array: Any, dtype: Any) -> None:
+def _check_fits(name: str, array: AnyArray, dtype: np.dtype) -> None:
     if isinstance(array, jax.core.Tracer) or not array.size:
         return
     low, high = value_range(dtype)
-    given = np.asarray(array)  # Inside `jit`, any operation on a JAX array gives a tracer.
+    given = np.asarray(array)  # Inside `jit`, any operation on a JAX array would return a tracer.
     for value in (int(given.min()), int(given.max())):
         if not low <= value <= high:
             raise ValueError(
@@ -86,8 +100,8 @@ def _check_fits(name: str, array: Any, dtype: Any) -> None:
             )
 
 
-def _narrowed(name: str, array: Any, dtype: Any) -> Any:
-    """`array` as floats of a smaller range, none of which may become infinite or NaN."""
+def _narrowed(name: str, array: AnyArray, dtype: np.dtype) -> AnyArray:
+    """Converts to floats with a smaller range, and raises if a value would stop being finite."""
     fix = "Give it a wider dtype in the example. To store it in fewer bits, saturating, use `Cast`."
     if isinstance(array, jax.core.Tracer):
         if jnp.finfo(dtype).bits < 32:
@@ -105,10 +119,10 @@ def _narrowed(name: str, array: Any, dtype: Any) -> Any:
         if lost.any():
             value = given[lost][0]
             raise ValueError(f"`{name}` holds {value}, which does not fit its dtype {dtype}. {fix}")
-    return array.astype(dtype) if isinstance(array, jax.Array) else narrowed
+    return array.astype(dtype) if isinstance(array, Array) else narrowed
 
 
-def _convert(name: str, value: Any, array: Any, dtype: Any) -> Any:
+def _convert(name: str, value: object, array: AnyArray, dtype: np.dtype) -> AnyArray:
     source = array.dtype
     if source == dtype:
         return detached(array)
@@ -138,27 +152,29 @@ def _convert(name: str, value: Any, array: Any, dtype: Any) -> Any:
     return array.astype(dtype)
 
 
-def array_like(name: str, value: Any, spec: jax.ShapeDtypeStruct, lead: Shape) -> Any:
-    """`value` as an array of shape `lead + spec.shape` and of `spec.dtype`."""
+def array_like(name: str, value: object, spec: jax.ShapeDtypeStruct, lead: Shape) -> AnyArray:
+    """Converts `value` to an array of shape `lead + spec.shape` and dtype `spec.dtype`."""
     array = _as_array(name, value)
     _check_shape(name, array, lead, spec.shape)
     return _convert(name, value, array, spec.dtype)
 
 
-def flag(name: str, value: Any, shape: Shape, *, or_scalar: bool = False) -> Any:
-    """Bools of the given shape. Nonzero is true."""
+def flag(name: str, value: object, shape: Shape, *, or_scalar: bool = False) -> AnyArray:
+    """Converts `value` to bools of the given shape. Nonzero is true."""
     array = _as_array(name, value)
     if not (or_scalar and array.ndim == 0):
         _check_shape(name, array, shape)
     return detached(array) if array.dtype == np.bool_ else array.astype(bool)
 
 
-def optional_flag(name: str, value: Any, shape: Shape, *, or_scalar: bool = False) -> Any:
+def optional_flag(
+    name: str, value: object, shape: Shape, *, or_scalar: bool = False
+) -> AnyArray | None:
     return None if value is None else flag(name, value, shape, or_scalar=or_scalar)
 
 
-def priorities(value: Any, shape: Shape) -> Any:
-    """float32 of the given shape."""
+def priorities(value: object, shape: Shape) -> AnyArray:
+    """Converts `value` to float32 of the given shape."""
     array = _as_array("priority", value)
     _check_shape("priority", array, shape)
     if array.dtype == np.float32:
@@ -166,18 +182,18 @@ def priorities(value: Any, shape: Shape) -> Any:
     if _kind(array.dtype) not in (0, 1, 2):
         raise TypeError(f"`priority` must be real, got {array.dtype}. Pass its absolute value.")
     if array.dtype == np.float64:
-        # A huge priority is still a priority, where an infinite one is skipped.
-        xp = jnp if isinstance(array, jax.Array) else np
+        # A huge priority must not round to infinity, since infinite ones are skipped.
+        xp = jnp if isinstance(array, Array) else np
         array = xp.where(xp.isfinite(array), array.clip(-_FLOAT32_MAX, _FLOAT32_MAX), array)
     return array.astype(np.float32)
 
 
-def scalar(name: str, value: Any, dtype: Any) -> Any:
+def scalar(name: str, value: object, dtype: DType) -> AnyArray:
     return array_like(name, value, jax.ShapeDtypeStruct((), np.dtype(dtype)), ())
 
 
-def index(value: Any, *, of_mixture: bool = False) -> Index:
-    """An `Index` of int32 `[B]` arrays. A single `env` stands for every row."""
+def index(value: object, *, of_mixture: bool = False) -> Index:
+    """Returns an `Index` of int32 `[B]` arrays. A scalar `env` stands for every row."""
     if not isinstance(value, Index):
         raise TypeError(
             f"`index` must be an `Index`, got {type(value).__name__}. Pass `batch.index`, or "
@@ -186,7 +202,7 @@ def index(value: Any, *, of_mixture: bool = False) -> Index:
     if of_mixture and value.source is None:
         raise ValueError(
             "A mixture's index needs `source`. Pass the index of a batch from this mixture, or "
-            "build one with `Index(env, t, source)`."
+            "build one with `Index(env, t, source)`. A `Stateful` also takes `source=`, a key."
         )
     if value.source is not None and not of_mixture:
         raise ValueError(
@@ -201,19 +217,21 @@ def index(value: Any, *, of_mixture: bool = False) -> Index:
     if t.dtype.kind not in "iu":
         raise TypeError(f"`index.t` must hold integers, got {t.dtype}. Convert it with `.astype`.")
 
-    def per_row(name: str, part: Any) -> Any:
+    def per_row(name: str, part: object) -> AnyArray:
         lead = () if _as_array(name, part).ndim == 0 else t.shape
         array = array_like(name, part, _INT32, lead)
         return array if lead else jnp.full(t.shape, array)
 
     source = None if value.source is None else per_row("index.source", value.source)
-    # `t` counts modulo 2^32, so here wrapping is right.
+    # `t` counts modulo 2^32, so overflow is the right conversion here.
     t = detached(t) if t.dtype == np.int32 else t.astype(np.int32)
-    return Index(per_row("index.env", value.env), t, source)
+    checked = copy.copy(value)  # Keeps the note that a `Sharded` buffer puts on a drawn index.
+    normalize(checked, env=per_row("index.env", value.env), t=t, source=source)
+    return checked
 
 
 def _structure_error(path: Path, expected: PyTree, given: PyTree) -> str | None:
-    """Describes the first place at which `given` departs from the structure of `expected`."""
+    """Describes the first place where the structure of `given` differs from `expected`."""
     if jax.tree_util.all_leaves([expected]):
         return None
     (wanted, wanted_node), (found, found_node) = children(expected), children(given)
@@ -230,8 +248,8 @@ def _structure_error(path: Path, expected: PyTree, given: PyTree) -> str | None:
     return next(filter(None, errors), None)
 
 
-def flatten_like(treedef: Any, value: PyTree, path: Path = ()) -> list[Any]:
-    """The parts of `value` that stand where `treedef` has leaves."""
+def flatten_like(treedef: PyTreeDef, value: PyTree, path: Path = ()) -> list[PyTree]:
+    """Returns the parts of `value` at the places where `treedef` has leaves."""
     try:
         return list(treedef.flatten_up_to(value))
     except (TypeError, ValueError) as error:
@@ -243,8 +261,8 @@ def flatten_like(treedef: Any, value: PyTree, path: Path = ()) -> list[Any]:
         ) from None
 
 
-def steps(schema: Schema, value: PyTree, lead: Shape) -> list[Any]:
-    """The leaves of steps led by the axes `lead`, with the episode flags as bools."""
+def steps(schema: Schema, value: PyTree, lead: Shape) -> list[AnyArray]:
+    """Checks steps with leading shape `lead`, and returns their leaves. Flags become bools."""
     return [
         flag(show(path), leaf, lead)
         if path and path[0] in schema.flags
@@ -255,32 +273,32 @@ def steps(schema: Schema, value: PyTree, lead: Shape) -> list[Any]:
     ]
 
 
-def leading_axes(path: Path, value: Any, spec: jax.ShapeDtypeStruct) -> Shape:
-    """The axes of `value` that come before the example's own."""
+def leading_axes(path: Path, value: object, spec: jax.ShapeDtypeStruct) -> Shape:
+    """Returns the axes of `value` that come before those of the example."""
     shape = _as_array(show(path), value).shape
     return tuple(shape[: max(len(shape) - len(spec.shape), 0)])
 
 
 def num_steps(schema: Schema, value: PyTree) -> int:
-    """The length of the time axis of steps given to `extend`."""
+    """Returns the length of the time axis of the steps given to `extend`."""
     first = _as_array(show(schema.paths[0]), flatten_like(schema.treedef, value)[0])
     if first.ndim == 0:
         raise ValueError(
-            f"`{show(schema.paths[0])}` must lead with a time axis, got a scalar. Use `add` for "
-            "a single step."
+            f"`{show(schema.paths[0])}` must have a leading time axis, got a scalar. Use `add` "
+            "for a single step."
         )
     return int(first.shape[0])
 
 
-def ndim(name: str, value: Any) -> int:
+def ndim(name: str, value: object) -> int:
     return int(_as_array(name, value).ndim)
 
 
-def write(
-    schema: Schema, value: PyTree, lead: Shape, mask: Any, truncate: Any, priority: Any
-) -> tuple[list[Any], Any, Any, Any]:
-    """The arguments of `add` or `extend`."""
-    return (
+def rows(
+    schema: Schema, value: PyTree, lead: Shape, mask: object, truncate: object, priority: object
+) -> Rows:
+    """Checks the arguments of `add` or `extend`, whose leading shape is `lead`."""
+    return Rows(
         steps(schema, value, lead),
         optional_flag("mask", mask, lead),
         optional_flag("truncate", truncate, lead),
@@ -288,8 +306,7 @@ def write(
     )
 
 
-def update(value: Any, priority: Any, mask: Any) -> tuple[Index, Any, Any]:
-    """The arguments of `update_priorities`."""
-    rows = index(value)
-    shape = rows.t.shape
-    return rows, priorities(priority, shape), optional_flag("mask", mask, shape, or_scalar=True)
+def update(index: Index, priority: object, mask: object) -> tuple[AnyArray, AnyArray | None]:
+    """Checks the `priority` and `mask` of `update_priorities` against a checked index."""
+    shape = index.t.shape
+    return priorities(priority, shape), optional_flag("mask", mask, shape, or_scalar=True)

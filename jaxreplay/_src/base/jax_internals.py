@@ -1,9 +1,23 @@
-"""Reads compiled HLO text, to see which of a program's inputs it duplicates."""
+"""All that we know about JAX beyond its API: versions, private names and the compiler's text.
+
+When a new JAX breaks something, look here first.
+"""
 
 import dataclasses
 import math
 import re
+import warnings
 from collections.abc import Iterator
+
+import jax
+import jax.extend
+
+# Older versions drop a custom derivative when they take the gradient of a gradient of a `scan`.
+KEEPS_CUSTOM_DERIVATIVES = jax.__version_info__ >= (0, 12, 1)
+_TRACE_ATTRIBUTE = "_trace"
+
+with jax.core.eval_context():
+    _NO_TRANSFORM = jax.extend.core.find_top_trace(())
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)$")
@@ -14,22 +28,45 @@ _NAME = re.compile(r"%([\w.-]+)")
 
 _IN_PLACE = {"scatter", "dynamic-update-slice"}
 CONTROL = {"while", "call", "conditional"}
-# These only name memory, or wait for work that another instruction began.
+# These launch no kernel: they only refer to memory, or wait for another instruction.
 NO_WORK = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
     *("opt-barrier", "add-dependency", "after-all", "copy-done", "slice-done", "async-done"),
 }
 
 
+def is_inside_transform() -> bool:
+    """Whether `jit`, `scan`, `vmap` or another transform is tracing the calling code."""
+    return jax.extend.core.find_top_trace(()) is not _NO_TRANSFORM
+
+
+def is_of_innermost_transform(array: object) -> bool:
+    """Whether `array` is a tracer of the innermost transform, and not of one further out."""
+    if isinstance(array, jax.core.Tracer) and not hasattr(array, _TRACE_ATTRIBUTE):
+        warnings.warn(
+            f"On JAX {jax.__version__}, jaxreplay can't order a write after a read, so a training "
+            "step may copy the whole buffer. Upgrade jaxreplay, or check with `find_copies`.",
+            stacklevel=2,
+        )
+    return getattr(array, _TRACE_ATTRIBUTE, None) is jax.extend.core.find_top_trace(())
+
+
+def has_host_callback(lowered: jax.stages.Lowered) -> bool:
+    """Whether a program may call back into Python. Any name with that word in it counts too."""
+    return "callback" in lowered.as_text()
+
+
 @dataclasses.dataclass(frozen=True)
 class Instruction:
+    """One line of a compiled program's HLO text."""
+
     computation: str
     opcode: str
     shape: str
-    sizes: list[int]  # The elements in each array of the result.
+    sizes: list[int]  # The number of elements in each array of the result.
     operands: list[str]
     callees: list[str]
-    number: int | None  # Of a parameter, or of a tuple's element.
+    number: int | None  # Which parameter it is, or which element of a tuple it takes.
     attributes: str
 
     @property
@@ -41,6 +78,8 @@ class Instruction:
 
 
 class Program:
+    """A compiled program, parsed from its HLO text."""
+
     def __init__(self, text: str):
         self.instructions: dict[str, Instruction] = {}
         self.bodies: dict[str, list[Instruction]] = {}
@@ -70,7 +109,7 @@ class Program:
         return sorted(found, key=lambda each: each.number or 0)
 
     def _opcodes(self, instruction: Instruction, size: int) -> set[str]:
-        """What an instruction, or a fusion's body, does that gives an array of `size`."""
+        """Returns the operations by which an instruction or a fusion makes an array of `size`."""
         if size not in instruction.sizes or instruction.is_caching:
             return set()
         if instruction.opcode != "fusion":
@@ -79,7 +118,7 @@ class Program:
         return set().union(*(self._opcodes(each, size) for each in body))
 
     def writes(self, size: int) -> Iterator[tuple[Instruction, set[str]]]:
-        """Each time that an array of `size` is made from a whole input: the input, and how."""
+        """Yields each input that an array of `size` is made from, with the operations used."""
         for instruction in self.instructions.values():
             caller = self.callers.get(instruction.computation)
             if caller and caller.opcode not in CONTROL:
@@ -94,7 +133,7 @@ class Program:
         return [each for each in operands if each.sizes == [size]]
 
     def _source(self, instruction: Instruction, size: int) -> Instruction | None:
-        """The input from which an instruction's result, an array of `size`, descends."""
+        """Traces an instruction's result, an array of `size`, back to the input it came from."""
         path: tuple[int, ...] = ()  # Where that array is among nested tuples.
         while True:
             operands = [self.instructions[name] for name in instruction.operands]
@@ -123,7 +162,7 @@ class Program:
 
 
 def is_in_place(opcodes: set[str]) -> bool:
-    """Whether work of these kinds leaves the rest of its array untouched."""
+    """Whether these operations change part of an array and leave the rest untouched."""
     # A TPU's scatter views its array in another shape, which moves nothing.
     return bool(opcodes & _IN_PLACE) and opcodes <= _IN_PLACE | {"reshape"}
 

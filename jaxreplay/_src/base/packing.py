@@ -1,35 +1,34 @@
 """Joins the small arrays of a pytree into one.
 
-Each array that a program changes costs a kernel on a GPU, and each that it takes or returns
-costs time in a call from Python.
+On a GPU, each array that a program changes costs a kernel. In a call from Python, each array that
+is passed or returned costs time.
 """
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.base.types import AnyArray, Array, PyTree
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Stands in a pytree for an array that begins at word `start`."""
+    """Takes the place of an array in a pytree. The array's values begin at word `start`."""
 
     start: int
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
 
 
-def pack(tree: PyTree) -> tuple[PyTree, jax.Array]:
-    """`tree` without its scalars and vectors of 32 bits or bools, and those as int32 `[n]`."""
-    pieces: list[jax.Array] = []
+def pack(tree: PyTree) -> tuple[PyTree, Array]:
+    """Moves the 32-bit and bool scalars and vectors of `tree` into one int32 vector."""
+    pieces: list[Array] = []
 
-    def move(leaf: jax.Array) -> jax.Array | Packed:
+    def move(leaf: Array) -> Array | Packed:
         if leaf.ndim > 1 or leaf.dtype not in (np.int32, np.uint32, np.float32, np.bool_):
             return leaf
         place = Packed(sum(map(len, pieces)), leaf.shape, leaf.dtype)
@@ -40,10 +39,10 @@ def pack(tree: PyTree) -> tuple[PyTree, jax.Array]:
     return jax.tree.map(move, tree), jnp.concatenate(pieces)
 
 
-def unpack(tree: PyTree, words: Any) -> PyTree:
+def unpack(tree: PyTree, words: AnyArray) -> PyTree:
     """The inverse of `pack`. `words` may be a NumPy array, and may have leading axes."""
 
-    def fetch(leaf: Any) -> Any:
+    def fetch(leaf: Array | Packed) -> AnyArray:
         if not isinstance(leaf, Packed):
             return leaf
         piece = words[..., leaf.start : leaf.start + math.prod(leaf.shape)]

@@ -1,28 +1,30 @@
 """All that differs between a CPU, a GPU and a TPU.
 
-A state is laid out for the platform that it is created on, and remembers which that is. Every
-form gives the right results on every device. Only the speed differs.
+A state is laid out for the platform that it is created on, and remembers which one that is. Every
+layout gives the right results on every device. Only the speed differs.
 
-- A CPU waits for memory and for its other threads. It likes loops, and few bytes read.
-- A GPU waits for each kernel's launch, and each trip of a loop is several. It likes few arrays,
-  and loops written out, which the compiler joins into one kernel.
-- A TPU holds arrays in tiles that are 128 entries wide. It copies any other array into that
-  layout and back in every call.
+- A CPU is limited by memory and by hand-overs between threads. It favours loops, and few bytes
+read.
+- A GPU is limited by kernel launches, and each iteration of a loop is several. It favours few
+arrays, and unrolled loops, which the compiler fuses into one kernel.
+- A TPU holds arrays in tiles that are 128 entries wide. It copies any other array into that layout
+and back in every call.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._src.base.arrays import arange, int32, leading, loop
-from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.base.types import Array, PyTree
+
+Combine = Callable[[Array, Array], Array]
 
 _SCAN_BLOCK = 128
-_TILE_ROWS = 32  # For bytes. Tiles of wider entries have fewer.
+_TILE_ROWS = 32  # The rows in a tile of bytes. Tiles of wider dtypes have fewer.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,100 +32,95 @@ class Platform:
     """The choices for one kind of device, and the small algorithms that depend on them."""
 
     name: str
-    is_accelerator: bool  # Loops are written out, and small arrays are joined into one.
-    tile_width: int | None  # What the last axis of a large array must be a multiple of.
     fan_out: int  # The children of an inner node of the sum tree, a power of two.
     leaf_block: int  # The leaves under one parent, a power of two.
+    saves_kernels: bool = False  # Prefers fewer kernels to less work, so it unrolls short loops.
+    joins_arrays: bool = False  # Keeps all small arrays in one, and all fields of a dtype in one.
+    indexes_whole_records: bool = False  # Gathers a whole record, even to use a part of it.
+    tile_width: int | None = None  # What the last axis of a large array must be a multiple of.
+    has_float64: bool = True  # Otherwise a float64 array would be converted in every call.
 
     def __repr__(self) -> str:
         return self.name
 
-    @property
-    def has_float64(self) -> bool:
-        """A TPU would convert a whole array of them in each call."""
-        return self.name != "tpu"
-
     def whole_tiles(self, num_rows: int) -> int:
-        """`num_rows`, rounded up so that the arrays of states under `vmap` simply follow on."""
+        """Rounds `num_rows` up to whole tiles, so that `vmap` can stack states without a copy."""
         return num_rows if self.tile_width is None else -(-num_rows // _TILE_ROWS) * _TILE_ROWS
 
     def computed_once(self, tree: PyTree) -> PyTree:
-        """`tree`, written to memory here and not computed again by each kernel that reads it."""
-        return lax.optimization_barrier(tree) if self.is_accelerator else tree
+        """Stores `tree` in memory here, so that each kernel that uses it doesn't recompute it."""
+        return lax.optimization_barrier(tree) if self.saves_kernels else tree
 
     def repeat(
-        self, times: int, body: Callable[[jax.Array, Any], Any], carry: Any, reads: PyTree = ()
-    ) -> Any:
-        """As `arrays.loop`, but written out on an accelerator."""
-        if not self.is_accelerator:
+        self, times: int, body: Callable[[Array, PyTree], PyTree], carry: PyTree, reads: PyTree = ()
+    ) -> PyTree:
+        """Like `arrays.loop`, but unrolled where that saves kernels."""
+        if not self.saves_kernels:
             return loop(times, body, carry, reads)
         for i in range(times):
             carry = body(jnp.int32(i), carry)
         return carry
 
     def largest_where(
-        self,
-        holds: Callable[[jax.Array], jax.Array],
-        limit: int,
-        like: jax.Array,
-        reads: PyTree = (),
-    ) -> jax.Array:
-        """Binary search: the largest `n <= limit` at which `holds`, true up to some point, is true.
+        self, holds: Callable[[Array], Array], limit: int, like: Array, reads: PyTree = ()
+    ) -> Array:
+        """Binary search for the largest `n <= limit` at which `holds` is true, or 0 if none.
 
-        It is 0 if there is none. `holds` maps int32 arrays shaped as `like` to bool arrays.
+        `holds` must be true up to some point and false after it. It maps int32 arrays with the
+        shape of `like` to bool arrays.
         """
         steps = limit.bit_length()
 
-        def narrow(i: jax.Array, found: jax.Array) -> jax.Array:
+        def narrow(i: Array, found: Array) -> Array:
             trial = jnp.minimum(found + (1 << (steps - 1 - i)), limit)
             return jnp.where(holds(trial), trial, found)
 
         return self.repeat(steps, narrow, jnp.zeros_like(like, jnp.int32), reads)
 
-    def running_sum(self, values: jax.Array) -> jax.Array:
-        """int32 sums along the first axis, each including its own row."""
-        if self.is_accelerator:
+    def running_sum(self, values: Array) -> Array:
+        """Returns the int32 cumulative sum along the first axis."""
+        if self.saves_kernels:
             return _scan_in_blocks(lax.add, 0, int32(values))
         return _scan_by_doubling(lax.add, int32(values))
 
-    def running_max(self, values: jax.Array) -> jax.Array:
-        """The largest int32 or float32 so far along the first axis."""
-        if self.is_accelerator:
+    def running_max(self, values: Array) -> Array:
+        """Returns the cumulative maximum of int32 or float32 along the first axis."""
+        if self.saves_kernels:
             lowest = jnp.iinfo(jnp.int32).min if values.dtype == jnp.int32 else -jnp.inf
             return _scan_in_blocks(lax.max, lowest, values)
         return _scan_by_doubling(lax.max, values)
 
 
-# A CPU pays for each child that it reads, and gets 16 leaves in one cache line.
-CPU = Platform("cpu", is_accelerator=False, tile_width=None, fan_out=8, leaf_block=16)
-# A GPU pays for each level's kernel, and gets 32 entries in one memory transaction.
-GPU = Platform("gpu", is_accelerator=True, tile_width=None, fan_out=32, leaf_block=32)
-TPU = Platform("tpu", is_accelerator=True, tile_width=128, fan_out=128, leaf_block=128)
+# A CPU pays for each tree node that it reads, and gets 16 leaves in one cache line.
+CPU = Platform("cpu", fan_out=8, leaf_block=16, indexes_whole_records=True)
+# A GPU pays for each tree level's kernel, and gets 32 entries in one memory transaction.
+GPU = Platform("gpu", fan_out=32, leaf_block=32, saves_kernels=True, joins_arrays=True)
+TPU = dataclasses.replace(
+    GPU, name="tpu", fan_out=128, leaf_block=128, tile_width=128, has_float64=False
+)
 
 BY_NAME = {"cpu": CPU, "gpu": GPU, "tpu": TPU}
 
 
-def platform_of(device: Any = None) -> Platform:
-    """The form for `device`, or for JAX's default one. An unknown kind is treated as a GPU."""
-    device = device or jax.default_device.value or jax.default_backend()
-    return BY_NAME.get(getattr(device, "platform", device), GPU)
+def platform_of(device: jax.Device | None = None) -> Platform:
+    """Returns the platform of `device` or of JAX's default. An unknown kind counts as a GPU."""
+    chosen = device or jax.default_device.value or jax.default_backend()
+    return BY_NAME.get(getattr(chosen, "platform", chosen), GPU)
 
 
-def _scan_by_doubling(combine: Callable[[Any, Any], jax.Array], values: jax.Array) -> jax.Array:
-    """A scan that doubles its reach in each pass. `lax.cumsum` is ten times slower on a CPU."""
+def _scan_by_doubling(combine: Combine, values: Array) -> Array:
+    """A prefix scan whose reach doubles in each pass. `lax.cumsum` is ten times slower on a CPU."""
     size = len(values)
 
-    def double(i: jax.Array, so_far: jax.Array) -> jax.Array:
+    def double(i: Array, so_far: Array) -> Array:
         earlier = lax.dynamic_slice_in_dim(jnp.concatenate([so_far, so_far]), size - (1 << i), size)
         return jnp.where(leading(arange(size) >= 1 << i, so_far), combine(so_far, earlier), so_far)
 
     return loop((size - 1).bit_length(), double, values, ())
 
 
-def _scan_in_blocks(
-    combine: Callable[[Any, Any], jax.Array], identity: float, values: jax.Array
-) -> jax.Array:
-    """A scan of one kernel for each factor of 128 in its length, where `lax.cumsum` has several."""
+def _scan_in_blocks(combine: Combine, identity: float, values: Array) -> Array:
+    """A prefix scan with one kernel for each factor of 128 in its length. `lax.cumsum` has more."""
     size, rest = len(values), values.shape[1:]
     if size == 1:
         return values

@@ -1,7 +1,6 @@
 """Discounted sums over a time axis."""
 
-from typing import Any
-
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,27 +9,28 @@ from jaxreplay._src.base import inputs
 from jaxreplay._src.base.arrays import arange, leading, zeroed
 from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.settings import real_number, whole_number
-from jaxreplay._src.base.types import Scalar
+from jaxreplay._src.base.types import Array, ArrayLike, DType, PyTree, Scalar
 
 _FEW_POWERS = 8
 
 
-def return_dtype(*dtypes: Any) -> Any:
-    """Sums are taken in float32 at least: bfloat16 can't even tell 0.99 from 0.988."""
+def return_dtype(*dtypes: DType) -> DType:
+    """Returns are summed in float32 at least, since bfloat16 can't tell 0.99 from 0.988."""
     return jnp.float64 if any(dtype == jnp.float64 for dtype in dtypes) else jnp.float32
 
 
-def powers(discount: Scalar, number: int, dtype: Any) -> jax.Array:
-    """`[number]`: 1, `discount`, its square and so on."""
+def powers(discount: Scalar, number: int, dtype: DType) -> Array:
+    """Returns the first `number` powers of `discount`, from 1."""
     base = jnp.asarray(discount, dtype)
-    if number <= _FEW_POWERS:  # These are products, which need no kernel of their own.
+    if number <= _FEW_POWERS:  # Integer powers become products, which need no kernel of their own.
         return jnp.stack([base**exponent for exponent in range(number)])
-    # The first is apart, since the gradient of `0.0 ** 0.0` is NaN.
+    # The first power is set apart, since the gradient of `0.0 ** 0.0` is NaN.
     return jnp.concatenate([jnp.ones(1, dtype), base ** arange(1, number).astype(dtype)])
 
 
-def window_sum(rewards: jax.Array, length: jax.Array, discount: Scalar) -> jax.Array:
-    """`[B, ...]`, the discounted sum of the first `length` `[B]` of `[B, n, ...]` rewards."""
+def window_sum(rewards: Array, length: Array, discount: Scalar) -> Array:
+    """Returns the discounted sums of the first `length` `[B]` of the `[B, n, ...]` rewards."""
+    chex.assert_shape(length, rewards.shape[:1])
     dtype, n = return_dtype(rewards.dtype), rewards.shape[1]
     rewards = rewards.astype(dtype)
     if n == 1:
@@ -40,14 +40,19 @@ def window_sum(rewards: jax.Array, length: jax.Array, discount: Scalar) -> jax.A
 
 
 def _checked(
-    reward: Any, terminated: Any, truncated: Any, next_value: Any, discount: Scalar, axis: int
-) -> tuple[Any, ...]:
-    """The same arguments as arrays, and the axis counted from 0."""
+    reward: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    next_value: ArrayLike | None,
+    discount: Scalar,
+    axis: int,
+) -> tuple[PyTree, ...]:
+    """Returns the same arguments as arrays, with the axis made non-negative."""
     reward = jnp.asarray(reward)
     shape = jnp.shape(jnp.asarray(terminated if truncated is None else truncated))
     if not -len(shape) <= axis < len(shape) or reward.shape[: len(shape)] != shape:
         raise ValueError(
-            f"The flags must have the time axis {axis}, and `reward` must lead with their shape. "
+            f"The flags must have the time axis {axis}, and `reward` must begin with their shape. "
             f"Got flags of shape {shape} and `reward` of shape {reward.shape}."
         )
     flags = inputs.flag("terminated", terminated, shape), inputs.flag("truncated", truncated, shape)
@@ -55,33 +60,27 @@ def _checked(
     dtype = return_dtype(reward.dtype, getattr(value, "dtype", reward.dtype))
     if value is not None:
         spec = jax.ShapeDtypeStruct(reward.shape, dtype)
-        value = inputs.array_like("next_value", value, spec, ())
+        value = jnp.asarray(inputs.array_like("next_value", value, spec, ()))
     factor = inputs.scalar("discount", real_number("discount", discount, 1), dtype)
     return reward.astype(dtype), *flags, value, factor, int(axis) % len(shape)
 
 
-def _n_step(
-    n_step: int, reward: jax.Array, stops: jax.Array, value: jax.Array, factor: jax.Array
-) -> jax.Array:
-    def one_step_more(returns: jax.Array, _: None) -> tuple[jax.Array, None]:
+def _n_step(n_step: int, reward: Array, stops: Array, value: Array, factor: Array) -> Array:
+    def one_step_more(returns: Array, _: None) -> tuple[Array, None]:
         return reward + factor * jnp.where(stops, value, jnp.roll(returns, -1, 0)), None
 
-    returns = reward + factor * jnp.where(stops, value, value)  # Varies as `stops` does.
+    # The `where` makes the carry vary as `stops` does, which `shard_map` requires.
+    returns = reward + factor * jnp.where(stops, value, value)
     if (more_steps := min(n_step, len(reward)) - 1) > 0:
         returns, _ = lax.scan(one_step_more, returns, length=more_steps)
     return returns
 
 
-def _to_the_end(
-    reward: jax.Array, stops: jax.Array, value: jax.Array, factor: jax.Array
-) -> jax.Array:
-    def join(later: tuple[jax.Array, ...], earlier: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+def _to_the_end(reward: Array, stops: Array, value: Array, factor: Array) -> Array:
+    def join(later: tuple[Array, ...], earlier: tuple[Array, ...]) -> tuple[Array, ...]:
         total, scale, stopped = earlier
-        return (
-            jnp.where(stopped, total, total + scale * later[0]),
-            scale * later[1],
-            stopped | later[2],
-        )
+        total = jnp.where(stopped, total, total + scale * later[0])
+        return total, scale * later[1], stopped | later[2]
 
     own = reward + factor * jnp.where(stops, value, 0)
     parts = (own, jnp.full_like(own, factor), jnp.broadcast_to(stops, own.shape))
@@ -91,72 +90,86 @@ def _to_the_end(
 @compiled(0, 6, out_specs=lambda n_step, reward, *_: reward)
 def _returns(
     n_step: int | None,
-    reward: jax.Array,
-    terminated: jax.Array,
-    truncated: jax.Array,
-    value: jax.Array | None,
-    factor: jax.Array,
+    reward: Array,
+    terminated: Array,
+    truncated: Array,
+    value: Array | None,
+    factor: Array,
     axis: int,
-) -> jax.Array:
+) -> Array:
     value = jnp.zeros_like(reward) if value is None else zeroed(~terminated, value)
-    reward, ends, value = (
-        jnp.moveaxis(x, axis, 0) for x in (reward, terminated | truncated, value)
-    )
+    ends = terminated | truncated
+    reward, ends, value = (jnp.moveaxis(x, axis, 0) for x in (reward, ends, value))
     arrays = reward, leading(ends.at[-1:].set(True), reward), value, factor
     returns = _to_the_end(*arrays) if n_step is None else _n_step(n_step, *arrays)
     return jnp.moveaxis(returns, 0, axis)
 
 
 def n_step_returns(
-    reward: Any,
-    terminated: Any,
-    truncated: Any,
+    reward: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
     *,
     n_step: int,
     discount: Scalar = 0.99,
-    next_value: Any = None,
+    next_value: ArrayLike | None = None,
     axis: int = 0,
-) -> jax.Array:
-    """The n-step return from every step of a rollout or a sampled sequence.
+) -> Array:
+    """Computes the n-step return from every step of a rollout or a sampled sequence.
 
-    With `k` the steps up to `n_step`, the episode's end or the array's end, whichever is first:
+    With `k` the number of steps up to `n_step`, the episode's end or the array's end, whichever
+    comes first:
 
         G[t] = sum(discount**i * reward[t + i] for i in range(k))
                + discount**k * next_value[t + k - 1]    # unless that step is terminated
 
     Args:
       reward: `[T, ...]`. It may have more trailing axes than the flags.
-      terminated: `[T, ...]`, where the episode ended with no future value.
-      truncated: `[T, ...]`, where the episode was cut short.
+      terminated: `[T, ...]`, true where the episode reached a terminal state.
+      truncated: `[T, ...]`, true where the episode was cut short, as by a time limit.
       n_step: the most rewards in one sum.
       discount: a scalar from 0 to 1.
-      next_value: the value of each step's `next_obs`, shaped as `reward`. Zero if not given.
-      axis: the time axis of the flags: 1 for the `[B, L]` of a batch of sequences.
+      next_value: the value of each step's `next_obs`, with the shape of `reward`. Zero by default.
+      axis: the time axis of the flags. Use 1 for the `[B, L]` of a batch of sequences.
 
     Returns:
-      Floats shaped as `reward`.
+      Floats with the shape of `reward`.
 
-    >>> jaxreplay.n_step_returns([1, 2, 4], [0, 0, 0], [0, 0, 1], n_step=2, discount=0.5)
-    Array([2., 4., 4.], dtype=float32)
+    Examples:
+      >>> jaxreplay.n_step_returns([1, 2, 4], [0, 0, 0], [0, 0, 1], n_step=2, discount=0.5)
+      Array([2., 4., 4.], dtype=float32)
     """
     arguments = _checked(reward, terminated, truncated, next_value, discount, axis)
     return _returns(whole_number("n_step", n_step), *arguments)
 
 
 def discounted_returns(
-    reward: Any,
-    terminated: Any,
-    truncated: Any,
+    reward: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
     *,
     discount: Scalar = 0.99,
-    next_value: Any = None,
+    next_value: ArrayLike | None = None,
     axis: int = 0,
-) -> jax.Array:
-    """The return from every step to the end of its episode, or of the array.
+) -> Array:
+    """Computes the return from every step to the end of its episode, or of the array.
 
-    This is `n_step_returns` with no limit on `n_step`, and takes the same arguments.
+    This is `n_step_returns` with no limit on `n_step`.
 
-    >>> jaxreplay.discounted_returns([1, 2, 4], [0, 0, 1], [0, 0, 0], discount=0.5)
-    Array([3., 4., 4.], dtype=float32)
+    Args:
+      reward: `[T, ...]`. It may have more trailing axes than the flags.
+      terminated: `[T, ...]`, true where the episode reached a terminal state.
+      truncated: `[T, ...]`, true where the episode was cut short, as by a time limit.
+      discount: a scalar from 0 to 1.
+      next_value: the value of each step's `next_obs`, with the shape of `reward`. A return
+        bootstraps from it at a truncation and at the array's end. Zero by default.
+      axis: the time axis of the flags.
+
+    Returns:
+      Floats with the shape of `reward`.
+
+    Examples:
+      >>> jaxreplay.discounted_returns([1, 2, 4], [0, 0, 1], [0, 0, 0], discount=0.5)
+      Array([3., 4., 4.], dtype=float32)
     """
     return _returns(None, *_checked(reward, terminated, truncated, next_value, discount, axis))

@@ -1,4 +1,4 @@
-"""The structure of a step: its fields, their shapes, and which of them have a meaning."""
+"""The structure of a step: its fields, their shapes, and which of them the buffer reads."""
 
 import dataclasses
 import difflib
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.base.settings import settings, static
-from jaxreplay._src.base.types import PyTree
+from jaxreplay._src.base.types import PyTree, PyTreeDef
 
 Path = tuple[str, ...]
 
@@ -23,12 +23,17 @@ _NAMES_FOR_ANY_END = ("done", "dones", "is_done", "last", "is_last")
 class Fields:
     """The names of the top-level fields that the buffer reads.
 
+    Termination and truncation are kept apart, since a time limit must not stop bootstrapping
+    ([Pardo et al., 2018](https://arxiv.org/abs/1712.00378)).
+
     Attributes:
-      obs: what the agent saw.
-      reward: what the action earned: a scalar, or an array for several agents or objectives.
-      next_obs: what followed. At an episode's end, its final observation and not the reset one.
-      terminated: the episode ended and has no future value. `None` if that never happens.
-      truncated: the episode was cut short, so its value bootstraps. `None` if that never happens.
+      obs: the observation.
+      reward: the reward: a scalar, or an array for several agents or objectives.
+      next_obs: the next observation. At an episode's end it must be the final observation, and not
+        the one after the reset.
+      terminated: the episode reached a terminal state. `None` if that never happens.
+      truncated: the episode was cut short, as by a time limit, so values still bootstrap. `None` if
+        that never happens.
     """
 
     _: dataclasses.KW_ONLY
@@ -53,8 +58,8 @@ class Fields:
             roles[name] = role
 
 
-def path_of(keys: Sequence[Any]) -> Path:
-    """A JAX key path as names, the same for dicts, named tuples and dataclasses."""
+def path_of(keys: Sequence[object]) -> Path:
+    """Turns a JAX key path into names, the same for dicts, named tuples and dataclasses."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
@@ -62,9 +67,10 @@ def show(path: Path) -> str:
     return ".".join(path) or "the step"
 
 
-def children(tree: PyTree) -> tuple[dict[str, PyTree], Any]:
-    """The direct children of `tree` by name, and the treedef that joins them again."""
-    visits = iter([False])  # The root is the first node visited, and the only one opened.
+def children(tree: PyTree) -> tuple[dict[str, PyTree], PyTreeDef]:
+    """Returns the direct children of `tree` by name, and the treedef that joins them again."""
+    # The root is the first node visited, and the only one that isn't a leaf here.
+    visits = iter([False])
     pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda _: next(visits, True))
     return {"".join(path_of(keys)): child for keys, child in pairs}, treedef
 
@@ -86,9 +92,9 @@ def _leaf_spec(path: Path, leaf: Any) -> jax.ShapeDtypeStruct:
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """One step of one env. Inside the library, steps travel as lists in the order of `leaves`."""
+    """Describes one step of one env. Internally, a step is a list in the order of `leaves`."""
 
-    treedef: Any
+    treedef: PyTreeDef
     paths: tuple[Path, ...]
     leaves: tuple[jax.ShapeDtypeStruct, ...]
     fields: Fields
@@ -114,7 +120,7 @@ class Schema:
 
     @functools.cached_property
     def flags(self) -> dict[str, str]:
-        """The role of each episode flag that the steps hold, by its field's name."""
+        """Maps the name of each episode flag in the steps to `"terminated"` or `"truncated"`."""
         named = {getattr(self.fields, role): role for role in FLAGS}
         return {name: role for name, role in named.items() if name in self.numbered}
 
@@ -123,12 +129,12 @@ class Schema:
         return len(self.flags) == sum(getattr(self.fields, role) is not None for role in FLAGS)
 
     def step(self, fields: dict[str, PyTree]) -> PyTree:
-        """The user's own pytree, from its top-level fields."""
+        """Builds the user's own pytree from its top-level fields."""
         treedef = children(self.treedef.unflatten(self.leaves))[1]
         return treedef.unflatten([fields[name] for name in self.numbered])
 
     def find(self, path: Path, wanted_by: str, fix: str = "") -> PyTree:
-        """The leaves' positions under `path`, in that subtree's structure."""
+        """Returns the subtree of `numbered` at `path`, or raises if the steps lack that field."""
         options, node = self.numbered, None
         for depth, name in enumerate(path):
             if options.get(name) is None:
@@ -147,7 +153,7 @@ class Schema:
         return jax.tree.map(self.leaves.__getitem__, numbered)
 
     def require(self, role: str, wanted_by: str) -> PyTree:
-        """Checks for the field that has the meaning `role`, and gives its shapes and dtypes."""
+        """Checks for the field with a `role` such as `"reward"`, and returns its spec."""
         fix = f'Add it, or give its name with `fields=Fields({role}="...")`.'
         if role in FLAGS:
             fix += (
@@ -168,8 +174,8 @@ class Schema:
                     "without an env axis, and an env has one flag for all its agents."
                 )
 
-    def doubts(self) -> Iterator[str]:
-        """What is allowed, but most likely a mistake."""
+    def likely_mistakes(self) -> Iterator[str]:
+        """Yields a warning for each thing that is allowed, but is probably not meant."""
         done, truncated = self.fields.terminated, self.fields.truncated
         if done and truncated and done.lower() in _NAMES_FOR_ANY_END:
             yield (
@@ -184,5 +190,5 @@ class Schema:
             if name not in (role, None):
                 self.require(role, f"Fields({role}={name!r})")
         if self.flags:
-            # One flag without the other is most likely a misnamed one.
+            # If a step has only one of the two flags, the other is most likely misnamed.
             self.require_flags("A step with episode flags")

@@ -1,22 +1,29 @@
-"""Lets `flax.serialization` write and read our pytrees, as parts of a user's train state."""
+"""Lets `flax.serialization` save our pytrees inside a user's train state, if Flax is installed."""
 
+import importlib.util
 from collections.abc import Callable
-from typing import Any
 
-import flax.serialization
 import jax
 
+from jaxreplay._src.base.types import PyTree, PyTreeDef
 
-def register(cls: type, layout: Callable[[Any], int] | None = None) -> None:
-    """`layout` gives a number that differs for values whose arrays mean different things."""
+_HAS_FLAX = importlib.util.find_spec("flax") is not None
 
-    def to_dict(value: Any) -> dict[str, Any]:
+
+def register(cls: type, layout: Callable[[PyTree], int] | None = None) -> None:
+    """`layout` returns a hash, which must match between the saved value and the target."""
+    if not _HAS_FLAX:
+        return
+    import flax.serialization
+
+    def to_dict(value: PyTree) -> dict[str, PyTree]:
         pairs = jax.tree.leaves_with_path(value)
         named = {jax.tree_util.keystr(keys, simple=True, separator="."): x for keys, x in pairs}
         return named | ({} if layout is None else {"layout": layout(value)})
 
-    def from_dict(target: Any, saved: Any) -> Any:
-        if isinstance(saved, cls):  # Orbax has already rebuilt it, when Flax restores through it.
+    def from_dict(target: PyTree, saved: PyTree) -> PyTree:
+        # When Flax restores through Orbax, Orbax has already rebuilt it.
+        if isinstance(saved, cls):
             return saved
         wanted = to_dict(target)
         if wanted.keys() != saved.keys() or (layout and wanted["layout"] != saved["layout"]):
@@ -26,7 +33,7 @@ def register(cls: type, layout: Callable[[Any], int] | None = None) -> None:
                 "jaxreplay or JAX. Give a target that is built as it was. `jaxreplay.save` writes "
                 "files that open anywhere."
             )
-        treedef: Any = jax.tree.structure(target)
+        treedef: PyTreeDef = jax.tree.structure(target)
         return treedef.unflatten([saved[name] for name in wanted][: treedef.num_leaves])
 
     flax.serialization.register_serialization_state(cls, to_dict, from_dict, override=True)

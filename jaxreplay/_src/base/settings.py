@@ -1,9 +1,11 @@
 """Frozen settings that are pytrees, and the checks on their values."""
 
 import dataclasses
+import functools
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import MISSING
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -11,13 +13,27 @@ import numpy as np
 
 from jaxreplay._src.base import serialization
 from jaxreplay._src.base.display import Summarized
+from jaxreplay._src.base.types import Array, PyTree
 
 T = TypeVar("T")
+Check = Callable[..., object]
 
 
-def static(**options: Any) -> Any:
-    """A dataclass field that is part of the pytree's structure, not one of its leaves."""
-    return dataclasses.field(metadata={"static": True}, **options)
+def static(
+    check: Check | None = None, *, default: object = MISSING, init: bool = True, **limits: object
+) -> Any:
+    """A dataclass field that is part of the pytree's structure, so it can't be traced.
+
+    In `settings`, it is set to `check(name, value, **limits)`, which raises for a bad value.
+    """
+    metadata = {"static": True, "check": check and functools.partial(check, **limits)}
+    return dataclasses.field(default=default, init=init, repr=init, metadata=metadata)
+
+
+def traceable(*, default: float, maximum: float = math.inf) -> Any:
+    """A float setting, from 0 to `maximum`. It is a leaf of the pytree, so it may be traced."""
+    check = functools.partial(real_number, maximum=maximum)
+    return dataclasses.field(default=default, metadata={"check": check})
 
 
 def _frozen(cls: type[T]) -> type[T]:
@@ -27,20 +43,29 @@ def _frozen(cls: type[T]) -> type[T]:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
-    """A frozen dataclass of arrays."""
+    """Makes a frozen dataclass of arrays that is a pytree."""
     return jax.tree_util.register_dataclass(_frozen(cls))
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(static, traceable))
 def settings(cls: type[T]) -> type[T]:
-    """A frozen dataclass that checks its values when a user builds it.
+    """Makes a frozen dataclass that is a pytree, and that checks its values when a user builds it.
 
     JAX's own registration rebuilds through `__init__`, which would run those checks on the
     placeholders that transforms put in place of leaves. A string is always static.
     """
+    further_checks = getattr(cls, "__post_init__", lambda self: None)
+
+    def check(self: Any) -> None:
+        for field in dataclasses.fields(self):
+            if checked := field.metadata.get("check"):
+                vars(self)[field.name] = checked(field.name, getattr(self, field.name))
+        further_checks(self)
+
+    setattr(cls, "__post_init__", check)  # noqa: B010
     cls = _frozen(cls)
 
-    def flatten(self: Any) -> tuple[list[Any], Any]:
+    def flatten(self: Any) -> tuple[list[PyTree], Hashable]:
         children, fixed = [], []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
@@ -50,7 +75,7 @@ def settings(cls: type[T]) -> type[T]:
                 children.append((jax.tree_util.GetAttrKey(field.name), value))
         return children, (tuple(key.name for key, _ in children), tuple(fixed))
 
-    def unflatten(structure: Any, children: Iterable[Any]) -> T:
+    def unflatten(structure: Any, children: Iterable[PyTree]) -> T:
         self = object.__new__(cls)
         names, fixed = structure
         vars(self).update(zip(names, children, strict=True))
@@ -61,38 +86,13 @@ def settings(cls: type[T]) -> type[T]:
     return cls
 
 
-def normalize(owner: object, **values: Any) -> None:
+def normalize(owner: object, **values: object) -> None:
     """Sets fields of a frozen dataclass from its `__post_init__`."""
     vars(owner).update(values)
 
 
-def as_data(value: Any) -> Any:
-    """The static settings as JSON would hold them. A state outlives its floats and functions."""
-    if isinstance(value, tuple):
-        return [as_data(part) for part in value]
-    if not dataclasses.is_dataclass(value):
-        return value if isinstance(value, int | str | None) else str(value)
-    data = {"kind": type(value).__name__}
-    for field in dataclasses.fields(value):
-        part = getattr(value, field.name)
-        is_leaf = not isinstance(part, str) and not dataclasses.is_dataclass(part)
-        if not callable(part) and (field.metadata.get("static") or not is_leaf):
-            data[field.name] = as_data(part)
-    return data
-
-
-def describe(data: Any) -> str:
-    """What `as_data` gave, much as it was typed."""
-    if isinstance(data, list):
-        return f"({', '.join(map(describe, data))})"
-    if not isinstance(data, dict):
-        return repr(data)
-    arguments = (f"{name}={describe(part)}" for name, part in data.items() if name != "kind")
-    return f"{data['kind']}({', '.join(arguments)})"
-
-
 def whole_number(name: str, value: Any, minimum: int = 1, *, most: int | None = None) -> int:
-    """`value` as a Python int, which may be written `1e6`."""
+    """Checks an integer setting, which may be written `1e6`, and returns it as a Python int."""
     if type(value) is int and value >= minimum and (most is None or value <= most):
         return value
     if isinstance(value, jax.core.Tracer):
@@ -100,7 +100,7 @@ def whole_number(name: str, value: Any, minimum: int = 1, *, most: int | None = 
             f"`{name}` decides shapes, so it can't be traced. Pass a Python int, and mark it "
             "static if it is an argument of a jitted function."
         )
-    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
+    if isinstance(value, np.ndarray | Array) and value.ndim == 0:
         value = value.item() if jax.dtypes.issubdtype(value.dtype, np.number) else value
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and math.isfinite(value) and value == int(value) and value >= minimum):
@@ -110,8 +110,8 @@ def whole_number(name: str, value: Any, minimum: int = 1, *, most: int | None = 
     return int(value)
 
 
-def real_number(name: str, value: Any, maximum: float = math.inf) -> Any:
-    """Checks a float setting, as far as its value is known: it is in [0, `maximum`]."""
+def real_number(name: str, value: object, maximum: float = math.inf) -> Any:
+    """Checks that a float setting is from 0 to `maximum`, unless it is traced."""
     if isinstance(value, jax.core.Tracer):
         return value
     known = np.asarray(value)
@@ -119,26 +119,32 @@ def real_number(name: str, value: Any, maximum: float = math.inf) -> Any:
     if not (is_real and np.all(np.isfinite(known) & (known >= 0) & (known <= maximum))):
         bounds = "a finite number, 0 or more" if maximum == math.inf else f"from 0 to {maximum:g}"
         raise ValueError(f"`{name}` must be {bounds}, got {value!r}.")
-    if isinstance(value, jax.Array):
+    if isinstance(value, Array):
         return value
     return known if known.ndim else float(known)
 
 
-def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
+def one_of(name: str, value: Any, choices: Sequence[T]) -> T:
     """Checks a setting that has a few possible values."""
     if isinstance(value, jax.core.Tracer) or np.ndim(value) or value not in choices:
         raise ValueError(f"`{name}` must be {' or '.join(map(repr, choices))}, got {value!r}.")
     return choices[choices.index(value)]
 
 
-def boolean(name: str, value: Any) -> bool:
-    """Checks a static switch."""
+def boolean(name: str, value: object) -> bool:
+    """Checks a setting that is true or false."""
     return value if type(value) is bool else bool(one_of(name, value, (True, False)))
 
 
-def field_names(name: str, value: Any) -> tuple[str, ...]:
-    """One top-level field's name, or several, as a tuple."""
+def field_names(name: str, value: object) -> tuple[str, ...]:
+    """Checks the name of one top-level field, or several names, and returns a tuple."""
     names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
     if not all(isinstance(item, str) for item in names):
         raise ValueError(f"`{name}` must be names of top-level fields, got {value!r}.")
     return tuple(dict.fromkeys(names))
+
+
+def function(name: str, value: T) -> T:
+    if not callable(value):
+        raise ValueError(f"`{name}` must be a function, got {value!r}.")
+    return value

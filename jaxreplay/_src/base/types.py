@@ -1,7 +1,7 @@
 """Names for the kinds of value that functions take and return."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +9,12 @@ import numpy as np
 
 # Nested containers of arrays. Type checkers can't describe these.
 PyTree = Any
+# A function of one value, such as a codec's `encode`.
+Function = Callable[[PyTree], PyTree]
+# An array on a device, or a tracer of one.
+Array = jax.Array
 # An array on a device or on the host.
-Array = jax.Array | np.ndarray
+AnyArray = jax.Array | np.ndarray
 # One number: a Python or NumPy number, or an array of shape `()`, which may be traced.
 Scalar = jax.typing.ArrayLike
 # What users may pass for an array: an array, one number, or lists of numbers.
@@ -20,3 +24,7 @@ Shape = tuple[int, ...]
 # The mesh axes that a buffer is split over, or None if it is on one device.
 MeshAxes = tuple[str, ...] | None
 PathLike = str | os.PathLike[str]
+# An object in a JSON file.
+Json = dict[str, Any]
+# A pytree's structure. Type checkers can't see JAX's own class for it.
+PyTreeDef = Any

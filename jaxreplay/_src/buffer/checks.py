@@ -8,46 +8,44 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import inputs
+from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar, Schema, inputs
 from jaxreplay._src.base.arrays import INT32_MAX, nbytes
-from jaxreplay._src.base.schema import Fields, Schema, show
-from jaxreplay._src.base.settings import real_number, whole_number
-from jaxreplay._src.base.types import PyTree
-from jaxreplay._src.buffer.state import Config, Signature, State
+from jaxreplay._src.base.display import differences
+from jaxreplay._src.base.schema import show
+from jaxreplay._src.base.settings import boolean, real_number, whole_number
+from jaxreplay._src.buffer.engine import Engine
+from jaxreplay._src.buffer.reading import Request
+from jaxreplay._src.buffer.state import State
 from jaxreplay._src.rings.ring import MAX_LENGTH
+from jaxreplay._src.storage.holders import SharedHolder
 from jaxreplay._src.views.base import View
 
 _LARGE_STATE = 32 * 2**20
 _has_warned_of_copy = False
 
 
-def state(value: Any, signature: Signature, lead: tuple[int, ...] = ()) -> None:
-    """Checks that `value` is one state of a buffer with `signature`, its arrays led by `lead`."""
+def state(engine: Engine, value: object) -> None:
+    """Checks that `value` is one usable state of this engine's buffer."""
     if not isinstance(value, State):
         raise ValueError(
             f"`state` must come from `buffer.init(example)`, got {type(value).__name__}. It is "
             "the first argument, and every write returns the next one."
         )
-    if value.signature != signature:
-        theirs, ours = dict(value.signature), dict(signature)
-        differences = [
-            f"{name}={theirs.get(name)} where this one has {name}={ours.get(name)}"
-            for name in theirs | ours
-            if theirs.get(name) != ours.get(name)
-        ]
+    if value.signature != engine.signature:
+        template = "{0}={1} where this one has {0}={2}"
+        found = differences(dict(value.signature), dict(engine.signature), template)
         raise ValueError(
-            f"This state is from a buffer with {'; '.join(differences)}. Use it with the buffer "
-            "whose `init` made it."
+            f"This state is from a buffer with {found}. Use the buffer whose `init` made it."
         )
     if value.is_donated:
         raise ValueError(
             "This state was donated to a jitted function or a `Stateful`, which has reused its "
             "memory. Go on with the state that the function returned, or with `Stateful.state`."
         )
-    if value.small_array.shape[:-1] != lead:
+    if value.small_array.shape[:-1] != (() if engine.mesh is None else (engine.num_shards,)):
         raise ValueError(
-            f"This is a stack of states, led by the axes {value.small_array.shape[:-1]}. Call the "
-            "method under `jax.vmap`, or pick one with `jax.tree.map(lambda x: x[0], state)`."
+            f"This is a stack of states, with leading shape {value.small_array.shape[:-1]}. Call "
+            "the method under `jax.vmap`, or pick one with `jax.tree.map(lambda x: x[0], state)`."
         )
 
 
@@ -66,28 +64,31 @@ def warn_if_copied(value: State) -> None:
         )
 
 
-def schema_of(example: PyTree, fields: Fields, view: View) -> Schema:
-    schema = Schema.of(example, fields)
-    for doubt in (*schema.doubts(), *view.doubts(schema)):
-        warnings.warn(doubt, stacklevel=3)
+def schema_of(engine: Engine, example: PyTree) -> Schema:
+    schema = Schema.of(example, engine.fields)
+    for mistake in (*schema.likely_mistakes(), *engine.config.view.likely_mistakes(schema)):
+        warnings.warn(mistake, stacklevel=3)
     return schema
 
 
-def device(value: Any) -> Any:
+def device(engine: Engine, value: object) -> None:
+    if value is not None and engine.mesh is not None:
+        raise ValueError(
+            "A `Sharded` buffer's state is on the devices of its mesh. Remove `device`."
+        )
     if not (value is None or isinstance(value, jax.Device)):
         raise ValueError(
             f"`device` must be one device, such as `jax.devices('cpu')[0]`, got {value!r:.80}. To "
             "split a buffer over several, use `Sharded`."
         )
-    return value
 
 
-def batch_size(value: Any) -> int:
+def batch_size(value: object) -> int:
     return whole_number("batch_size", value, most=INT32_MAX)
 
 
-def key(value: Any) -> jax.Array:
-    """One typed key, from either kind."""
+def key(value: Any) -> Array:
+    """Checks for a single key, and returns it as a typed one."""
     dtype = getattr(value, "dtype", None)
     if dtype is not None and dtype == np.uint32 and value.ndim == 1:
         return jax.random.wrap_key_data(value)
@@ -98,19 +99,17 @@ def key(value: Any) -> jax.Array:
     return value
 
 
-def beta(value: Any) -> Any:
-    return None if value is None else inputs.scalar("beta", real_number("beta", value), jnp.float32)
+def request(size: object, replace: object, beta: Scalar | None, view: View | None) -> Request:
+    if view is not None:
+        is_view(view)
+    if beta is not None:
+        beta = inputs.scalar("beta", real_number("beta", beta), jnp.float32)
+    return Request(batch_size(size), boolean("replace", replace), beta, view)
 
 
-def is_view(value: Any) -> None:
+def is_view(value: object) -> None:
     if not isinstance(value, View):
         raise ValueError(f"`view` must be a view, such as `Transitions(3)`, got {value!r}.")
-
-
-def optional_view(value: Any) -> View | None:
-    if value is not None:
-        is_view(value)
-    return value
 
 
 def ring_holds(view: View, steps: int, length: int, num_envs: int) -> None:
@@ -121,15 +120,17 @@ def ring_holds(view: View, steps: int, length: int, num_envs: int) -> None:
         )
 
 
-def other_view(view: Any, config: Config, value: State, *, to_sample: bool) -> None:
+def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bool) -> None:
     """Checks a `view=` argument."""
+    if view is None:
+        return
     is_view(view)
     view.check(value.schema)
-    for doubt in view.doubts(value.schema):
-        warnings.warn(doubt, stacklevel=3)
+    for mistake in view.likely_mistakes(value.schema):
+        warnings.warn(mistake, stacklevel=3)
     starts = view.starts
-    ring_holds(view, starts.shortest, config.length, config.num_envs)
-    for name, stride in config.view.sparse_fields.items():
+    ring_holds(view, starts.shortest, engine.config.length, engine.num_envs)
+    for name, stride in engine.config.view.sparse_fields.items():
         is_off_stride = to_sample and starts.stride % stride and name in view.start_names
         if name in view.step_names(value.schema) or is_off_stride:
             raise ValueError(
@@ -145,20 +146,21 @@ def other_view(view: Any, config: Config, value: State, *, to_sample: bool) -> N
 
 
 def written_back(
-    config: Config, value: State, values: Any, mask: Any, size: int
-) -> tuple[dict[str, dict[int, Any]], Any]:
-    """Each field's leaves by position, led by `[B, L]`, and a `[B, 1]` or `[B, L]` mask."""
+    engine: Engine, value: State, values: object, mask: object, size: int
+) -> tuple[dict[str, dict[int, AnyArray]], AnyArray | None]:
+    """Returns each field's `[B, L, ...]` leaves by number, and a `[B, 1]` or `[B, L]` mask."""
     if not isinstance(values, Mapping):
         raise ValueError(
             f"`values` must be a dict of top-level fields, got {type(values).__name__}."
         )
-    schema, storage = value.schema, config.storage(value)
+    schema, storage = value.schema, engine.config.storage(value)
     fields, widths = {}, set[int]()
     for name, field in values.items():
         positions, treedef = jax.tree.flatten(schema.find((name,), "`write_back`"))
         if name in schema.flags:
             raise ValueError(f"`{name}` can't be written back. To end an episode, use `truncate`.")
-        if any(storage.columns[i].holder.is_shared for i, _ in storage.parts(name)):
+        holders = (storage.columns[i].holder for i, _ in storage.columns_of_field(name))
+        if any(isinstance(holder, SharedHolder) for holder in holders):
             raise ValueError(
                 f"`{name}` can't be written back, since its codec shares it between steps. Remove "
                 "that codec, or keep the new values in a field of their own."
@@ -191,7 +193,7 @@ def min_items(value: Any, most: int, name: str = "min_items") -> Any:
     return int(value)
 
 
-def last_steps(value: Any) -> Any:
+def last_steps(value: object) -> AnyArray | None:
     if value is None:
         return None
     if not isinstance(value, jax.core.Tracer):

@@ -2,105 +2,117 @@
 
 import dataclasses
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import draws
+from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Scalar, draws, pytree
 from jaxreplay._src.base.arrays import arange, zeroed
-from jaxreplay._src.base.batch import Batch, Index, importance_weights
+from jaxreplay._src.base.batch import importance_weights
 from jaxreplay._src.base.compiling import compiled
-from jaxreplay._src.base.types import Scalar
-from jaxreplay._src.buffer.state import Config, State
-from jaxreplay._src.rings.ring import Position
-from jaxreplay._src.samplers.uniform import Uniform
+from jaxreplay._src.base.settings import static
+from jaxreplay._src.buffer.config import Config
+from jaxreplay._src.buffer.state import State
+from jaxreplay._src.rings import Position
+from jaxreplay._src.samplers.base import Draw
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import View
 
 _LARGEST_BLANKED = 1024
 
 
+@pytree
+class Request:
+    """The checked arguments of `sample`, apart from the key."""
+
+    size: int = static()
+    replace: bool = static()
+    beta: Scalar | None
+    view: View | None
+
+
 def batch_at(
     steps: StoredSteps,
     view: View,
     at: Position,
-    valid: jax.Array,
-    probability: jax.Array,
+    valid: Array,
+    probability: Array,
     *,
-    key: jax.Array | None = None,
+    key: Array | None = None,
     check_complete: bool = False,
 ) -> Batch:
-    """The items that begin `at`, with weight 1, and filler in the rows that are not valid."""
+    """Reads the items that start at `at`, with weight 1, and zeros in the invalid rows."""
+    chex.assert_rank(valid, 1)
+    chex.assert_equal_shape([*at, valid, probability])
     item = view.read(steps, at, None if key is None else jax.random.fold_in(key, 1))
     if check_complete:
         valid &= item.complete
-    config = {
-        "data": steps.schema.step(item.data),
-        "probability": probability,
-        "episode": steps.marks(at).episode if steps.schema.knows_episodes else None,
-        **item.extras,
-    }
+    data = steps.schema.step(item.data)
+    episode = steps.marks(at).episode if steps.schema.knows_episodes else None
+    attributes = {"data": data, "probability": probability, "episode": episode, **item.extras}
 
-    def blank(leaf: jax.Array) -> jax.Array:
-        # Pixels are harmless whatever they show, and blanking them would cost one more pass.
+    def blank(leaf: Array) -> Array:
+        # Pixels can't be NaN or out of range, and zeroing them would cost one more pass.
         is_image = leaf.dtype == jnp.uint8 and leaf[0].size > _LARGEST_BLANKED
         return leaf if is_image else zeroed(valid, leaf)
 
     index = Index(jnp.where(valid, at.env, -1), jnp.where(valid, steps.ring.t(at), 0))
     weight = valid.astype(jnp.float32)
-    # Or a GPU might gather some of it again after the next write, and copy the storage to do so.
-    config = steps.ring.platform.computed_once(jax.tree.map(blank, config))
-    return Batch(index=index, valid=valid, weight=weight, **config)
+    # Otherwise a GPU might repeat a gather after the next write, and copy the storage to do so.
+    attributes = steps.ring.platform.computed_once(jax.tree.map(blank, attributes))
+    return Batch(index=index, valid=valid, weight=weight, **attributes)
 
 
-@compiled(1, 2)
-def sample(
-    config: Config, size: int, replace: bool, state: State, key: jax.Array, beta: Scalar | None
-) -> Batch:
-    sampler, state = config.sampler, state.unpacked()
-    at, valid, probability = sampler.draw(state.masses, config.items(state), key, size, replace)
-    batch = batch_at(config.steps(state), config.view, at, valid, probability, key=key)
-    if not sampler.uses_priorities:
+def _draw(config: Config, state: State, key: Array, request: Request) -> tuple[Draw, Array]:
+    """Also returns the key that it used. On a mesh, each device has its own."""
+    if config.mesh_axes:
+        key = jax.random.fold_in(key, jax.lax.axis_index(config.mesh_axes))
+    sampler, items = config.sampler_for(request.view), config.items(state, request.view)
+    return sampler.draw(state.sampler_state, items, key, request.size, request.replace), key
+
+
+@compiled()
+def arrivals(config: Config, state: State, key: Array, request: Request) -> PyTree:
+    """Returns `Draw.arrival` for the rows that `sample` draws with the same arguments."""
+    return _draw(config, state.unpacked(), key, request)[0].arrival
+
+
+@compiled()
+def sample(config: Config, state: State, key: Array, request: Request) -> Batch:
+    state, view = state.unpacked(), request.view or config.view
+    (at, valid, probability, _), key = _draw(config, state, key, request)
+    batch = batch_at(config.steps(state), view, at, valid, probability, key=key)
+    sampler = config.sampler_for(request.view)
+    # On a mesh, even uniform draws need weights, since devices may hold unequal numbers of items.
+    if not (sampler.needs_weights or config.mesh_axes):
         return batch
-    weight = importance_weights(probability, valid, sampler.default_beta if beta is None else beta)
+    beta = sampler.default_beta if request.beta is None else request.beta
+    weight = importance_weights(probability, valid, beta, config.mesh_axes)
     return dataclasses.replace(batch, weight=weight)
 
 
-@compiled(1, 2)
-def sample_through(
-    config: Config, size: int, replace: bool, state: State, key: jax.Array, view: View
-) -> Batch:
-    items = config.items(state, view)
-    at, valid, probability = Uniform().draw(None, items, key, size, replace)
-    return batch_at(config.steps(state), view, at, valid, probability, key=key)
-
-
 @compiled()
-def get(config: Config, state: State, index: Index) -> Batch:
+def get(config: Config, state: State, index: Index, view: View | None) -> Batch:
     state = state.unpacked()
+    steps, (at, stored) = config.steps(state), state.ring.locate(index.env, index.t)
+    if view is not None:
+        start, zero = view.start_of(steps, at), jnp.zeros(stored.shape, jnp.float32)
+        return batch_at(steps, view, start, stored, zero, check_complete=True)
     items = config.items(state)
-    at, stored = state.ring.locate(index.env, index.t)
-    probability = config.sampler.probability(state.masses, items, at)
-    return batch_at(config.steps(state), config.view, at, stored & items.contains(at), probability)
+    probability = config.sampler.probability(state.sampler_state, items, at)
+    return batch_at(steps, config.view, at, stored & items.contains(at), probability)
 
 
-@compiled()
-def get_through(config: Config, state: State, index: Index, view: View) -> Batch:
-    steps = config.steps(state)
-    at, stored = steps.ring.locate(index.env, index.t)
-    probability = jnp.zeros(stored.shape, jnp.float32)
-    return batch_at(steps, view, view.start_of(steps, at), stored, probability, check_complete=True)
-
-
-@compiled(1)
+@compiled(4)
 def epoch(
     config: Config,
-    size: int,
     state: State,
-    key: jax.Array,
-    i: jax.Array,
-    among: tuple[jax.Array, jax.Array] | None = None,
+    key: Array,
+    i: AnyArray,
+    size: int,
+    among: tuple[Array, Array] | None = None,
 ) -> Batch:
-    """`among` puts this state's items in a larger pass: the number before them, and in all."""
+    """If the pass covers other devices too, `among` counts the items before these, and in all."""
     items = config.items(state)
     before, total = among or (0, items.total)
     # Clipped first, so that a batch far past the end can't overflow into range.

@@ -1,30 +1,32 @@
-"""What a buffer says about its contents."""
+"""Counts and statistics of what a buffer stores."""
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base.arrays import arange, count, int32, leading, structure
-from jaxreplay._src.base.batch import Batch
+from jaxreplay._src.base import AnyArray, Array, Batch, MeshAxes, PyTree, Shape
+from jaxreplay._src.base.arrays import arange, count, leading, saturating_sum, structure, with_axes
 from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.returns import return_dtype
 from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.types import PyTree
-from jaxreplay._src.buffer.state import Config, State
+from jaxreplay._src.buffer.config import Config
+from jaxreplay._src.buffer.state import State
 from jaxreplay._src.storage.storage import Storage
+from jaxreplay._src.views.base import View
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """Shapes and dtypes, as `jax.ShapeDtypeStruct`s.
+    """What `Buffer.spec` returns. Shapes and dtypes are `jax.ShapeDtypeStruct`s.
 
     Attributes:
       added: a step as `add` takes it.
       stored: each array of steps or frames after its codecs, by the field's dotted path. The
-        episode flags, and a `next_obs` that shares frames, have none of their own.
+        episode flags, and a `next_obs` that shares frames with `obs`, have no entry.
       sampled: a `Batch`.
       nbytes: the size of the whole state.
     """
@@ -35,45 +37,54 @@ class Spec:
     nbytes: int
 
 
-def stored_specs(storage: Storage, has_env_axis: bool) -> dict[str, jax.ShapeDtypeStruct]:
+def stored_specs(storage: Storage, env_shape: Shape) -> dict[str, jax.ShapeDtypeStruct]:
     return {
-        show(column.paths[0] + path_of(keys)): jax.ShapeDtypeStruct(
-            leaf.shape if has_env_axis else leaf.shape[1:], leaf.dtype
-        )
+        show(column.paths[0] + path_of(keys)): with_axes((*env_shape, column.holder.length), leaf)
         for column in storage.columns
-        for keys, leaf in jax.tree.leaves_with_path(column.holder.stored)
+        for keys, leaf in jax.tree.leaves_with_path(column.holder.spec)
     }
 
 
 @compiled()
-def num_items(config: Config, state: State) -> jax.Array:
-    return config.items(state).total
+def num_items(config: Config, state: State, view: View | None) -> Array:
+    total = config.items(state, view).total
+    return lax.psum(total, config.mesh_axes) if config.mesh_axes else total
 
 
-@compiled(1)
-def span(state: State, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    ring = state.unpacked().ring
+@compiled()
+def total_mass(config: Config, state: State, view: View | None) -> Array:
+    """`[1]`, so that on a mesh the result has one entry for each device."""
+    return config.total(state, view)[None]
+
+
+@compiled(2)
+def span(config: Config, state: State, has_env_axis: bool) -> tuple[Array, Array]:
+    ring, shape = state.unpacked().ring, (-1,) if has_env_axis else ()
     return (ring.end - ring.size).reshape(shape), jnp.copy(ring.end).reshape(shape)
 
 
 @compiled()
-def stats(config: Config, state: State) -> dict[str, jax.Array]:
+def stats(config: Config, state: State) -> dict[str, Array]:
     state = state.unpacked()
     sizes = {"num_items": config.items(state).total, "num_steps": count(state.ring.size)}
-    # Copies, so that they outlive a donation of the state.
-    return sizes | jax.tree.map(jnp.copy, state.counters)
+    add_up = functools.partial(lax.psum, axis_name=config.mesh_axes)
+    # The results are new arrays, so that they outlive a donation of the state.
+    return {
+        name: saturating_sum(number, add_up) if config.mesh_axes else jnp.copy(number)
+        for name, number in (sizes | state.counters).items()
+    }
 
 
-def _moments(values: jax.Array, whole: jax.Array, axis_name: Any) -> dict[str, jax.Array]:
-    """Statistics of the `[E, C, ...]` values where `whole` is set, or NaN if it nowhere is."""
+def _moments(values: Array, whole: Array, mesh_axes: MeshAxes) -> dict[str, Array]:
+    """Summarizes the `[E, length, ...]` values where `whole` is true. NaN if it never is."""
     where = jnp.broadcast_to(leading(whole, values), values.shape)
 
-    def over_devices(reduce: Any, value: jax.Array) -> jax.Array:
-        return value if axis_name is None else reduce(value, axis_name)
+    def over_devices(reduce: Callable[..., Array], value: Array) -> Array:
+        return reduce(value, mesh_axes) if mesh_axes else value
 
     number = over_devices(lax.psum, count(whole))
 
-    def mean_of(terms: jax.Array) -> jax.Array:
+    def mean_of(terms: Array) -> Array:
         total = over_devices(lax.psum, terms.sum((0, 1), where=where))
         return total / jnp.maximum(number, 1).astype(values.dtype)
 
@@ -88,10 +99,8 @@ def _moments(values: jax.Array, whole: jax.Array, axis_name: Any) -> dict[str, j
     return found | {"count": number}
 
 
-def episodes(
-    config: Config, state: State, last: jax.Array | None
-) -> tuple[PyTree, jax.Array, jax.Array]:
-    """Returns, lengths, and which of them belong to whole episodes: `[E, C]`, newest first."""
+def episodes(config: Config, state: State, last: AnyArray | None) -> tuple[PyTree, Array, Array]:
+    """Finds each env's episodes, newest first: returns, lengths, and which are fully stored."""
     state.schema.require("reward", "An episode's return")
     state.schema.require_flags("An episode's return")
     steps = config.steps(state)
@@ -101,26 +110,28 @@ def episodes(
     at = ring.at(env, jnp.broadcast_to(arange(1, ring.length + 1)[None], shape))
     inside = ring.holds(at) if last is None else ring.holds(at) & (at.age <= last)
     marks = steps.marks(at)
-    # Finished episodes count back from 0. The open one, and all else, goes out of bounds.
+    # Finished episodes are numbered from the newest, 0. Every other step is sent out of bounds.
     number = ring.episode[:, None] - 1 - marks.episode
     number = jnp.where(inside & (number >= 0), number, ring.length)
 
-    def per_episode(values: jax.Array) -> jax.Array:
+    def per_episode(values: Array) -> Array:
         return jnp.zeros_like(values).at[env, number].add(values, mode="drop")
 
     rewards = steps.field(state.schema.fields.reward, at)
     returns = jax.tree.map(lambda x: per_episode(x.astype(return_dtype(x.dtype))), rewards)
-    return returns, per_episode(jnp.ones(shape, jnp.int32)), per_episode(int32(marks.first)) > 0
+    return (
+        returns,
+        per_episode(jnp.ones(shape, jnp.int32)),
+        per_episode(marks.first.astype(jnp.int32)) > 0,
+    )
 
 
-@compiled(3)
-def episode_stats(
-    config: Config, state: State, last: jax.Array | None, axis_name: Any = None
-) -> dict[str, Any]:
+@compiled()
+def episode_stats(config: Config, state: State, last: AnyArray | None) -> dict[str, PyTree]:
     returns, lengths, whole = episodes(config, state, last)
     leaves, treedef = jax.tree.leaves(returns), structure(returns)
-    of_returns = [_moments(leaf, whole, axis_name) for leaf in leaves]
-    of_lengths = _moments(lengths.astype(jnp.float32), whole, axis_name)
+    of_returns = [_moments(leaf, whole, config.mesh_axes) for leaf in leaves]
+    of_lengths = _moments(lengths.astype(jnp.float32), whole, config.mesh_axes)
     found = {"count": of_lengths.pop("count")}
     for name, value in of_lengths.items():
         found[f"return_{name}"] = treedef.unflatten([each[name] for each in of_returns])

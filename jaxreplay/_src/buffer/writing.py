@@ -1,134 +1,144 @@
-"""The compiled functions that change a state. Their inputs have been checked."""
+"""The compiled functions that change a state. Their inputs have been checked.
+
+Each takes `reads`, the earlier reads of the state that its writes must wait for.
+"""
 
 import dataclasses
 import math
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Rows
 from jaxreplay._src.base.arrays import arange, count, int32, put_distinct
-from jaxreplay._src.base.batch import Batch, Index
 from jaxreplay._src.base.compiling import REPLICATED, compiled
+from jaxreplay._src.base.ordering import after
+from jaxreplay._src.buffer.config import Config
 from jaxreplay._src.buffer.reading import batch_at
-from jaxreplay._src.buffer.state import Config, State
-from jaxreplay._src.rings.ring import Position, WritePlan
+from jaxreplay._src.buffer.state import State
+from jaxreplay._src.rings import Position, WritePlan
+
+_compiled_write = compiled(out_specs=lambda config, state, *_: state)
 
 
-def _follow(config: Config, state: State, write: WritePlan, priority: jax.Array | None) -> State:
-    """Brings the cursors, the list of starts and the sampler up to date with stored steps."""
+def _after_storing(config: Config, state: State, plan: WritePlan, priority: Array | None) -> State:
+    """Updates the cursors, the list of starts and the sampler, once the steps are stored."""
     starts = config.view.starts
-    state = dataclasses.replace(state, ring=write.after)
+    state = dataclasses.replace(state, ring=plan.after)
     steps = config.steps(state)
-    completed = starts.completed(write)
-    completed = completed._replace(mask=completed.mask & write.survives(completed.offset))
+    completed = starts.completed(plan)
+    completed = completed._replace(mask=completed.mask & plan.survives(completed.offset))
     listed = state.listed
     if listed is not None:
-        most_evicted = max(write.num_rows, steps.storage.most_evicted_early(write.num_rows))
-        listed = listed.updated(write, completed, min(most_evicted, config.length))
-    masses, rejected = config.sampler.admit(state.masses, steps, write, completed, priority)
-    state = dataclasses.replace(state, listed=listed, masses=masses)
-    lost = starts.lost_episodes(write)
+        most_evicted = max(plan.num_rows, steps.storage.most_evicted_early(plan.num_rows))
+        listed = listed.updated(plan, completed, min(most_evicted, config.length))
+    sampler_state, rejected = config.sampler.add(
+        state.sampler_state, steps, plan, completed, priority
+    )
+    state = dataclasses.replace(state, listed=listed, sampler_state=sampler_state)
+    lost = starts.lost_episodes(plan)
     return state.counted(rejected_priorities=rejected, lost_episodes=lost).packed()
 
 
-def _as_rows(config: Config, num_axes: int, inputs: Any) -> Any:
-    """StorageArrays whose first `num_axes` axes are `[T, E]` less any of size 1, led by both."""
-
-    def reshape(leaf: jax.Array) -> jax.Array:
-        num_rows = math.prod(leaf.shape[:num_axes]) // config.num_envs
-        return leaf.reshape(num_rows, config.num_envs, *leaf.shape[num_axes:])
-
-    return jax.tree.map(reshape, inputs)
+def _with_both_axes(config: Config, state: State, rows: Rows) -> PyTree:
+    """Reshapes the rows of `add` or `extend`, which may lack either axis, to `[T, E, ...]`."""
+    lead = rows.leading_shape(state.schema)
+    chex.assert_tree_shape_prefix(rows, lead)
+    both = math.prod(lead) // config.num_envs, config.num_envs
+    return jax.tree.map(lambda leaf: leaf.reshape(both + leaf.shape[len(lead) :]), rows)
 
 
-def _refused(config: Config, state: State, leaves: list[jax.Array], keep: jax.Array) -> jax.Array:
-    write = WritePlan.plan(state.ring, keep, jnp.zeros_like(keep), None, config.view.starts.stride)
-    return keep & ~config.storage(state).has_room(state.arrays, leaves, write)
+def _refused(config: Config, state: State, leaves: list[Array], keep: Array) -> Array:
+    plan = WritePlan.plan(state.ring, keep, jnp.zeros_like(keep), None, config.view.starts.stride)
+    return keep & ~config.storage(state).has_room(state.arrays, leaves, plan)
 
 
-@compiled(1)
-def refused(
-    config: Config, num_axes: int, state: State, leaves: list[jax.Array], mask: jax.Array
-) -> jax.Array:
-    """`[T, E]`, the steps for which a buffer that doesn't overwrite has no room."""
-    return _refused(config, state.unpacked(), *_as_rows(config, num_axes, (leaves, mask)))
+@compiled()
+def refused(config: Config, state: State, rows: Rows) -> tuple[Array, Array]:
+    """For a buffer that doesn't overwrite, finds the steps that don't fit.
+
+    Returns those as `[T, E]` flags, and `[1, E]` flags for the envs where `pop` can't make room.
+    """
+    state, (leaves, mask, _, _) = state.unpacked(), _with_both_axes(config, state, rows)
+    is_all_waiting = config.view.starts.oldest_waiting(state.ring) == state.ring.size
+    is_stuck = is_all_waiting & (config.items(state).counts == 0)
+    return _refused(config, state, leaves, mask), is_stuck[None]
 
 
-@compiled(1, out_specs=lambda config, num_axes, state, *_: state)
-def extend(
-    config: Config,
-    num_axes: int,
-    state: State,
-    leaves: list[jax.Array],
-    mask: jax.Array | None,
-    truncate: jax.Array | None,
-    priority: jax.Array | None,
-) -> State:
-    leaves, mask, truncate, priority = _as_rows(
-        config, num_axes, (leaves, mask, truncate, priority)
-    )
+@_compiled_write
+def extend(config: Config, state: State, reads: PyTree, rows: Rows) -> State:
+    leaves, mask, truncate, priority = _with_both_axes(config, state, rows)
     state = state.unpacked()
     storage = config.steps(state).storage
-    keep = jnp.ones(leaves[0].shape[:2], bool) if mask is None else mask
+    keep = after(reads, jnp.ones(leaves[0].shape[:2], bool) if mask is None else mask)
     if not config.overwrite:
         no_room = _refused(config, state, leaves, keep)
         keep, truncate = keep & ~no_room, no_room if truncate is None else truncate | no_room
         state = state.counted(dropped_steps=count(no_room))
     done = storage.flag(leaves, "terminated", keep) | storage.flag(leaves, "truncated", keep)
-    write = WritePlan.plan(state.ring, keep, done, truncate, config.view.starts.stride)
-    arrays, write, unshared = storage.write(state.arrays, leaves, write)
+    plan = WritePlan.plan(state.ring, keep, done, truncate, config.view.starts.stride)
+    arrays, plan, unshared = storage.write(state.arrays, leaves, plan)
     state = dataclasses.replace(state, arrays=arrays).counted(unshared_steps=unshared)
-    return _follow(config, state, write, priority)
+    return _after_storing(config, state, plan, priority)
 
 
-@compiled(out_specs=lambda config, state, *_: state)
-def truncate(config: Config, state: State, mask: jax.Array | None) -> State:
+@_compiled_write
+def truncate(config: Config, state: State, reads: PyTree, mask: AnyArray | None) -> State:
     state = state.unpacked()
-    cut = jnp.broadcast_to(True if mask is None else mask, (1, config.num_envs))
-    no_step = cut & (state.ring.size[None] < 0)  # All false, but every write must wait for `mask`.
-    write = WritePlan.plan(state.ring, no_step, no_step, cut, config.view.starts.stride)
-    arrays = config.storage(state).mark_cuts(state.arrays, write)
-    return _follow(config, dataclasses.replace(state, arrays=arrays), write, None)
+    cut = after(reads, jnp.broadcast_to(True if mask is None else mask, (1, config.num_envs)))
+    no_step = after(reads, jnp.zeros_like(cut))
+    plan = WritePlan.plan(state.ring, no_step, no_step, cut, config.view.starts.stride)
+    arrays = config.storage(state).mark_cuts(state.arrays, plan)
+    return _after_storing(config, dataclasses.replace(state, arrays=arrays), plan, None)
 
 
-@compiled(out_specs=lambda config, state, *_: state)
+@_compiled_write
 def update_priorities(
-    config: Config, state: State, index: Index, priority: jax.Array, mask: jax.Array | None
+    config: Config,
+    state: State,
+    reads: PyTree,
+    index: Index,
+    priority: Array,
+    mask: AnyArray | None,
 ) -> State:
+    chex.assert_equal_shape([index.env, index.t, priority])
     state = state.unpacked()
     at, stored = state.ring.locate(index.env, index.t)
-    wanted = index.env != -1 if mask is None else (index.env != -1) & mask
+    wanted = after(reads, index.env != -1 if mask is None else (index.env != -1) & mask)
     items = config.items(state)
-    masses, rejected = config.sampler.update(state.masses, items, at, priority, wanted & stored)
-    state = dataclasses.replace(state, masses=masses)
+    sampler_state, rejected = config.sampler.update(
+        state.sampler_state, items, at, priority, wanted & stored
+    )
+    state = dataclasses.replace(state, sampler_state=sampler_state)
     stale = count(wanted & ~stored)
     return state.counted(stale_updates=stale, rejected_priorities=rejected).packed()
 
 
-def _last_at_each_place(at: Position, mask: jax.Array, length: int) -> jax.Array:
-    """`mask`, less every entry whose place a later entry names too."""
+def _last_at_each_place(at: Position, mask: Array, length: int) -> Array:
+    """Clears `mask` for every entry whose step also appears in a later entry."""
     place = jnp.where(mask, at.env * length + at.slot, -1).ravel()
     place, order = lax.sort((place, arange(place.size)), num_keys=2)
     is_last = jnp.append(place[1:] != place[:-1], True)
     return mask & put_distinct(mask.ravel(), (order,), is_last, np.True_).reshape(mask.shape)
 
 
-@compiled(out_specs=lambda config, state, *_: state)
+@_compiled_write
 def write_back(
     config: Config,
     state: State,
+    reads: PyTree,
     index: Index,
-    values: dict[str, dict[int, jax.Array]],
-    mask: jax.Array | None,
+    values: dict[str, dict[int, Array]],
+    mask: AnyArray | None,
 ) -> State:
-    """`values` holds each field's leaves by position, led by `[B, L]`. `mask` is `[B, 1 or L]`."""
+    """`values` has each field's `[B, L, ...]` leaves by number. `mask` is `[B, 1]` or `[B, L]`."""
     state = state.unpacked()
     steps, arrays = config.steps(state), state.arrays
     at, stored = state.ring.locate(index.env, index.t)
-    wanted = (index.env != -1)[:, None] if mask is None else (index.env != -1)[:, None] & mask
+    wanted = after(reads, (index.env != -1)[:, None] & (True if mask is None else mask))
     for name, leaves in values.items():
         width = next(iter(leaves.values())).shape[1]
         length = at.age if config.view.crosses_episodes else steps.run_length(at, width)
@@ -141,24 +151,23 @@ def write_back(
 
 
 @compiled(out_specs=lambda config, state, _: (state, REPLICATED))
-def pop(config: Config, state: State, after_reads: jax.Array | None) -> tuple[State, Batch]:
+def pop(config: Config, state: State, reads: PyTree) -> tuple[State, Batch]:
     state = state.unpacked()
     ring, items, steps = state.ring, config.items(state), config.steps(state)
     env, has_item = arange(config.num_envs), items.counts > 0
     at = ring.at(env, items.age(env, jnp.zeros_like(env)))
-    probability = config.sampler.probability(state.masses, items, at)
+    probability = config.sampler.probability(state.sampler_state, items, at)
     batch = batch_at(steps, config.view, at, has_item, probability)
 
-    # Steps that no item can start at any more are freed even if there was no item, or a queue
-    # could fill up with them for good.
+    # Even if there was no item, steps that can no longer start one are freed. Otherwise they could
+    # fill a queue for good.
     next_start = items.age(env, jnp.ones_like(env))
     size = jnp.where(items.counts > 1, next_start, config.view.starts.oldest_waiting(ring))
-    # These terms are always true. They make the masses' write wait for the reads of them.
-    removed = has_item & (probability >= 0) & (True if after_reads is None else after_reads)
+    removed = after((reads, probability), has_item)
     state = dataclasses.replace(
         state,
         ring=dataclasses.replace(ring, size=size),
         listed=state.listed and state.listed.without_oldest(ring, int32(has_item)),
-        masses=config.sampler.remove(state.masses, steps, at, removed),
+        sampler_state=config.sampler.remove(state.sampler_state, ring, at, removed),
     )
     return state.packed(), batch

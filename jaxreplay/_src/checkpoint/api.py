@@ -1,25 +1,24 @@
-"""Saves a state, and restores it into a buffer that is checked to match."""
+"""Saves a state, and restores it into a buffer after checking that the two match."""
 
 import contextlib
 import functools
-import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import overload
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Sharding
 
+from jaxreplay._src.base import Array, Json, PathLike, PyTree, Schema
 from jaxreplay._src.base.arrays import nbytes
-from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.types import PyTree
-from jaxreplay._src.buffer.buffer import Buffer
-from jaxreplay._src.buffer.state import State
+from jaxreplay._src.buffer import Buffer, Engine, State, engine_of
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
 from jaxreplay._src.host import disk, interrupts
-from jaxreplay._src.sharded.sharded import Sharded, on_devices, on_each_device, whole
+from jaxreplay._src.mixture import mixture
+from jaxreplay._src.mixture.mixture import Mixture, Replay, States
+from jaxreplay._src.sharded.sharded import Sharded
 
 # Saving holds one chunk beside the state. Below some size, more chunks would only cost time.
 _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22
@@ -27,53 +26,43 @@ _LEAST_FOR_A_BAR = 2**25  # Bytes.
 
 
 @jax.jit
-def _head(buffer: Buffer | Sharded, state: State) -> tuple[logical.Arrays, jax.Array]:
-    """Also the greatest age that any env stores."""
-    head = on_each_device(buffer, logical.head, state)
-    ages = (
-        array.max() for name, array in head.items() if name.startswith(("num_steps", "num_entries"))
-    )
+def _head(engine: Engine, state: State) -> tuple[logical.Arrays, Array]:
+    """Returns the head, and the greatest age that any env stores."""
+    head = engine.run(logical.head_of, state)
+    ages = (x.max() for name, x in head.items() if name.startswith(("num_steps", "num_entries")))
     return head, functools.reduce(jax.numpy.maximum, ages)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _chunk_of(
-    buffer: Buffer | Sharded, state: State, chunk: jax.Array, width: int
-) -> logical.Arrays:
-    return on_each_device(
-        buffer, functools.partial(logical.chunk_of, width=width), state, (chunk, None)
-    )
+def _chunk_of(engine: Engine, state: State, chunk: Array, width: int) -> logical.Arrays:
+    return engine.run(logical.chunk_of, state, (chunk, None), static=(width,))
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-def _with_head(buffer: Buffer | Sharded, state: State, arrays: logical.Arrays) -> State:
-    return on_each_device(buffer, logical.with_head, state, (arrays, 0))
+def _with_head(engine: Engine, state: State, arrays: logical.Arrays) -> State:
+    return engine.run(logical.with_head, state, (arrays, 0))
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-def _with_chunk(
-    buffer: Buffer | Sharded, state: State, chunk: jax.Array, arrays: logical.Arrays
-) -> State:
-    return on_each_device(buffer, logical.with_chunk, state, (chunk, None), (arrays, 0))
+def _with_chunk(engine: Engine, state: State, chunk: Array, arrays: logical.Arrays) -> State:
+    return engine.run(logical.with_chunk, state, (chunk, None), (arrays, 0))
 
 
-def _sharding(buffer: Buffer | Sharded, state: State) -> Any:
-    if isinstance(buffer, Sharded):
-        return NamedSharding(buffer.mesh, buffer._devices.spec(0))
-    if jax.process_count() > 1:
+def _sharding(engine: Engine, state: State) -> Sharding:
+    if engine.mesh is None and jax.process_count() > 1:
         raise ValueError(
             "With several processes, a checkpoint is of one state that spans them all. Wrap the "
             "buffer in `Sharded`, on a mesh of all the devices."
         )
-    return state.small_array.sharding
+    return engine.sharding or state.small_array.sharding
 
 
-def _chunk_specs(buffer: Buffer | Sharded, state: State, width: int) -> dict[str, Any]:
-    return dict(_chunk_of.eval_shape(buffer, state, np.int32(0), width))
+def _unsharded(buffer: Buffer | Sharded) -> Buffer:
+    return buffer.buffer if isinstance(buffer, Sharded) else buffer
 
 
 @contextlib.contextmanager
-def _progress(verb: str, num_chunks: int, chunk_bytes: int) -> Iterator[Any]:
+def _progress(verb: str, num_chunks: int, chunk_bytes: int) -> Iterator[Callable[[], object]]:
     """A function to call after each chunk, which moves a bar on a terminal or in a notebook."""
     is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
     total = num_chunks * chunk_bytes
@@ -86,52 +75,62 @@ def _progress(verb: str, num_chunks: int, chunk_bytes: int) -> Iterator[Any]:
         yield lambda: bar.update(chunk_bytes)
 
 
-def _write_group(path: Path, arrays: logical.Arrays, sharding: Any) -> None:
+def _write_group(path: Path, arrays: logical.Arrays, sharding: Sharding) -> None:
     interrupts.stop_on_ctrl_c()
     groups.write(path, arrays, sharding)
 
 
-def write(path: Any, buffer: Buffer | Sharded, state: State, stateful: Any = None) -> None:
-    path, settings = disk.local_path(path), whole(buffer)
-    buffer._check(state)
-    if isinstance(state.small_array, jax.core.Tracer):
-        raise ValueError("`save` writes files, so call it outside `jit`, between compiled chunks.")
-    state = on_devices(buffer, state)
-    # Converting a failed output to NumPy can hang, where this raises.
-    head, oldest = jax.block_until_ready(_head(buffer, state))
-    sharding, oldest = _sharding(buffer, state), int(oldest)
-    per_age = nbytes(_chunk_specs(buffer, state, 1))
+def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state: State) -> Json:
+    """Writes one buffer's files, whose names begin with `prefix`. Returns its manifest entries."""
+    engine = engine_of(buffer)
+    state = engine.placed(state)
+    # If a program has failed, converting its output to NumPy can hang, but this raises.
+    head, oldest = jax.block_until_ready(_head(engine, state))
+    sharding, oldest = _sharding(engine, state), int(oldest)
+    per_age = nbytes(_chunk_of.eval_shape(engine, state, np.int32(0), 1))
     width = max(-(-oldest // _NUM_CHUNKS), min(oldest, _SMALLEST_CHUNK // per_age), 1)
     num_chunks = -(-oldest // width)
-    ranges = groups.env_ranges(sharding, settings._parts.num_envs).values()
-    contents = matching.description(settings, state) | {
+    with _progress("Saving", num_chunks, width * per_age) as advance:
+        hosts.on_all(_write_group, generation / f"{prefix}head", head, sharding)
+        for chunk in range(num_chunks):
+            arrays = jax.block_until_ready(_chunk_of(engine, state, np.int32(chunk), width))
+            hosts.on_all(_write_group, generation / f"{prefix}chunk-{chunk}", arrays, sharding)
+            del arrays
+            advance()
+    ranges = groups.env_ranges(sharding, engine.num_envs).values()
+    return matching.description(_unsharded(buffer), state.schema, head) | {
         "head": groups.forms_of(head),
-        "chunk": groups.forms_of(_chunk_specs(buffer, state, width)),
+        "chunk": groups.forms_of(_chunk_of.eval_shape(engine, state, np.int32(0), width)),
         "chunk_width": width,
         "num_chunks": num_chunks,
         "env_ranges": sorted({(envs.start, envs.stop) for envs in ranges}),
-        "stateful": stateful,
     }
 
+
+def write(path: PathLike, replay: Replay, state: State | States, progress: Json | None) -> None:
+    """As `save`, with what a `Stateful` keeps beside the state."""
+    path, members = disk.local_path(path), mixture.members_of(replay, state)
+    buffers = mixture.named_buffers(replay)
+    if any(isinstance(member.state.small_array, jax.core.Tracer) for member in members):
+        raise ValueError("`save` writes files, so call it outside `jit`, between compiled chunks.")
     with contextlib.ExitStack() as stack:
         number = hosts.on_first(lambda: stack.enter_context(directory.new_generation(path)))
         generation = directory.generation_path(path, number)
-        advance = stack.enter_context(_progress("Saving", num_chunks, width * per_age))
-        hosts.on_all(_write_group, generation / "head", head, sharding)
-        for chunk in range(num_chunks):
-            arrays = jax.block_until_ready(_chunk_of(buffer, state, np.int32(chunk), width))
-            hosts.on_all(_write_group, generation / f"chunk-{chunk}", arrays, sharding)
-            del arrays
-            advance()
-        hosts.on_first(directory.commit, generation, contents)
+        if isinstance(replay, Mixture):
+            sources = [
+                _write_buffer(generation, f"source-{i}.", buffers[m.name], m.state)
+                | {"name": m.name}
+                for i, m in enumerate(members)
+            ]
+            contents = {"sources": sources}
+        else:
+            contents = _write_buffer(generation, "", replay, members[0].state)
+        hosts.on_first(directory.commit, generation, contents | {"stateful": progress})
 
 
-def _read_group(
-    group: Path, manifest: dict[str, Any], wanted: dict[str, Any], sharding: Any
-) -> logical.Arrays:
-    """Those of the `wanted` arrays that the file has."""
+def _read_group(group: Path, manifest: Json, kind: str, sharding: Sharding) -> logical.Arrays:
     interrupts.stop_on_ctrl_c()
-    specs = groups.specs_of(manifest["head" if group.name == "head" else "chunk"])
+    specs = groups.specs_of(manifest[kind])
     num_envs = next(iter(specs.values())).shape[0]
     if manifest["version"] == 1:
         files = {range(num_envs): version_1.read(group, specs)}
@@ -140,47 +139,55 @@ def _read_group(
         here = {env for device in sharding.addressable_devices for env in ranges[device]}
         saved = (range(*bounds) for bounds in manifest["env_ranges"])
         files = {envs: groups.read(group, specs, envs) for envs in saved if here.intersection(envs)}
-    return groups.on_devices(
-        files, {name: specs[name] for name in wanted if name in specs}, sharding
-    )
+    return groups.on_devices(files, specs, sharding)
+
+
+def _read_buffer(
+    path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, device: jax.Device | None
+) -> State:
+    engine, files, prefix = engine_of(buffer), path / manifest["generation"], manifest["prefix"]
+    matching.check_buffer(path, manifest, _unsharded(buffer), Schema.of(example, engine.fields))
+    state = buffer.init(example, device=device)
+    specs = _chunk_of.eval_shape(engine, state, np.int32(0), manifest["chunk_width"])
+    matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)
+    sharding = _sharding(engine, state)
+
+    head = hosts.on_all(_read_group, files / f"{prefix}head", manifest, "head", sharding)
+    state = _with_head(engine, state, head)
+    with _progress("Restoring", manifest["num_chunks"], nbytes(specs)) as advance:
+        for chunk in reversed(range(manifest["num_chunks"])):
+            group = files / f"{prefix}chunk-{chunk}"
+            arrays = hosts.on_all(_read_group, group, manifest, "chunk", sharding)
+            state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
+            advance()
+    return state
 
 
 def _read(
-    path: Path, manifest: dict[str, Any], buffer: Buffer | Sharded, example: PyTree, device: Any
-) -> tuple[State, Any]:
-    matching.check_buffer(path, manifest, whole(buffer), Schema.of(example, whole(buffer).fields))
-    state = (
-        buffer.init(example) if isinstance(buffer, Sharded) else buffer.init(example, device=device)
-    )
-    specs = _chunk_specs(buffer, state, manifest["chunk_width"])
-    matching.check_state(path, manifest, state, specs)
-    generation, sharding = path / manifest["generation"], _sharding(buffer, state)
-
-    # What an older file lacks is as in an empty state.
-    empty = _head(buffer, state)[0]
-    head = hosts.on_all(_read_group, generation / "head", manifest, empty, sharding)
-    state = _with_head(buffer, state, empty | head)
-    lacking = specs.keys() - manifest["chunk"].keys()
-    zeros = {name: np.zeros(specs[name].shape, specs[name].dtype) for name in lacking}
-    with _progress("Restoring", manifest["num_chunks"], nbytes(specs)) as advance:
-        for chunk in reversed(range(manifest["num_chunks"])):
-            group = generation / f"chunk-{chunk}"
-            arrays = zeros | hosts.on_all(_read_group, group, manifest, specs, sharding)
-            state = jax.block_until_ready(_with_chunk(buffer, state, np.int32(chunk), arrays))
-            advance()
-    return state, manifest["stateful"]
+    path: Path, manifest: Json, replay: Replay, example: PyTree, device: jax.Device | None
+) -> PyTree:
+    buffers = mixture.named_buffers(replay)
+    saved = {
+        source["name"]: manifest | source | {"prefix": f"source-{i}."}
+        for i, source in enumerate(manifest.get("sources", ()))
+    }
+    matching.check_sources(path, set(saved), set(buffers) - {mixture.ALONE})
+    if not isinstance(replay, Mixture):
+        return _read_buffer(path, manifest | {"prefix": ""}, replay, example, device)
+    is_by_key = isinstance(example, Mapping) and set(example) == set(buffers)
+    examples = example if is_by_key else dict.fromkeys(buffers, example)
+    states = {n: _read_buffer(path, saved[n], buffers[n], examples[n], device) for n in buffers}
+    return mixture.placed_together(mixture.members_of(replay, states))
 
 
-def read(path: Any, buffer: Buffer | Sharded, example: PyTree, device: Any) -> tuple[State, Any]:
-    """The state, and what a `Stateful` saved with it, if one did.
+def read(
+    path: PathLike, replay: Replay, example: PyTree, device: jax.Device | None
+) -> tuple[PyTree, Json | None]:
+    """Returns the state, and what a `Stateful` saved beside it, if one did.
 
-    The first try of a single host takes no lock, so readers don't wait for each other or write to
-    the directory. It can tell that a save came between, since that names a new generation.
+    A single host first tries without the lock, so readers don't wait for each other or write to
+    the directory. If a save comes in between, the manifest names a new generation, and it retries.
     """
-    if device is not None and isinstance(buffer, Sharded):
-        raise ValueError(
-            "A `Sharded` buffer's state is on the devices of its mesh. Remove `device`."
-        )
     path, takes_lock = disk.local_path(path, may_exist=True), jax.process_count() > 1
 
     def lock(stack: contextlib.ExitStack) -> None:
@@ -194,7 +201,7 @@ def read(path: Any, buffer: Buffer | Sharded, example: PyTree, device: Any) -> t
                 hosts.on_first(lock, stack)
             manifest = hosts.on_all(directory.read_manifest, path)
             try:
-                return _read(path, manifest, buffer, example, device)
+                return _read(path, manifest, replay, example, device), manifest["stateful"]
             except directory.Damaged:
                 if jax.process_count() > 1 or directory.read_manifest(path) == manifest:
                     raise
@@ -202,38 +209,56 @@ def read(path: Any, buffer: Buffer | Sharded, example: PyTree, device: Any) -> t
 
 
 @interrupts.held
-def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -> None:
-    """Writes `state` to the directory `path`, replacing the checkpoint there, if any.
+def save(path: PathLike, buffer: Replay, state: State | States) -> None:
+    """Writes a checkpoint, replacing the one at `path`, if any.
 
-    The old checkpoint stays whole until the new one is on the disk and has been read back. Savers
+    The old checkpoint stays intact until the new one is on the disk and has been read back. Saves
     to one path take turns. With several JAX processes, all must call this with a path that all
     can reach, and each writes its own envs.
 
-    >>> import tempfile
-    >>> buffer = jaxreplay.Buffer(4)
-    >>> with tempfile.TemporaryDirectory() as path:
-    ...     jaxreplay.save(path, buffer, buffer.extend(buffer.init(0), [7, 8]))
-    ...     int(buffer.num_items(jaxreplay.restore(path, buffer, 0)))
-    2
+    Args:
+      path: a local directory, which is created if need be.
+      buffer: a `Buffer`, a `Sharded` or a `Mixture`.
+      state: its state, or the mixture's dict of states.
+
+    Examples:
+      >>> import tempfile
+      >>> buffer = jaxreplay.Buffer(4)
+      >>> with tempfile.TemporaryDirectory() as path:
+      ...     jaxreplay.save(path, buffer, buffer.extend(buffer.init(0), [7, 8]))
+      ...     int(buffer.num_items(jaxreplay.restore(path, buffer, 0)))
+      2
     """
-    write(path, buffer, state)
+    write(path, buffer, state, None)
 
 
+@overload
+def restore(
+    path: PathLike, buffer: Buffer | Sharded, example: PyTree, *, device: jax.Device | None = None
+) -> State: ...
+@overload
+def restore(
+    path: PathLike, buffer: Mixture, example: PyTree, *, device: jax.Device | None = None
+) -> dict[str, State]: ...
 @interrupts.held
 def restore(
-    path: str | os.PathLike[str],
-    buffer: Buffer | Sharded,
-    example: PyTree,
-    *,
-    device: jax.Device | None = None,
-) -> State:
-    """The state that was saved in `path`, which draws exactly what the saved one would have.
+    path: PathLike, buffer: Replay, example: PyTree, *, device: jax.Device | None = None
+) -> State | dict[str, State]:
+    """Reads a checkpoint.
 
-    `buffer` and `example` must be as they were, but that the capacity may be larger, and the
-    buffer may be sharded differently or not at all; the items are then the same, and the draws
-    are not. Episodes that were open stay open: if the envs start anew, call `buffer.truncate`.
+    Unfinished episodes stay unfinished, so if your envs are reset, call `buffer.truncate`.
 
-    `device` is as in `Buffer.init`. It may be of another kind than the one that saved: the items
-    are then the same, and the draws need not be.
+    Args:
+      path: the directory that was given to `save`.
+      buffer: a buffer or mixture with the saved settings, except that a capacity may be larger,
+        and a buffer may be sharded differently or not at all.
+      example: the example that was given to `init`. For a `Mixture`, it may also be a dict with
+        an example under each of the mixture's keys.
+      device: as in `Buffer.init`. It may be of another kind than the one that saved.
+
+    Returns:
+      The state, or a mixture's dict of states. It has the saved items and priorities. A key draws
+        the same batch as before if capacity, sharding, kind of device and the order of a mixture's
+        buffers are unchanged.
     """
     return read(path, buffer, example, device)[0]

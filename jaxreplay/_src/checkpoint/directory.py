@@ -1,10 +1,10 @@
-"""A checkpoint's directory: generations of files, and a manifest that names the current one.
+"""Manages a checkpoint's directory, so that a save replaces the previous one atomically.
 
-    jaxreplay.json              the version, the settings, and the current generation
-    jaxreplay.lock              held by the process that is saving
-    jaxreplay-generation-3/     the arrays
+    jaxreplay.json              the manifest: format version, settings and current generation
+    jaxreplay.lock              locked by the process that is saving
+    jaxreplay-generation-3/     a generation: the arrays of one save
 
-A save writes a new generation beside the old one, and then replaces the manifest in one step.
+A save writes a new generation next to the old one, and then replaces the manifest with a rename.
 """
 
 import contextlib
@@ -14,22 +14,22 @@ import re
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+from jaxreplay._src.base import Json
 from jaxreplay._src.host import disk, interrupts
 
 VERSION = 2
 MANIFEST = "jaxreplay.json"
 _LOCK = "jaxreplay.lock"
 _FORMAT = "jaxreplay checkpoint"
-# Old ones are deleted, so no user must have such a name.
+# Old generations are deleted, so this must be a name that users won't give their own folders.
 _GENERATION = re.compile(r"jaxreplay-generation-(\d+)")
 
 
 class Damaged(ValueError):
-    """A file of a checkpoint is missing, or is not as it was written."""
+    """A checkpoint's file is missing, or has changed since it was written."""
 
 
 def damaged(path: Path, problem: str) -> Damaged:
@@ -38,10 +38,10 @@ def damaged(path: Path, problem: str) -> Damaged:
 
 @contextlib.contextmanager
 def locked(directory: Path) -> Iterator[None]:
-    """Waits for other threads and processes. The system frees the lock of one that is killed."""
+    """Locks `directory` against other threads and processes. A killed process loses the lock."""
     import filelock  # Slow to import.
 
-    # All who may write to a shared directory must be able to open it.
+    # Every user who can write to a shared directory must be able to open the lock file.
     lock = filelock.FileLock(directory / _LOCK, mode=0o666)
     while not lock.is_locked:
         try:
@@ -52,8 +52,8 @@ def locked(directory: Path) -> Iterator[None]:
             if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
                 raise
             warnings.warn(
-                f"The file system of {directory} has no locks, so two saves at once could spoil "
-                "each other. Save to this path from one thread of one process.",
+                f"The file system of {directory} has no locks, so two saves at once could corrupt "
+                "each other. Save to this path from only one thread of one process.",
                 stacklevel=2,
             )
             break
@@ -73,13 +73,14 @@ def _generations(directory: Path) -> dict[Path, int]:
 
 
 def _remove_unused(directory: Path) -> None:
+    """Deletes every generation except the one that the manifest names."""
     try:
         current = read_manifest(directory)["generation"]
     except FileNotFoundError:
         current = None
-    except ValueError:  # Any of them may be the one that someone could still recover.
+    except ValueError:  # The manifest is unreadable, so any generation may be worth recovering.
         return
-    disk.sync_directory(directory)  # Or a power loss could bring back the manifest before.
+    disk.sync_directory(directory)  # Otherwise a power loss could bring back the old manifest.
     for path in _generations(directory):
         if path.name != current:
             shutil.rmtree(path, ignore_errors=True)
@@ -87,7 +88,10 @@ def _remove_unused(directory: Path) -> None:
 
 @contextlib.contextmanager
 def new_generation(directory: Path) -> Iterator[int]:
-    """The number of an empty generation, with the lock held. It is kept only if committed."""
+    """Locks `directory`, creates an empty generation and yields its number.
+
+    The generation is deleted when the block ends, unless `commit` was called on it.
+    """
     if directory.exists() and not directory.is_dir():
         raise ValueError(
             f"A checkpoint is a directory, but {directory} is a file. Choose another path."
@@ -103,22 +107,22 @@ def new_generation(directory: Path) -> Iterator[int]:
             _remove_unused(directory)
 
 
-def _crc(manifest: dict[str, Any]) -> int:
+def _crc(manifest: Mapping[str, object]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def commit(generation: Path, contents: dict[str, Any]) -> None:
-    """Makes `generation`, whose files are on the disk, the checkpoint."""
+def commit(generation: Path, contents: Mapping[str, object]) -> None:
+    """Makes `generation` the current checkpoint. Its files must already be flushed to disk."""
     manifest = {"format": _FORMAT, "version": VERSION, "generation": generation.name, **contents}
     with disk.new_file(generation / MANIFEST) as file:
         file.write(json.dumps(manifest | {"checksum": _crc(manifest)}, indent=1).encode())
-    read_manifest(generation)
+    read_manifest(generation)  # Verifies the new manifest before it replaces the old one.
     disk.sync_directory(generation)
     (generation / MANIFEST).replace(generation.parent / MANIFEST)
     disk.sync_directory(generation.parent)
 
 
-def read_manifest(directory: Path) -> dict[str, Any]:
+def read_manifest(directory: Path) -> Json:
     path = directory / MANIFEST
     if not path.is_file():
         raise FileNotFoundError(
@@ -133,10 +137,10 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     if is_ours and is_newer:
         raise ValueError(
             f"{directory} has format version {manifest['version']}, from a newer jaxreplay. This "
-            f"one reads versions up to {VERSION}: upgrade it."
+            f"release reads versions up to {VERSION}. Upgrade jaxreplay."
         )
     if manifest.pop("checksum", None) != _crc(manifest):
         raise damaged(path, "does not match its checksum")
     if not _GENERATION.fullmatch(str(manifest.get("generation"))):
-        raise damaged(path, "names no generation of its own directory")
+        raise damaged(path, "names no generation inside the checkpoint's directory")
     return dict(manifest)

@@ -1,17 +1,20 @@
-"""A group of arrays that lead with the env axis, in one file for each device's envs.
+"""Reads and writes a group of arrays whose first axis is the env, as one file for each device.
 
-A file is one Zstandard frame, with its checksum. It holds its own name, so that it can't stand in
-for another, and then the arrays' bytes in the order of their names.
+A file is one Zstandard frame with a checksum. It starts with its own name, so that a file that was
+renamed or swapped is detected. The arrays' bytes follow, sorted by the arrays' names.
 """
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
+from jaxreplay._src.base import AnyArray, Array
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.checkpoint.directory import Damaged, damaged
 from jaxreplay._src.host import disk
@@ -20,13 +23,13 @@ Specs = dict[str, jax.ShapeDtypeStruct]
 HostArrays = dict[str, np.ndarray]
 
 
-def forms_of(arrays: dict[str, Any]) -> dict[str, str]:
-    """As a manifest lists them: `uint8[4, 84]`."""
+def forms_of(arrays: Mapping[str, AnyArray | jax.ShapeDtypeStruct]) -> dict[str, str]:
+    """Returns each array's dtype and shape as the manifest lists them, such as `uint8[4, 84]`."""
     return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
 
 
 def specs_of(forms: dict[str, str]) -> Specs:
-    """The inverse of `forms_of`, in the order of the names."""
+    """Parses the result of `forms_of`, and sorts it by name."""
     parts = ((name, *forms[name].partition("[")) for name in sorted(forms))
     return {
         name: jax.ShapeDtypeStruct(json.loads(bracket + shape), jnp.dtype(dtype))
@@ -34,35 +37,33 @@ def specs_of(forms: dict[str, str]) -> Specs:
     }
 
 
-def env_ranges(sharding: Any, num_envs: int) -> dict[Any, range]:
-    """The envs on each device, of every host."""
+def env_ranges(sharding: Sharding, num_envs: int) -> dict[jax.Device, range]:
+    """Returns the envs that each device holds, including the devices of other hosts."""
     indices = sharding.devices_indices_map((num_envs,))
     return {device: range(num_envs)[index[0]] for device, index in indices.items()}
 
 
 def _file(group: Path, envs: range) -> tuple[Path, bytes]:
+    """Returns the path of the file for `envs`, and the label that its contents start with."""
     path = group.with_name(f"{group.name}.envs-{envs.start}-{envs.stop - 1}.zst")
     return path, f"{path.parent.name}/{path.name}\n".encode()
 
 
-def write(group: Path, arrays: dict[str, jax.Array], sharding: Any) -> None:
-    """Writes this host's files, and reads each back."""
-    import zstandard  # Here, so that the buffers themselves need only JAX.
+def write(group: Path, arrays: dict[str, Array], sharding: Sharding) -> None:
+    """Writes this host's files, and reads each one back to verify it."""
+    import zstandard  # Imported here, so that the buffers themselves need only JAX.
 
     specs = specs_of(forms_of(arrays))
-    files: dict[range, list[jax.Array]] = {}
+    files: dict[range, list[Array]] = {}
     for name, spec in specs.items():
         for shard in jax.device_put(arrays[name], sharding).addressable_shards if spec.size else ():
             if shard.replica_id == 0:
                 files.setdefault(range(spec.shape[0])[shard.index[0]], []).append(shard.data)
-    compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+    zstd = zstandard.ZstdCompressor(level=1, write_checksum=True)
     for envs, pieces in files.items():
         path, label = _file(group, envs)
         size = len(label) + nbytes(pieces)
-        with (
-            disk.new_file(path) as file,
-            compressor.stream_writer(file, size, closefd=False) as out,
-        ):
+        with disk.new_file(path) as file, zstd.stream_writer(file, size, closefd=False) as out:
             out.write(label)
             for piece in pieces:
                 out.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
@@ -71,12 +72,12 @@ def write(group: Path, arrays: dict[str, jax.Array], sharding: Any) -> None:
         except Damaged as error:
             raise OSError(
                 f"{path} could not be read back as it was written, so nothing was saved. Check "
-                "the disk, or save to another."
+                "the disk, or save to another disk."
             ) from error
 
 
 def read(group: Path, specs: Specs, envs: range) -> HostArrays:
-    """The rows in one file."""
+    """Reads the file that holds the rows of `envs`."""
     import zstandard
 
     path, label = _file(group, envs)
@@ -84,7 +85,7 @@ def read(group: Path, specs: Specs, envs: range) -> HostArrays:
     try:
         packed = path.read_bytes()
         if zstandard.frame_content_size(packed) != len(label) + nbytes(rows):
-            raise damaged(path, "does not have the size that the manifest gives")
+            raise damaged(path, "does not have the size that the manifest records")
         data = zstandard.ZstdDecompressor().decompress(packed)
     except FileNotFoundError:
         raise damaged(path, "is missing") from None
@@ -99,10 +100,10 @@ def read(group: Path, specs: Specs, envs: range) -> HostArrays:
     return arrays
 
 
-def on_devices(files: dict[range, HostArrays], specs: Specs, sharding: Any) -> dict[str, Any]:
-    """Whole arrays, from rows that cover the envs of this host's devices."""
+def on_devices(files: dict[range, HostArrays], specs: Specs, sharding: Sharding) -> dict[str, Any]:
+    """Assembles sharded arrays from `files`, which must cover the envs of this host's devices."""
 
-    def whole(name: str, spec: jax.ShapeDtypeStruct) -> Any:
+    def assemble(name: str, spec: jax.ShapeDtypeStruct) -> AnyArray:
         def rows_at(index: Any) -> np.ndarray:
             wanted = range(spec.shape[0])[index[0]]
             pieces = [
@@ -115,4 +116,4 @@ def on_devices(files: dict[range, HostArrays], specs: Specs, sharding: Any) -> d
             return np.zeros(spec.shape, spec.dtype)
         return jax.make_array_from_callback(spec.shape, sharding, rows_at)
 
-    return {name: whole(name, spec) for name, spec in specs.items()}
+    return {name: assemble(name, spec) for name, spec in specs.items()}

@@ -1,40 +1,28 @@
-"""A state in the terms of the manual, whatever its layout in memory, a chunk at a time.
+"""Turns a state into named arrays that don't depend on its memory layout, and back.
 
-Every array leads with the env axis, so it splits over any number of devices. Chunk `c` of width
-`w` holds, in time order, the ages from `(c + 1) * w` down to `c * w + 1`; ages that aren't stored
-are zeros. Values are as their codecs encoded them, and are kept as their bits.
+The head has what is kept once for each env. Chunk `c` of width `w` has the ages from `(c + 1) * w`
+down to `c * w + 1`, in time order, with zeros where no step is stored. Every array has the env axis
+first, so it can be split over any number of devices. Samplers and holders choose their own arrays.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base.arrays import (
-    arange,
-    count,
-    int32,
-    saturating_sum,
-    structure,
-    take,
-    wrap,
-    zeroed,
-)
+from jaxreplay._src.base import Array, Path, PyTree, Saved
+from jaxreplay._src.base.arrays import arange, count, saturating_sum, zeroed
 from jaxreplay._src.base.schema import path_of
-from jaxreplay._src.base.types import PyTree
-from jaxreplay._src.buffer.buffer import Buffer
-from jaxreplay._src.buffer.state import COUNTERS, State
-from jaxreplay._src.rings.ring import Position, Ring
-from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, to_entry, to_mass
-from jaxreplay._src.storage.columns import Column, RingHolder
-from jaxreplay._src.storage.storage import MARKS, Marks, Storage
-from jaxreplay._src.storage.table import from_bits, to_bits
+from jaxreplay._src.buffer import Config, State
+from jaxreplay._src.buffer.state import COUNTERS
+from jaxreplay._src.rings import Position, Ring
+from jaxreplay._src.storage.storage import MARKS, Marks
 
-Arrays = dict[str, jax.Array]
+Arrays = dict[str, Array]
+# What is saved for each field, by its path, and for the buffer as a whole, under `()`.
+ByPath = dict[Path, Saved]
 
-# Names in files, which never change, and the attributes that they stand for.
+# The names in files, which never change, and the attributes of `Ring` that they stand for.
 _CURSORS = {
     "end": "end",
     "end_wraps": "end_wraps",
@@ -43,147 +31,100 @@ _CURSORS = {
     "episode_steps": "open",
 }
 _MARKS = ("terminated", "truncated", "first", "episode")
-_MASS_SETTINGS = {"largest_priority": "largest", "alpha": "alpha", "eps": "eps"}
 
 
-def _name(kind: str, *path: str) -> str:
-    return "/".join([kind, *(part.replace("%", "%25").replace("/", "%2F") for part in path)])
+def _name(keys: PyTree) -> str:
+    """The name in files of the leaf of a `ByPath` at `keys`, such as `values/obs/pixels`."""
+    parts = keys[1].key, *keys[0].key, *path_of(keys[2:])
+    return "/".join(part.replace("%", "%25").replace("/", "%2F") for part in parts)
 
 
-def _names(kind: str, path: tuple[str, ...], tree: PyTree) -> list[str]:
-    return [_name(kind, *path, *path_of(keys)) for keys, _ in jax.tree.leaves_with_path(tree)]
+def _named(saved: ByPath) -> Arrays:
+    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(saved)}
 
 
-def _named(kind: str, path: tuple[str, ...], tree: PyTree) -> Arrays:
-    return dict(zip(_names(kind, path, tree), map(to_bits, jax.tree.leaves(tree)), strict=True))
+def _filled(empty: ByPath, arrays: Arrays) -> ByPath:
+    """The inverse of `_named`. What an older file lacks keeps its value in `empty`."""
+    return jax.tree.map_with_path(lambda keys, leaf: arrays.get(_name(keys), leaf), empty)
 
 
-def _unnamed(arrays: Arrays, kind: str, path: tuple[str, ...], spec: PyTree) -> PyTree:
-    pairs = zip(_names(kind, path, spec), jax.tree.leaves(spec), strict=True)
-    return structure(spec).unflatten(from_bits(arrays[name], leaf.dtype) for name, leaf in pairs)
-
-
-def _ring_holders(storage: Storage) -> Iterator[tuple[int, Column, RingHolder]]:
-    for i, column in enumerate(storage.columns):
-        if isinstance(column.holder, RingHolder):
-            yield i, column, column.holder
-
-
-def _num_entries(storage: Storage, state: State, i: int, holder: RingHolder) -> jax.Array:
-    oldest = storage.record(state.arrays, i, 0, state.ring.each_env(state.ring.size))
-    return holder.num_needed(state.arrays.held[i], oldest, state.ring.size)
-
-
-def _ages(ring: Ring, chunk: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+def _positions(ring: Ring, chunk: Array, width: int) -> Position:
     shape = (ring.num_envs, width)
     env = jnp.broadcast_to(arange(ring.num_envs)[:, None], shape)
-    return env, jnp.broadcast_to((chunk + 1) * width - arange(width)[None], shape)
+    return ring.at(env, jnp.broadcast_to((chunk + 1) * width - arange(width)[None], shape))
 
 
-def head(buffer: Buffer, state: State) -> Arrays:
-    """All that is not per step."""
-    state = state.unpacked()
-    ring, storage = state.ring, buffer._parts.storage(state)
-    arrays = {name: getattr(ring, attribute) for name, attribute in _CURSORS.items()}
-    for name, number in state.counters.items():
-        arrays[name] = jnp.where(arange(ring.num_envs) == 0, number, 0)
-    for name, attribute in _MASS_SETTINGS.items() if state.masses else ():
-        arrays[name] = jnp.broadcast_to(getattr(state.masses, attribute), ring.size.shape)
-    for i, column, holder in _ring_holders(storage):
-        arrays[_name("num_entries", *column.paths[0])] = _num_entries(storage, state, i, holder)
-        for name, tree in holder.summary(state.arrays.held[i]).items():
-            arrays |= _named(name, column.paths[0], tree)
-    return arrays
+def _head(config: Config, state: State) -> ByPath:
+    ring, storage = state.ring, config.storage(state)
+    own = {name: getattr(ring, attribute) for name, attribute in _CURSORS.items()}
+    own |= {name: jnp.where(arange(ring.num_envs) == 0, n, 0) for name, n in state.counters.items()}
+    saved: ByPath = {(): own | config.sampler.save_head(state.sampler_state, ring)}
+    for i, column in enumerate(storage.columns):
+        oldest = storage.record(state.arrays, i, 0, ring.each_env(ring.size))
+        of_holder = column.holder.save_head(state.arrays.held[i], oldest, ring.size)
+        saved.setdefault(column.paths[0], {}).update(of_holder)
+    return saved
 
 
-def with_head(buffer: Buffer, state: State, arrays: Arrays) -> State:
-    """An empty state with its cursors and counters set, ready for the chunks."""
-    state = state.unpacked()
-    cursors: dict[str, Any] = {to: arrays[name] for name, to in _CURSORS.items()}
-    ring = dataclasses.replace(state.ring, **cursors)
-    # The same slots as in an unbroken run, so that the same draws give the same items.
-    ring = dataclasses.replace(ring, cursor=ring.phase(ring.length))
-    held = list(state.arrays.held)
-    for i, column, holder in _ring_holders(buffer._parts.storage(state)):
-        summary = {
-            name: _unnamed(arrays, name, column.paths[0], like)
-            for name, like in holder.summary(held[i]).items()
-        }
-        held[i] = holder.with_summary(held[i], summary)
-    masses = state.masses and dataclasses.replace(
-        state.masses, **{to: arrays[name][0] for name, to in _MASS_SETTINGS.items()}
-    )
-    # Each device's counts are in its first env's row, and this device may take over several.
-    counters = {name: saturating_sum(arrays[name], count) for name in COUNTERS}
-    stored = dataclasses.replace(state.arrays, held=held)
-    state = dataclasses.replace(state, ring=ring, arrays=stored, masses=masses, counters=counters)
-    return state.packed()
-
-
-def chunk_of(buffer: Buffer, state: State, chunk: jax.Array, width: int) -> Arrays:
-    state = state.unpacked()
-    config, ring = buffer._parts, state.ring
-    steps = config.steps(state)
-    env, age = _ages(ring, chunk, width)
-    at = ring.at(env, age)
-    arrays: Arrays = dict(zip(_MARKS, steps.marks(at), strict=True))
-    arrays["drawable"] = config.items(state).contains(at)
-    if state.masses:
-        entry = state.masses.tree.entries(at.env * ring.length + at.slot)
-        arrays |= {"mass": to_mass(entry & ~HELD_BACK), "mass_is_waiting": entry < 0}
-    for i, column in enumerate(steps.storage.columns):
+def _chunk(config: Config, state: State, at: Position) -> ByPath:
+    steps, head = config.steps(state), _head(config, state)
+    own = dict(zip(_MARKS, steps.marks(at), strict=True), drawable=config.items(state).contains(at))
+    saved: ByPath = {(): own | config.sampler.save_chunk(state.sampler_state, state.ring, at)}
+    columns = list(zip(steps.storage.columns, state.arrays.held, strict=True))
+    for i, (column, held) in enumerate(columns):
         for role, path in enumerate(column.paths):
             record = steps.storage.record(state.arrays, i, role, at)
-            if isinstance(column.holder, RingHolder):
-                arrays[_name("entry_age", *path)] = column.holder.age(
-                    state.arrays.held[i], record, env
-                )
-            else:
-                arrays |= _named("values", path, record)
-    arrays = zeroed(ring.holds(at), arrays)
-
-    for i, column, holder in _ring_holders(steps.storage):
-        held = state.arrays.held[i]
-        slot = wrap(take(held.cursor, env) - jnp.minimum(age, holder.length), holder.length)
-        entries = _named(
-            "entries", column.paths[0], holder.table.read_tree(held.values, holder.spec, env, slot)
-        )
-        arrays |= zeroed(age <= _num_entries(steps.storage, state, i, holder)[:, None], entries)
-    return arrays
+            saved.setdefault(path, {}).update(column.holder.save_record(held, record, at))
+    saved = zeroed(state.ring.holds(at), saved)
+    for column, held in columns:  # A holder's entries may be older than any step.
+        saved[column.paths[0]] |= column.holder.save_chunk(held, head[column.paths[0]], at)
+    return saved
 
 
-def with_chunk(buffer: Buffer, state: State, chunk: jax.Array, arrays: Arrays) -> State:
-    """`state` with one more chunk in it. Chunks must come oldest first."""
+def head_of(config: Config, state: State) -> Arrays:
+    return _named(_head(config, state.unpacked()))
+
+
+def chunk_of(config: Config, state: State, chunk: Array, width: int) -> Arrays:
     state = state.unpacked()
-    ring, storage = state.ring, buffer._parts.storage(state)
-    env, age = _ages(ring, chunk, arrays["first"].shape[1])
-    at = ring.at(env, age)
-    stored = ring.holds(at)
+    return _named(_chunk(config, state, _positions(state.ring, chunk, width)))
 
-    records: dict[Any, jax.Array] = {MARKS: Marks(*(arrays[name] for name in _MARKS)).packed()}
+
+def with_head(config: Config, state: State, arrays: Arrays) -> State:
+    """Sets the cursors and counters of an empty state, which is then ready for the chunks."""
+    state = state.unpacked()
+    saved = _filled(_head(config, state), arrays)
+    ring = dataclasses.replace(state.ring, **{to: saved[()][name] for name, to in _CURSORS.items()})
+    columns = zip(config.storage(state).columns, state.arrays.held, strict=True)
+    held = [column.holder.load_head(each, saved[column.paths[0]]) for column, each in columns]
+    return dataclasses.replace(
+        state,
+        # The same slots as in an unbroken run, so that the same keys draw the same items.
+        ring=dataclasses.replace(ring, cursor=ring.phase(ring.length)),
+        arrays=dataclasses.replace(state.arrays, held=held),
+        sampler_state=config.sampler.load_head(state.sampler_state, saved[()]),
+        # Each device's counts are in its first env's row, and this device may take over several.
+        counters={name: saturating_sum(saved[()][name], count) for name in COUNTERS},
+    ).packed()
+
+
+def with_chunk(config: Config, state: State, chunk: Array, arrays: Arrays) -> State:
+    """Loads one more chunk. Chunks must come oldest first."""
+    state = state.unpacked()
+    ring, storage, held = state.ring, config.storage(state), list(state.arrays.held)
+    at = _positions(ring, chunk, arrays["first"].shape[1])
+    saved = _filled(jax.tree.map(jnp.zeros_like, _chunk(config, state, at)), arrays)
+
+    entries = {MARKS: Marks(*(saved[()][name] for name in _MARKS)).packed()}
     for i, column in enumerate(storage.columns):
+        held[i] = column.holder.load_chunk(held[i], saved[column.paths[0]], at)
         for role, path in enumerate(column.paths):
-            if isinstance(column.holder, RingHolder):
-                record = column.holder.pointing_to(arrays[_name("entry_age", *path)])
-            else:
-                record = _unnamed(arrays, "values", path, column.holder.record)
-            records |= storage.entries(i, role, record)
-    held = list(state.arrays.held)
-    for i, column, holder in _ring_holders(storage):
-        entries = _unnamed(arrays, "entries", column.paths[0], holder.spec)
-        place = (env, holder.length - age, age <= holder.length)
-        values = holder.table.write_tree(held[i].values, entries, *place)
-        held[i] = dataclasses.replace(held[i], values=values)
-    written = storage.table.write(state.arrays.records, records, env, at.slot, stored)
-
-    listed, masses = state.listed, state.masses
-    if listed:
-        listed = listed.appended(ring, Position(*(part.T for part in at)), arrays["drawable"].T)
-    if masses:
-        leaf = env * ring.length + at.slot
-        entry = to_entry(arrays["mass"]) + int32(arrays["mass_is_waiting"]) * HELD_BACK
-        masses = dataclasses.replace(
-            masses, tree=masses.tree.set(leaf, entry, stored).refresh(leaf)
-        )
-    stored_arrays = dataclasses.replace(state.arrays, records=written, held=held)
-    return dataclasses.replace(state, arrays=stored_arrays, listed=listed, masses=masses).packed()
+            entries |= storage.entries(i, role, column.holder.load_record(saved[path], at))
+    records = storage.table.write(state.arrays.records, entries, at.env, at.slot, ring.holds(at))
+    by_time = Position(*(part.T for part in at))
+    return dataclasses.replace(
+        state,
+        arrays=dataclasses.replace(state.arrays, records=records, held=held),
+        listed=state.listed and state.listed.appended(ring, by_time, saved[()]["drawable"].T),
+        sampler_state=config.sampler.load_chunk(state.sampler_state, saved[()], ring, at),
+    ).packed()

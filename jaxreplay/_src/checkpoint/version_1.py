@@ -1,7 +1,8 @@
-"""Reads a group of arrays in version 1 of the format, in which it is an Orbax checkpoint.
+"""Reads a group of arrays from version 1 of the format, which stores it as an Orbax checkpoint.
 
-Orbax keeps arrays in TensorStore. Reading them from there leaves out Orbax's own settings, which
-belong to the user's program, and its trouble with brackets and backslashes in a path.
+Orbax stores arrays with TensorStore, and this module reads them with TensorStore directly. That
+avoids Orbax's global settings, which belong to the user's program, and its trouble with brackets
+and backslashes in a path.
 """
 
 import zlib
@@ -17,9 +18,10 @@ def _arrays(group: Path, keys: list[str]) -> list[np.ndarray]:
     import tensorstore  # Slow to import.
 
     folder = group / "state"
-    if not (folder / "manifest.ocdbt").exists():  # Under some paths, Orbax left out its last step.
+    # Under some paths, Orbax skipped the last step of a save, which merges the processes' files.
+    if not (folder / "manifest.ocdbt").exists():
         folder /= "ocdbt.process_0"
-    # From memory, since TensorStore would take a backslash in the path for a slash.
+    # The files are copied into memory, since TensorStore reads a backslash in a path as a slash.
     context = tensorstore.Context()
     files = tensorstore.KvStore.open("memory://", context=context).result()
     try:
@@ -34,14 +36,14 @@ def _arrays(group: Path, keys: list[str]) -> list[np.ndarray]:
 
 
 def read(group: Path, specs: Specs) -> HostArrays:
-    """Arrays are numbered in the order of their names, and empty ones are left out."""
+    """Reads and verifies a group. The files number its arrays by name, and omit the empty ones."""
     keys = {name: f"array{i}" for i, (name, spec) in enumerate(specs.items()) if spec.size}
     checksums, *arrays = _arrays(group, ["checksums", *keys.values()])
     stored = dict(zip(keys, arrays, strict=True))
     found = [zlib.crc32(group.name.encode())] * len(checksums)
     for name, array in stored.items():
         if (array.shape, array.dtype) != (specs[name].shape, specs[name].dtype):
-            raise damaged(group, f"does not hold `{name}` as the manifest gives it")
+            raise damaged(group, f"does not hold `{name}` as the manifest describes it")
         rows = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
         found = [zlib.crc32(row.data, so_far) for row, so_far in zip(rows, found, strict=True)]
     if found != checksums.tolist():

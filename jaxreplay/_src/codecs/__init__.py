@@ -1,1 +1,1 @@
-"""Codecs: how a field is held in memory."""
+"""Codecs: how a field is stored in memory."""

@@ -5,56 +5,52 @@ import dataclasses
 import jax
 
 from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import boolean, normalize, settings, static, whole_number
+from jaxreplay._src.base.settings import boolean, settings, static, whole_number
+from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
-from jaxreplay._src.storage.columns import BaseCodec, Column
+from jaxreplay._src.storage.columns import Column
 
 
 @settings
 class FrameStack(BaseCodec):
-    """Takes whole stacks, stores one new frame a step, and gives the stacks back bit for bit.
+    """Stores each frame of stacked observations once, and returns the stacks bit for bit.
 
-    On `obs` it covers `next_obs` too. A stack that does not continue the one before is stored
-    whole, so any padding at a reset comes back exactly. A wrong `axis` or order costs room, never
-    correctness, and shows in `stats(state)["unshared_steps"]`.
+    Add whole stacks, as DQN's Atari preprocessing makes them ([Mnih et al.,
+    2013](https://arxiv.org/abs/1312.5602)). A codec on `obs` covers `next_obs` too. A stack that
+    doesn't follow on from the one before is stored in full, so any padding at a reset comes back
+    exactly. A wrong `axis` or order costs memory but never changes a value, and shows in
+    `stats(state)["unshared_steps"]`.
 
     Attributes:
-      num_frames: the frames in a stack.
-      axis: the axis of one step's value along which they are joined. Each may take several places
-        there, as three RGB frames do in `(9, H, W)`.
+      num_frames: the number of frames in a stack.
+      axis: the axis of one observation along which the frames are joined. A frame may have several
+        channels there, as three RGB frames do in `(9, H, W)`.
       newest_first: whether the newest frame is at position 0.
-      episode_length: the full capacity is held while episodes average at least this many steps.
-        With shorter ones, the oldest steps leave early.
+      episode_length: the buffer holds its full capacity while episodes average at least this many
+        steps. With shorter ones, the oldest steps are evicted early.
 
-    >>> buffer = jaxreplay.Buffer(100_000, codecs={"obs": jaxreplay.FrameStack(4)})
-    >>> stack = jax.ShapeDtypeStruct((4, 84, 84), jnp.uint8)
-    >>> buffer.spec({"obs": stack, "next_obs": stack}, 32).nbytes // 100_000  # A frame is 7056.
-    7351
+    Examples:
+      >>> buffer = jaxreplay.Buffer(100_000, codecs={"obs": jaxreplay.FrameStack(4)})
+      >>> stack = jax.ShapeDtypeStruct((4, 84, 84), jnp.uint8)
+      >>> buffer.spec({"obs": stack, "next_obs": stack}, 32).nbytes // 100_000  # A frame is 7056.
+      7351
     """
 
-    num_frames: int = static()
+    num_frames: int = static(whole_number)
     _: dataclasses.KW_ONLY
-    axis: int = static(default=0)
-    newest_first: bool = static(default=False)
-    episode_length: int = static(default=100)
+    axis: int = static(whole_number, minimum=-32, default=0)
+    newest_first: bool = static(boolean, default=False)
+    episode_length: int = static(whole_number, default=100)
 
     joins_next = True
-
-    def __post_init__(self) -> None:
-        normalize(
-            self,
-            num_frames=whole_number("num_frames", self.num_frames),
-            axis=whole_number("axis", self.axis, minimum=-32),
-            newest_first=boolean("newest_first", self.newest_first),
-            episode_length=whole_number("episode_length", self.episode_length),
-        )
+    saved_as = ("FrameStack", "num_frames", "axis", "newest_first", "episode_length")
 
     def _check(self, name: str, shape: tuple[int, ...], is_alone: bool) -> None:
         plain = [axis for axis, size in enumerate(shape) if size == self.num_frames]
         rgb = [axis for axis, size in enumerate(shape) if size == 3 * self.num_frames]
         fitting = plain + (rgb if len(shape) >= 3 else [])
         if is_alone and not fitting:
-            # A multiple could be chance, as 84 is of 4. So only the smallest one counts.
+            # A multiple may be a coincidence, as 84 is of 4, so only the smallest one counts.
             least = min((size for size in shape if size % self.num_frames == 0), default=None)
             fitting = [axis for axis, size in enumerate(shape) if size == least]
         if -len(shape) <= self.axis < len(shape) and self.axis % len(shape) in fitting:

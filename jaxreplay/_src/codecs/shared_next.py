@@ -3,34 +3,35 @@
 import dataclasses
 
 from jaxreplay._src.base.schema import show
-from jaxreplay._src.base.settings import normalize, settings, static, whole_number
+from jaxreplay._src.base.settings import settings, static, whole_number
+from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
-from jaxreplay._src.storage.columns import BaseCodec, Column
+from jaxreplay._src.storage.columns import Column
 
 
 @settings
 class SharedNext(BaseCodec):
-    """Given to `obs`, stores `next_obs` once, as the following step's `obs`.
+    """As the codec of `obs`, stores each `next_obs` only once, as the following step's `obs`.
 
-    An `obs` that is not, bit for bit, the previous `next_obs` is stored as well, so final
-    observations are kept. Inside an episode, `stats(state)["unshared_steps"]` counts those.
+    An `obs` that isn't bit for bit the previous `next_obs` is stored as well, so an episode's final
+    observation is kept. Where that happens inside an episode, `stats(state)["unshared_steps"]`
+    counts it.
 
     Attributes:
-      episode_length: the full capacity is held while episodes average at least this many steps.
-        With shorter ones, the oldest steps leave early.
+      episode_length: the buffer holds its full capacity while episodes average at least this many
+        steps. With shorter ones, the oldest steps are evicted early.
 
-    >>> buffer = jaxreplay.Buffer(1000, codecs={"obs": jaxreplay.SharedNext()})
-    >>> buffer.spec({"obs": jnp.zeros(376), "next_obs": jnp.zeros(376)}, 32).stored
-    {'obs': ShapeDtypeStruct(shape=(1013, 376), dtype=float32)}
+    Examples:
+      >>> buffer = jaxreplay.Buffer(1000, codecs={"obs": jaxreplay.SharedNext()})
+      >>> buffer.spec({"obs": jnp.zeros(376), "next_obs": jnp.zeros(376)}, 32).stored
+      {'obs': ShapeDtypeStruct(shape=(1013, 376), dtype=float32)}
     """
 
     _: dataclasses.KW_ONLY
-    episode_length: int = static(default=100)
+    episode_length: int = static(whole_number, default=100)
 
     joins_next = True
-
-    def __post_init__(self) -> None:
-        normalize(self, episode_length=whole_number("episode_length", self.episode_length))
+    saved_as = ("SharedNext", "episode_length")
 
     def apply(self, column: Column) -> Column:
         schema, path = column.schema, column.paths[0]

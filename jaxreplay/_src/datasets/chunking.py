@@ -1,38 +1,47 @@
-"""Cuts loaded steps into pieces of one size."""
+"""Splits loaded steps into chunks of equal length."""
 
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
+from jaxreplay._src.base import PyTree, Shape
 from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.base.settings import whole_number
-from jaxreplay._src.base.types import PyTree
 
 
 def chunks(steps: PyTree, size: int) -> Iterator[tuple[PyTree, np.ndarray]]:
-    """`(chunk, mask)` pairs for `extend(state, chunk, mask=mask)`, which then compiles only once.
+    """Splits steps into chunks of one length, so that a jitted `extend` compiles only once.
 
-    Only one chunk at a time is built or sent to the device, which large frame stacks need.
+    Only one chunk at a time is built and sent to the device, so large frame stacks never have to
+    fit in memory at once.
 
     Args:
-      steps: `[T, ...]` arrays, as a loader gives them.
-      size: the length of every chunk and mask. The last is filled up with masked-out steps.
+      steps: a pytree of arrays with leading shape `[T]`, as the loaders return.
+      size: the number of steps in a chunk. The last chunk is padded with masked-out steps.
 
-    >>> [(c["x"].tolist(), mask.tolist()) for c, mask in chunks({"x": np.arange(3)}, 2)]
-    [([0, 1], [True, True]), ([2, 2], [True, False])]
+    Yields:
+      Pairs `(chunk, mask)` for `buffer.extend(state, chunk, mask=mask)`. The arrays in `chunk` have
+      leading shape `[size]`, and the bool `[size]` mask is false for padding.
+
+    Raises:
+      ValueError: if the arrays in `steps` differ in length, or one has no time axis.
+
+    Examples:
+      >>> [(c["x"].tolist(), mask.tolist()) for c, mask in chunks({"x": np.arange(3)}, 2)]
+      [([0, 1], [True, True]), ([2, 2], [True, False])]
     """
     size = whole_number("size", size)
-    leads: dict[str, tuple[int, ...]] = {
+    lengths: dict[str, Shape] = {
         show(path_of(keys)): getattr(leaf, "shape", ())[:1]
         for keys, leaf in jax.tree.leaves_with_path(steps)
     }
-    if len(set(leads.values())) != 1 or () in leads.values():
+    if len(set(lengths.values())) != 1 or () in lengths.values():
         raise ValueError(
-            f"`steps` must be arrays that share a time axis, got the leading axes {leads!r:.200}. "
-            "Pass what a loader gave."
+            f"`steps` must be arrays that share a time axis, got leading shapes {lengths!r:.200}. "
+            "Pass the result of a loader."
         )
-    (total,) = next(iter(leads.values()))
+    (total,) = next(iter(lengths.values()))
 
     def chunk(start: int) -> tuple[PyTree, np.ndarray]:
         rows = np.arange(start, start + size)

@@ -1,19 +1,19 @@
-"""What several loaders need."""
+"""Helpers that several loaders share."""
 
 import importlib
 import pathlib
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base.schema import Path, show
-from jaxreplay._src.base.types import PathLike
+from jaxreplay._src.base import AnyArray, Path, PathLike, PyTree
+from jaxreplay._src.base.schema import show
 
 
-def optional(module: str, extra: str, purpose: str) -> Any:
-    """Imports the module of an optional extra."""
+def import_optional(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or raises an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -29,8 +29,8 @@ def existing_directory(directory: PathLike) -> pathlib.Path:
     return path
 
 
-def listed(numbers: list[int]) -> str:
-    """Sorted numbers, in a few words."""
+def format_numbers(numbers: list[int]) -> str:
+    """Formats sorted numbers for a message. More than ten are summarized by count and range."""
     if len(numbers) > 10:
         return f"{len(numbers)} from {numbers[0]} to {numbers[-1]}"
     return ", ".join(map(str, numbers)) or "none"
@@ -40,29 +40,29 @@ def is_numeric(array: np.ndarray) -> bool:
     return array.dtype == np.bool_ or jnp.issubdtype(array.dtype, jnp.number)
 
 
-def nested(leaves: Mapping[Path, Any]) -> dict[str, Any]:
-    """Nested dicts, from their leaves by path."""
-    tree: dict[str, Any] = {}
+def nested(leaves: Mapping[Path, AnyArray]) -> dict[str, PyTree]:
+    """Builds nested dicts from a mapping of paths to leaves."""
+    tree: dict[str, PyTree] = {}
     for path, leaf in leaves.items():
         node = tree
         for depth, name in enumerate(path[:-1], 1):
             if path[:depth] in leaves:
                 raise ValueError(
                     f"`{show(path[:depth])}` is both an array and the group of `{show(path)}`. "
-                    "Give one another name with `rename=`."
+                    "Rename one of them with `rename=`."
                 )
             node = node.setdefault(name, {})
         node[path[-1]] = leaf
     return tree
 
 
-def known_outcomes(has_next: np.ndarray, steps: dict[str, Any]) -> np.ndarray:
-    """The rows to keep, given that only those in `has_next` `[T]` show what followed them.
+def drop_steps_without_next_obs(has_next: np.ndarray, flags: dict[str, np.ndarray]) -> np.ndarray:
+    """Returns the rows to keep, given a `[T]` mask of the steps whose next observation is known.
 
-    A terminated step needs no next observation. A truncated one does, so without it the step
-    goes, and the one before it is flagged in `steps` as its episode's last.
+    A terminated step needs no next observation. A truncated step needs one to bootstrap from, so
+    it is dropped if it has none, and `flags` is updated to truncate the step before it instead.
     """
-    terminated, truncated = steps["terminated"], steps["truncated"]
+    terminated, truncated = flags["terminated"], flags["truncated"]
     keep = has_next | terminated
-    steps["truncated"] = truncated | np.append(~keep[1:], False)[: len(keep)] & ~terminated
+    flags["truncated"] = truncated | np.append(~keep[1:], False)[: len(keep)] & ~terminated
     return np.flatnonzero(keep)

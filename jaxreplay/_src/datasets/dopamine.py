@@ -7,23 +7,22 @@ import pickletools
 import re
 import warnings
 import zlib
-from typing import Any
 
 import numpy as np
 
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, read_npy, reading
+from jaxreplay._src.base import PathLike, PyTree
 from jaxreplay._src.base.settings import whole_number
-from jaxreplay._src.base.types import PathLike
-from jaxreplay._src.datasets.common import existing_directory, known_outcomes, listed
+from jaxreplay._src.datasets import common
 from jaxreplay._src.datasets.stacks import stacks
 
 _STORE = "$store$_"
 _REQUIRED = ("observation", "action", "reward", "terminal")
-_BLOCK = 2**24  # In bytes.
+_BLOCK_BYTES = 2**24
 
 
 def _files(directory: pathlib.Path) -> dict[int, dict[str, pathlib.Path]]:
-    """Each suffix's files, by the name of what they hold."""
+    """Returns the log files by suffix, and then by the name of the array that each holds."""
     files: dict[int, dict[str, pathlib.Path]] = {}
     for name in sorted(os.listdir(directory)):
         if match := re.fullmatch(r"([^.].*)_ckpt\.(\d+)\.gz", name):
@@ -47,9 +46,9 @@ def _read(path: pathlib.Path, budget: Budget) -> np.ndarray:
 
 
 def _listed_ends(path: pathlib.Path | None, terminal: np.ndarray) -> np.ndarray | None:
-    """`[C]`, the slots that the logs list as episodes' ends, or None if there is no such list.
+    """Returns a `[capacity]` mask of the slots in `episode_end_indices`, or None without that file.
 
-    The list is a pickled set of NumPy int64s. They are picked out of its bytes: nothing runs.
+    The file is a pickled set of NumPy int64s. They are parsed from its bytes, without unpickling.
     """
     if path is None:
         return None
@@ -59,8 +58,8 @@ def _listed_ends(path: pathlib.Path | None, terminal: np.ndarray) -> np.ndarray 
         numbers = [x for _, x, _ in pickletools.genops(data) if type(x) is bytes and len(x) == 8]
     except (ValueError, EOFError, zlib.error, gzip.BadGzipFile):
         warnings.warn(
-            f"{path} is cut off or damaged, so episodes that were cut short are found only by the "
-            "padding after them. Copy or download it again.",
+            f"{path} is cut off or damaged, so truncated episodes are detected only by the "
+            "padding that follows them. Copy or download it again.",
             stacklevel=3,
         )
         return None
@@ -68,36 +67,37 @@ def _listed_ends(path: pathlib.Path | None, terminal: np.ndarray) -> np.ndarray 
 
 
 def _logged_depth(invalid_range: np.ndarray, cursor: int) -> int | None:
-    """The logger's stack size, which is how far `invalid_range` runs from the cursor on."""
+    """Returns the logger's stack size: the length of `invalid_range` from the cursor onwards."""
     found = np.flatnonzero(invalid_range == cursor)
     return len(invalid_range) - int(found[0]) if len(found) == 1 else None
 
 
-def _blank(store: dict[str, np.ndarray], slots: np.ndarray) -> np.ndarray:
-    """`[N]`, whether each of `slots` is zero in every field, as padding is."""
+def _is_blank(store: dict[str, np.ndarray], slots: np.ndarray) -> np.ndarray:
+    """Returns an `[N]` mask of the `slots` that are zero in every field, as padding is."""
     rows = np.arange(len(slots))
+    # Small fields go first, so that most rows are ruled out before their frames are read.
     for array in sorted(store.values(), key=lambda array: array.nbytes):
-        axes, blocks = tuple(range(1, array.ndim)), len(rows) * array[:1].nbytes // _BLOCK + 1
+        axes, blocks = tuple(range(1, array.ndim)), len(rows) * array[:1].nbytes // _BLOCK_BYTES + 1
         parts = np.array_split(rows, blocks)
         rows = np.concatenate([part[~array[slots[part]].any(axes)] for part in parts])
     return np.isin(np.arange(len(slots)), rows)
 
 
 def _before_padding(blank: np.ndarray, pad: int) -> np.ndarray:
-    """`[N]`, the rows that exactly `pad` blank ones follow."""
+    """Returns an `[N]` mask of the rows that are followed by exactly `pad` blank rows."""
     real = np.flatnonzero(~blank)
     found = np.zeros_like(blank)
     found[real[:-1][np.diff(real) == pad + 1]] = pad > 0
     return found
 
 
-def _episodes(ends: np.ndarray, blank: np.ndarray, pad: int) -> tuple[np.ndarray, np.ndarray]:
-    """`[N]`, the rows that are steps and not padding, and those of `ends` that are steps."""
+def _find_padding(ends: np.ndarray, blank: np.ndarray, pad: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns two `[N]` masks: the rows that are not padding, and the `ends` among those rows."""
     is_step = np.ones_like(blank)
-    # The oldest rows may be padding whose episode's end has been overwritten.
+    # The oldest rows may be padding that follows an episode end which has been overwritten.
     is_step[:pad] = ~np.logical_and.accumulate(blank[:pad])
     for end in np.flatnonzero(ends):
-        # Padding doesn't clear the listed end of the step that it overwrites.
+        # When padding overwrites an episode's last step, Dopamine still lists the slot as an end.
         if is_step[end] and blank[end + 1 : end + 1 + pad].all():
             is_step[end + 1 : end + 1 + pad] = False
     return is_step, ends & is_step
@@ -106,7 +106,10 @@ def _episodes(ends: np.ndarray, blank: np.ndarray, pad: int) -> tuple[np.ndarray
 def _frame_slots(
     slots: np.ndarray, episode: np.ndarray, rows: np.ndarray, depth: int
 ) -> np.ndarray:
-    """`[T, depth + 1]`, the slots of each row's stack and next frame, or -1 outside its episode."""
+    """Returns the `[T, depth + 1]` slots of each row's frame stack and next frame.
+
+    A frame that falls outside the row's episode has slot -1.
+    """
     index = np.empty((len(rows), depth + 1), np.min_scalar_type(-1 - slots.max(initial=0)))
     for column, offset in enumerate(range(1 - depth, 2)):
         other = (rows + offset).clip(0, len(slots) - 1)
@@ -115,7 +118,8 @@ def _frame_slots(
     return index
 
 
-def _store(files: dict[str, pathlib.Path], budget: Budget) -> dict[str, np.ndarray]:
+def _read_store(files: dict[str, pathlib.Path], budget: Budget) -> dict[str, np.ndarray]:
+    """Reads the `$store$` arrays, which have one row for each slot of Dopamine's buffer."""
     paths = {name.removeprefix(_STORE): p for name, p in files.items() if name.startswith(_STORE)}
     store = {name: _read(path, budget) for name, path in paths.items()}
     for name, array in store.items():
@@ -132,57 +136,67 @@ def _store(files: dict[str, pathlib.Path], budget: Budget) -> dict[str, np.ndarr
 
 def load_dopamine(
     directory: PathLike, suffix: int | str, *, stack_size: int = 4, max_bytes: float = MAX_BYTES
-) -> dict[str, Any]:
-    """The steps in one of Dopamine's replay logs, oldest first, without padding or unwritten rows.
+) -> dict[str, PyTree]:
+    """Loads one of Dopamine's replay logs, oldest step first, without padding or unwritten rows.
 
-    A step is left out if the log lacks one of its frames: the oldest few of a ring that has
-    wrapped, and the last of an episode that did not terminate. The step before that is truncated.
+    This is the format of the DQN Replay data set
+    ([Agarwal et al., 2020](https://arxiv.org/abs/1907.04543)).
+
+    A step is left out if the log lacks one of its frames. That applies to the oldest few steps of a
+    log that has wrapped around, and to the last step of an episode that did not terminate. In the
+    second case, the step before it is marked as truncated.
 
     Args:
-      directory: holds files such as `$store$_observation_ckpt.0.gz`.
-      suffix: the number in their names.
-      stack_size: the frames in an observation.
-      max_bytes: files that claim more than this in all are refused.
+      directory: the directory with files such as `$store$_observation_ckpt.0.gz`.
+      suffix: the number in those file names, which selects one log.
+      stack_size: the number of frames in an observation.
+      max_bytes: the most memory that the files' arrays may take in total. The default is 16 GiB.
 
     Returns:
-      `obs` and `next_obs` `[T, stack_size, ...]`, oldest frame first and zeros outside the episode;
-      `action`, `reward`, `terminated`, `truncated`, and extras such as `prob`, all `[T, ...]`.
-      Stacks of over 16 MiB are built only when indexed, so add those through `chunks`.
+      A dict of steps. `obs` and `next_obs` have shape `[T, stack_size, ...]`, with the oldest frame
+      first and zeros for frames outside the episode. `action`, `reward`, `terminated`, `truncated`
+      and extra fields such as `prob` have leading shape `[T]`. Stacks larger than 16 MiB are built
+      only when they are indexed, so add them to a buffer with `chunks`.
+
+    Raises:
+      FileNotFoundError: if a required file with this suffix is missing.
+      ValueError: if a file is damaged, the files differ in length, or they exceed `max_bytes`.
     """
-    directory, depth = existing_directory(directory), whole_number("stack_size", stack_size)
+    directory, depth = common.existing_directory(directory), whole_number("stack_size", stack_size)
     is_digits = isinstance(suffix, str) and suffix.isdecimal()
     number = whole_number("suffix", int(suffix) if is_digits else suffix, minimum=0)
     files, budget = _files(directory).get(number, {}), Budget(max_bytes)
     for name in (*(_STORE + name for name in _REQUIRED), "add_count"):
         if name not in files:
             raise FileNotFoundError(
-                f"{directory / f'{name}_ckpt.{number}.gz'} is missing. Pass the directory of the "
-                f"logs, often `replay_logs`, and a suffix: it has {listed(suffixes(directory))}."
+                f"{directory / f'{name}_ckpt.{number}.gz'} is missing. Pass the log directory "
+                "(often `replay_logs`) and one of its suffixes: it has "
+                f"{common.format_numbers(suffixes(directory))}."
             )
     add_count = _read(files["add_count"], budget)
     if add_count.size != 1 or add_count.dtype.kind not in "iu" or add_count.item() < 0:
         raise ValueError(f"{files['add_count']} must hold one count, got {add_count!r:.80}.")
-    store, added = _store(files, budget), add_count.item()
+    store, added = _read_store(files, budget), add_count.item()
     capacity = len(store["terminal"])
     slots = np.arange(max(added - capacity, 0), added) % capacity
     logged = None
     if "invalid_range" in files:
         logged = _logged_depth(_read(files["invalid_range"], budget).ravel(), added % capacity)
-    pad = (logged or depth) - 1
+    pad = (logged or depth) - 1  # Dopamine writes this many blank rows before each episode.
 
-    terminated, blank = store["terminal"][slots] != 0, _blank(store, slots)
+    terminated, blank = store["terminal"][slots] != 0, _is_blank(store, slots)
     ends = _listed_ends(files.get("episode_end_indices"), store["terminal"])
     if ends is None or (terminated & ~ends[slots]).any():
-        is_step, ends = _episodes(terminated | _before_padding(blank, pad), blank, pad)
+        is_step, ends = _find_padding(terminated | _before_padding(blank, pad), blank, pad)
     else:
-        is_step, ends = _episodes(ends[slots], blank, pad)
-    begins_whole = not is_step[:1].all() or (pad == 0 and added <= capacity)
+        is_step, ends = _find_padding(ends[slots], blank, pad)
+    has_episode_start = not is_step[:1].all() or (pad == 0 and added <= capacity)
     slots, ends, terminated = slots[is_step], ends[is_step], terminated[is_step]
     ends[-1:] = True
 
     flags = {"terminated": terminated, "truncated": ends & ~terminated}
-    rows, episode = known_outcomes(~ends, flags), np.cumsum(ends) - ends
-    if not begins_whole:
+    rows, episode = common.drop_steps_without_next_obs(~ends, flags), np.cumsum(ends) - ends
+    if not has_episode_start:
         rows = rows[(episode[rows] > 0) | (rows >= depth - 1)]
     index = _frame_slots(slots, episode, rows, depth)
     frames = store.pop("observation")

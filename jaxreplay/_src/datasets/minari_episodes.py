@@ -1,28 +1,33 @@
-"""Loads Minari's data sets."""
+"""Loads Minari data sets."""
 
 import json
 import os
 import pathlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
-from jaxreplay._src.base.types import PathLike
-from jaxreplay._src.datasets.common import optional
-from jaxreplay._src.datasets.steps import whole_steps
+from jaxreplay._src.base import PathLike, PyTree
+from jaxreplay._src.datasets.common import import_optional
+from jaxreplay._src.datasets.steps import build_steps
+
+if TYPE_CHECKING:
+    from minari import MinariDataset
 
 
-def _places(minari: Any, dataset: PathLike) -> Iterator[pathlib.Path]:
+def _candidate_directories(minari: ModuleType, dataset: PathLike) -> Iterator[pathlib.Path]:
+    """Yields where the data may be, reading `dataset` first as a path and then as an id."""
     path = pathlib.Path(dataset).expanduser()
     yield from (path / "data", path)
     yield minari.storage.get_dataset_path(os.fspath(dataset)) / "data"
 
 
-def _opened(dataset: Any) -> Any:
-    minari = optional("minari", "minari", "`load_minari`")
+def _opened(dataset: object) -> "MinariDataset":
+    minari = import_optional("minari", "minari", "`load_minari`")
     if isinstance(dataset, minari.MinariDataset):
         return dataset
     if not isinstance(dataset, str | os.PathLike):
@@ -30,13 +35,13 @@ def _opened(dataset: Any) -> Any:
             "`dataset` must be a `MinariDataset`, its id or its directory, got "
             f"{type(dataset).__name__}."
         )
-    for directory in _places(minari, dataset):
+    for directory in _candidate_directories(minari, dataset):
         if (file := directory / "metadata.json").is_file():
             with reading(file, ValueError, TypeError):
-                lacking = {"observation_space", "action_space"} - set(json.loads(file.read_bytes()))
-            if lacking:
+                missing = {"observation_space", "action_space"} - set(json.loads(file.read_bytes()))
+            if missing:
                 raise ValueError(
-                    f"{file} has no `{min(lacking)}`, so Minari would import and run the env that "
+                    f"{file} has no `{min(missing)}`, so Minari would import and run the env that "
                     "it names. If you trust the file, pass `minari.MinariDataset(directory)`."
                 )
             with reading(file, ValueError, KeyError):
@@ -47,9 +52,9 @@ def _opened(dataset: Any) -> Any:
     )
 
 
-def _check_headers(path: pathlib.Path, episodes: Any, budget: Budget) -> None:
-    """Minari allocates what the arrays' own headers claim, whatever its metadata says."""
-    with optional("h5py", "minari", "`load_minari`").File(path, "r") as file:
+def _check_headers(path: pathlib.Path, episodes: Iterable[int], budget: Budget) -> None:
+    """Checks the HDF5 headers against `budget`: Minari allocates by them, not by its metadata."""
+    with import_optional("h5py", "minari", "`load_minari`").File(path, "r") as file:
 
         def spend(_: str, node: Any) -> None:
             if getattr(node, "shape", None) is not None:
@@ -60,6 +65,7 @@ def _check_headers(path: pathlib.Path, episodes: Any, budget: Budget) -> None:
 
 
 def _array_spaces(name: str, space: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the name and space of each leaf in a Gymnasium space of nested dicts and tuples."""
     parts = getattr(space, "spaces", None)
     if parts is None:
         yield name, space
@@ -68,28 +74,39 @@ def _array_spaces(name: str, space: Any) -> Iterator[tuple[str, Any]]:
         yield from _array_spaces(f"{name}.{key}", part)
 
 
-def _numeric(value: Any) -> Any:
-    """`value` without its text, which Minari gives as lists of strings."""
+def _without_text(value: PyTree) -> PyTree:
+    """Returns `value` without its text fields, which Minari loads as lists of strings."""
     if isinstance(value, dict):
-        parts = {key: _numeric(part) for key, part in value.items()}
+        parts = {key: _without_text(part) for key, part in value.items()}
         return {key: part for key, part in parts.items() if part is not None}
     if isinstance(value, tuple):
-        return tuple(part for part in map(_numeric, value) if part is not None)
+        return tuple(part for part in map(_without_text, value) if part is not None)
     array = np.asarray(value)
     return None if array.dtype.kind in "OSU" else array
 
 
-def load_minari(dataset: Any, *, max_bytes: float = MAX_BYTES) -> dict[str, Any]:
-    """The steps of a Minari data set, episode after episode. Nothing is downloaded.
+def load_minari(
+    dataset: "MinariDataset | PathLike", *, max_bytes: float = MAX_BYTES
+) -> dict[str, PyTree]:
+    """Loads a local Minari data set, one episode after another. Nothing is downloaded.
+
+    [Minari](https://doi.org/10.5281/zenodo.13767625) (Younis et al., 2024) is the Farama
+    Foundation's format for offline RL data. This function needs the `minari` extra.
 
     Args:
-      dataset: a `MinariDataset`, such as `filter_episodes` gives, or a local one's id or directory.
-      max_bytes: a data set that claims more than this is refused.
+      dataset: a `MinariDataset`, such as the result of `filter_episodes`, or the id or directory of
+        a local data set.
+      max_bytes: the most memory that the data set's arrays may take. The default is 16 GiB.
 
     Returns:
-      `obs`, `next_obs`, `action`, `reward`, `terminated` and `truncated`, all `[T, ...]`, with
-      dicts and tuples as in the spaces. Text and `infos` are left out. An episode that has no flag
-      on its last step ends as truncated.
+      A dict of `obs`, `next_obs`, `action`, `reward`, `terminated` and `truncated`, all with
+      leading shape `[T]`. Dict and tuple spaces keep their structure. Text and `infos` are left
+      out. An episode whose last step has neither flag is marked as truncated.
+
+    Raises:
+      FileNotFoundError: if there is no such local data set.
+      ValueError: if the data set is damaged, has no episodes or exceeds `max_bytes`, or if its
+        metadata lacks a space, in which case Minari would import and run the env.
     """
     budget, dataset = Budget(max_bytes), _opened(dataset)
     path = dataset.storage.data_path
@@ -97,8 +114,8 @@ def load_minari(dataset: Any, *, max_bytes: float = MAX_BYTES) -> dict[str, Any]
     spaces = {"obs": observations, "next_obs": observations, "action": actions}
     episodes = []
     with reading(path, KeyError):
-        for field, whole in spaces.items():
-            for name, space in _array_spaces(field, whole):
+        for field, field_space in spaces.items():
+            for name, space in _array_spaces(field, field_space):
                 if space.shape is not None:
                     shape = (int(dataset.total_steps), *space.shape)
                     budget.spend(f"`{name}` in {path}", shape, space.dtype)
@@ -112,9 +129,9 @@ def load_minari(dataset: Any, *, max_bytes: float = MAX_BYTES) -> dict[str, Any]
                 "terminated": episode.terminations,
                 "truncated": episode.truncations,
             }
-            if not jax.tree.leaves((data := _numeric(data)).get("obs")):
-                raise TypeError(f"The observations in {path} are all text, and steps hold numbers.")
-            episodes.append(whole_steps(data, None, None))
+            if not jax.tree.leaves((data := _without_text(data)).get("obs")):
+                raise TypeError(f"The observations in {path} are all text, but must be numbers.")
+            episodes.append(build_steps(data, None, None))
     if not episodes:
         raise ValueError(f"The Minari data set in {path} has no episodes. Select at least one.")
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *episodes)

@@ -1,36 +1,32 @@
-"""Finds the standard fields under the names that people give them."""
+"""Recognizes the standard fields under the names that data sets commonly use for them."""
 
-from typing import Any
+from jaxreplay._src.base import PyTree
 
-# For each meaning, groups of names from the surest to the least sure. The first group that has a
-# match decides, so that a `state` beside `observations` stays an extra field.
-_NAMES = {
-    "obs": ("obs", "observation observations ob obses", "state states"),
-    "next_obs": (
-        "next_obs",
-        "next_observation next_observations next_ob next_obses nobs obs2 obs_next new_obs",
-    ),
-    "action": ("action", "actions act acts ac acs"),
-    "reward": ("reward", "rewards rew rews"),
-    "terminated": ("terminated", "terminal terminals termination terminations terminateds"),
-    "truncated": ("truncated", "timeout timeouts truncation truncations truncateds"),
-    "done": ("done", "dones don"),
-    "episode": (
-        "episode",
-        "episodes episode_id episode_ids episode_index ep_id eps_id traj_id traj_ids",
-    ),
+# Each standard name, and its aliases.
+_ALIASES = {
+    "obs": "observation observations ob obses",
+    "next_obs": "next_observation next_observations next_ob next_obses nobs obs2 obs_next new_obs",
+    "action": "actions act acts ac acs",
+    "reward": "rewards rew rews",
+    "terminated": "terminal terminals termination terminations terminateds",
+    "truncated": "timeout timeouts truncation truncations truncateds",
+    "done": "dones don",
+    "episode": "episodes episode_id episode_ids episode_index ep_id eps_id traj_id traj_ids",
 }
-_NEXT_STATE = "next_state next_states"
 
-ROLES = tuple(_NAMES)
+ROLES = tuple(_ALIASES)
 
 
-def standard_names(data: dict[str, Any]) -> dict[str, Any]:
-    """`data`, with each field that has a known meaning under that meaning's name."""
+def standard_names(data: dict[str, PyTree]) -> dict[str, PyTree]:
+    """Returns `data` with every recognized field renamed to its standard name."""
     renamed: dict[str, str] = {}
-    for role, groups in _NAMES.items():
+    for role, aliases in _ALIASES.items():
+        # The first group with a match wins, so a `state` next to `observations` stays an extra.
+        groups = [role, aliases]
+        if role == "obs":
+            groups.append("state states")
         if role == "next_obs" and any(key.lower().startswith("state") for key in renamed):
-            groups = (*groups, _NEXT_STATE)
+            groups.append("next_state next_states")
         matches = ([key for key in data if key.lower() in group.split()] for group in groups)
         keys = [role] if role in data else next(filter(None, matches), [])
         if len(keys) > 1:

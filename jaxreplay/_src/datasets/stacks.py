@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-_LARGEST_BUILT = 2**24  # In bytes.
+from jaxreplay._src.base import DType
+
+_LARGEST_BUILT = 2**24  # Stacks of up to this many bytes are built at once, as an ordinary array.
 
 
 class Stacks(np.lib.mixins.NDArrayOperatorsMixin):
-    """A read-only `[T, depth, ...]` array. Indexing it gives NumPy arrays of just those rows."""
+    """A lazy, read-only `[T, depth, ...]` array. Indexing builds only the requested rows."""
 
     def __init__(self, frames: np.ndarray, index: np.ndarray):
         self._frames, self._index = frames, index
@@ -28,16 +30,16 @@ class Stacks(np.lib.mixins.NDArrayOperatorsMixin):
         if first is None or first is Ellipsis:
             return self[:][key]
         if isinstance(first, slice):
-            return self._built(self._index[first])[(slice(None), *rest)]
-        # Indexes the rows that were built in the same way, so that NumPy's rules all carry over.
+            return self._build(self._index[first])[(slice(None), *rest)]
+        # The built rows get an index of the same shape, so NumPy's advanced indexing rules apply.
         rows = np.arange(len(self))[first] if np.asarray(first).dtype == bool else np.asarray(first)
-        built = self._built(self._index[rows.ravel() if rows.size else []])
+        built = self._build(self._index[rows.ravel() if rows.size else []])
         return built[(np.arange(rows.size).reshape(rows.shape), *rest)]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
-            raise ValueError("These stacks are built on reading, which needs a copy.")
-        return np.asarray(self._built(self._index), dtype)
+            raise ValueError("These frame stacks are built when read. Leave out `copy=False`.")
+        return np.asarray(self._build(self._index), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(out, Stacks) for out in options.get("out", ())):
@@ -45,13 +47,13 @@ class Stacks(np.lib.mixins.NDArrayOperatorsMixin):
         arrays = (x[:] if isinstance(x, Stacks) else x for x in inputs)
         return getattr(ufunc, method)(*arrays, **options)
 
-    def _built(self, index: np.ndarray) -> np.ndarray:
+    def _build(self, index: np.ndarray) -> np.ndarray:
         stacks = self._frames[index]
         stacks[index < 0] = 0
         return stacks
 
 
-def stacks(frames: np.ndarray, index: np.ndarray) -> Any:
-    """`frames[index]`, with zeros where `index` `[T, depth]` is -1. Built now if it is small."""
+def stacks(frames: np.ndarray, index: np.ndarray) -> np.ndarray | Stacks:
+    """Returns `frames[index]`, lazily if it is large, with zeros where the index is -1."""
     lazy = Stacks(frames, index)
     return lazy[:] if lazy.nbytes <= _LARGEST_BUILT else lazy

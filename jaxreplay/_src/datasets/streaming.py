@@ -6,26 +6,27 @@ import functools
 import inspect
 import pathlib
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from jaxreplay._src.archive.shard import shard_numbers
+from jaxreplay._src.archive import shard
+from jaxreplay._src.base import PathLike, PyTree
 from jaxreplay._src.base.settings import boolean, one_of, whole_number
-from jaxreplay._src.base.types import PathLike, PyTree
 from jaxreplay._src.datasets.archives import load_archive, warn_of_missing_shards
-from jaxreplay._src.datasets.common import existing_directory, listed
+from jaxreplay._src.datasets.common import existing_directory, format_numbers
 from jaxreplay._src.datasets.dopamine import load_dopamine, suffixes
 
 
 def _positions(order: str, size: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """`[count]` positions among `size` shards."""
+    """Returns `count` indices into a list of `size` shards, in the order to read them."""
     if order == "sequential":
         return np.arange(count) % size
     if order == "random":
         return np.concatenate([rng.permutation(size) for _ in range(-(-count // size))])[:count]
     if order == "stratified":
-        # Parts of whole shards, so that no shard is drawn twice before all have been drawn.
+        # Full passes come first, and only the remainder is stratified, so that no shard is drawn
+        # twice before all have been drawn.
         parts = np.array_split(np.arange(size), count % size) if count % size else []
         drawn = np.array([rng.choice(part) for part in parts], int)
         passes = [rng.permutation(size) for _ in range(count // size)]
@@ -35,9 +36,10 @@ def _positions(order: str, size: int, count: int, rng: np.random.Generator) -> n
 
 
 def _loader(directory: pathlib.Path) -> tuple[Callable[..., PyTree], list[int]]:
-    archived, logged = shard_numbers(directory), suffixes(directory)
+    """Returns the loader for the files in `directory`, and the numbers of their shards."""
+    archived, logged = shard.numbers(directory), suffixes(directory)
     if archived and logged:
-        raise ValueError(f"{directory} holds both an archive and Dopamine's logs. Move one.")
+        raise ValueError(f"{directory} holds both an archive and Dopamine's logs. Separate them.")
     if not (archived or logged):
         raise FileNotFoundError(
             f"{directory} holds neither an archive's shards nor Dopamine's logs. Pass the "
@@ -61,7 +63,7 @@ def _read_ahead(
     try:
         with tqdm(total=len(numbers), unit="shard", disable=not progress) as bar:
             for i in range(len(numbers)):
-                yield next_shard(i)  # No name here may keep the shard alive.
+                yield next_shard(i)  # A local variable would keep the shard in memory.
                 bar.update()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -76,40 +78,50 @@ def stream(
     seed: int = 0,
     read_ahead: int = 1,
     progress: bool = True,
-    **options: Any,
+    **options: object,
 ) -> Generator[PyTree, None, None]:
-    """Yields the steps of one shard after another, from an archive or from Dopamine's logs.
+    """Reads an archive, or Dopamine's logs, one shard at a time.
 
-    Each shard is as `load_archive` or `load_dopamine` gives it, and ends its episodes. At most
-    `read_ahead` are in memory, besides the one being yielded and any that you still hold.
+    At most `read_ahead` shards are in memory, besides the one being yielded and any that you
+    still refer to.
 
     Args:
-      directory: holds the shards.
-      shards: the number or suffix of one shard, or several. By default all, oldest first.
-      order: `"sequential"` goes through them in turn, and `"random"` in shuffled passes.
-        `"stratified"` splits them into `count` equal parts and draws one from each, in random
-        order. `"early"` draws with replacement, the `k`-th in proportion to `1 / k`.
-      count: how many to yield. By default, as many as there are.
-      seed: fixes the random orders.
-      read_ahead: how many shards a thread reads in advance.
+      directory: the directory of the archive or the logs.
+      shards: the shard numbers or Dopamine suffixes to read, or a single one. By default all are
+        read, oldest first.
+      order: `"sequential"` cycles through the shards in order, and `"random"` shuffles each pass.
+        `"stratified"` splits them into `count` equal groups and draws one from each, in random
+        order. `"early"` draws with replacement, the `k`-th shard in proportion to `1 / k`.
+      count: how many shards to yield. The default is the number of shards.
+      seed: the seed of the random orders.
+      read_ahead: how many shards a background thread reads in advance.
       progress: whether to show a progress bar.
-      **options: for the loader, such as `stack_size`, `example` or `max_bytes`.
+      **options: keyword arguments for the loader, such as `stack_size`, `example` or `max_bytes`.
+
+    Yields:
+      The steps of one shard, with leading shape `[T]`, as `load_archive` or `load_dopamine` returns
+      them. Episodes that are still open at the end of a shard are marked as truncated.
+
+    Raises:
+      FileNotFoundError: if `directory` holds neither an archive nor Dopamine's logs.
+      ValueError: if it holds both, or if `shards` names a shard that it lacks.
+      TypeError: if the loader doesn't take one of the `options`.
     """
     directory = existing_directory(directory)
     loader, numbers = _loader(directory)
     parameters = inspect.signature(loader).parameters.values()
     known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    for name in options.keys() - set(known):
+    if unknown := options.keys() - set(known):
         raise TypeError(
-            f"`{name}` is an option of neither `stream` nor `{loader.__name__}`, which takes "
-            f"{', '.join(known)}."
+            f"`{min(unknown)}` is an option of neither `stream` nor `{loader.__name__}`, which "
+            f"takes {', '.join(known)}."
         )
     if shards is not None:
         chosen = shards if isinstance(shards, Iterable) else [shards]
         chosen = [whole_number("shards", number, minimum=0) for number in chosen]
         if not chosen or not set(chosen) <= set(numbers):
             raise ValueError(
-                f"`shards` must name some of those in {directory} ({listed(numbers)}), got "
+                f"`shards` must name shards in {directory} ({format_numbers(numbers)}), got "
                 f"{chosen!r:.80}."
             )
         numbers = chosen

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 
+from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.arrays import nbytes, structure
 from jaxreplay._src.base.jax_internals import Instruction, Program, is_in_place
-from jaxreplay._src.buffer.state import State
+from jaxreplay._src.buffer import State
 
 _DONATE = (
     "The state is not donated. Pass `donate_argnums` to the outermost `jax.jit`, since an inner "
@@ -34,7 +35,7 @@ class Copy:
     """One array that would be copied.
 
     Attributes:
-      field: the fields of the step that the array holds, or `priorities`, or `starts`.
+      field: the names of the step's fields that the array holds, or `priorities`, or `starts`.
       nbytes: the array's size.
       cure: the likely cause, and what to change.
     """
@@ -47,7 +48,7 @@ class Copy:
         return f"{self.field} ({self.nbytes / 1e6:.3g} MB): {self.cure}"
 
 
-def _states(tree: Any) -> list[State]:
+def _states(tree: PyTree) -> list[State]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, State))
     return [node for node in nodes if isinstance(node, State)]
 
@@ -59,8 +60,8 @@ def _cannot_look(reason: str) -> RuntimeError:
     )
 
 
-def _used(compiled: jax.stages.Compiled) -> list[list[tuple[Any, int]]]:
-    """For each state, JAX's record of each array that the program takes, and its size there."""
+def _used(compiled: jax.stages.Compiled) -> list[list[tuple[jax.stages.ArgInfo, int]]]:
+    """For each state, lists the arrays that the program takes, each with its size on one device."""
     infos = jax.tree.leaves(compiled.args_info)
     found = structure(compiled.args_info).flatten_up_to(compiled.input_shardings)
     shardings = dict(zip(map(id, infos), found, strict=True))
@@ -75,7 +76,7 @@ def _used(compiled: jax.stages.Compiled) -> list[list[tuple[Any, int]]]:
 
 
 def _places(runs: list[list[int]], sizes: list[int]) -> list[int]:
-    """The positions in `sizes` of each run's entries, with the runs in order and earliest."""
+    """Finds each of `runs` in `sizes`, in order and as early as possible. Returns their indices."""
     places: list[int] = []
     for run in runs:
         starts = range(places[-1] + 1 if places else 0, len(sizes) + 1)
@@ -88,11 +89,11 @@ def _places(runs: list[list[int]], sizes: list[int]) -> list[int]:
 
 def _large_inputs(
     compiled: jax.stages.Compiled, program: Program
-) -> list[tuple[Instruction, str, Any]]:
-    """The program's inputs that grow with a capacity, with the name and JAX's record of each.
+) -> list[tuple[Instruction, str, jax.stages.ArgInfo]]:
+    """Finds the program's inputs that grow with a capacity, each with its name and `ArgInfo`.
 
-    Inputs keep their order but not always their names, and constants, tokens and `Ref`s join them.
-    So a state is found by the sizes of its arrays, searching from both ends to be sure.
+    Inputs keep their order but not always their names, and constants, tokens and `Ref`s are mixed
+    in. So a state is found by the sizes of its arrays, searching from both ends to be sure.
     """
     states = _states(compiled.args_info)
     names = {id(info): name for state in states for name, info in state.large_arrays()}
@@ -112,17 +113,17 @@ def _large_inputs(
     return [(inputs[i], names[id(info)], info) for i, info in pairs if id(info) in names]
 
 
-def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
-    """Compiles a training step, and lists the buffers' arrays that it would copy whole.
+def find_copies(fn: Callable[..., object], *args: PyTree) -> list[Copy]:
+    """Compiles a training step, and lists the buffers' arrays that it would copy.
 
-    A copy changes no result, but makes each step cost time in proportion to the capacity. Nothing
+    A copy changes no result, but makes each step take time in proportion to the capacity. Nothing
     is run and nothing is donated, so the arguments stay usable.
 
     Args:
-      fn: your step. A jitted one is compiled as it is. Any other is jitted with the arguments
-        that hold a state donated.
-      *args: its arguments, with one or more states among them at any depth. `jax.eval_shape` of
-        a state will do. The step is compiled for the device that they are on.
+      fn: your training step. If it is jitted, it is compiled as it is. Otherwise it is jitted with
+        the arguments that contain a state donated.
+      *args: its arguments, with one or more states among them at any depth. `jax.eval_shape` of a
+        state will do. The step is compiled for the device that they are on.
 
     Returns:
       One entry for each copied array, with `field`, `nbytes` and `cure`. Print it to read it.
@@ -130,12 +131,13 @@ def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
     Raises:
       RuntimeError: if the compiled program can't be read, or the state can't be found in it.
 
-    >>> buffer = jaxreplay.Buffer(100_000)
-    >>> step = {"obs": jnp.zeros(10)}
-    >>> jaxreplay.find_copies(buffer.add, buffer.init(step), step)
-    []
-    >>> print(jaxreplay.find_copies(jax.jit(buffer.add), buffer.init(step), step)[0])
-    obs (4 MB): The state is not donated. ...
+    Examples:
+      >>> buffer = jaxreplay.Buffer(100_000)
+      >>> step = {"obs": jnp.zeros(10)}
+      >>> jaxreplay.find_copies(buffer.add, buffer.init(step), step)
+      []
+      >>> print(jaxreplay.find_copies(jax.jit(buffer.add), buffer.init(step), step)[0])
+      obs (4 MB): The state is not donated. ...
     """
     with_state = [i for i, arg in enumerate(args) if _states(arg)]
     if not with_state:
@@ -148,7 +150,7 @@ def find_copies(fn: Callable[..., Any], *args: Any) -> list[Copy]:
 
 
 def copies_in(compiled: jax.stages.Compiled) -> list[Copy]:
-    """As `find_copies`, for a program that has been compiled."""
+    """Like `find_copies`, for a program that is already compiled."""
     try:
         program = Program(compiled.as_text() or "")
     except ValueError as error:
@@ -157,7 +159,7 @@ def copies_in(compiled: jax.stages.Compiled) -> list[Copy]:
     for parameter, name, info in _large_inputs(compiled, program):
         writes = [how for source, how in program.writes(parameter.sizes[0]) if source is parameter]
         is_donated = parameter.number in program.donated
-        # Even a write in place needs a copy first, if the caller keeps the array.
+        # Even an in-place write needs a copy first, if the array isn't donated.
         copying = [how for how in writes if not (is_donated and is_in_place(how))]
         if any("select" in how for how in copying):
             copies.append(Copy(name, nbytes(info), _MASK))

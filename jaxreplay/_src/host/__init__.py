@@ -1,1 +1,1 @@
-"""What the host layers share: safe file writes, and holding back Ctrl-C."""
+"""Helpers for code that runs on the host: durable file writes, and deferring Ctrl-C."""

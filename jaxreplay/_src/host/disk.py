@@ -1,4 +1,4 @@
-"""Writes files and directories so that they outlast a power loss."""
+"""Writes files and directories so that they survive a power loss."""
 
 import contextlib
 import errno
@@ -10,20 +10,24 @@ from typing import BinaryIO
 
 
 def local_path(path: str | os.PathLike[str], *, may_exist: bool = False) -> Path:
-    """`path` made absolute. With `may_exist`, a local folder that is named like a URL is fine."""
+    """Returns `path` as an absolute path, and refuses URLs.
+
+    With `may_exist`, a path that looks like a URL is accepted if it exists locally.
+    """
     local = Path(path).expanduser().absolute()
-    # One slash, since `Path` has dropped the other. One letter would be a Windows drive.
+    # One slash is enough, since `Path` turns "gs://" into "gs:/". The scheme needs two letters,
+    # since a single one is a Windows drive.
     is_url = re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", os.fspath(path))
     if is_url and not (may_exist and local.exists()):
         raise ValueError(
-            f"{os.fspath(path)} is a URL, and jaxreplay uses only files. Pass a local path, or "
-            "mount the bucket and pass the path that it has there."
+            f"{os.fspath(path)} is a URL, and jaxreplay uses only local files. Pass a local path, "
+            "or mount the bucket and pass a path under the mount point."
         )
     return local
 
 
 def sync_directory(directory: Path) -> None:
-    """Makes lasting the names that were added to `directory`, on file systems that can."""
+    """Flushes the entries of `directory` to disk, if the file system supports that."""
     try:
         descriptor = os.open(directory, os.O_RDONLY)
         try:
@@ -44,7 +48,7 @@ def make_directory(directory: Path) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that is on the disk when the block ends, or is removed if the block fails."""
+    """Opens a file that is flushed to disk when the block ends, or removed if the block raises."""
     try:
         with path.open("wb") as file:
             yield file

@@ -1,9 +1,9 @@
-"""Holds back Ctrl-C, and other signals, until a call has left its data whole.
+"""Defers Ctrl-C and other signals until a call has left its data in a consistent state.
 
-Python runs a signal's handler in the main thread, between any two steps of any code. If that
-raises after JAX has used up a donated state and before the next one is stored, the data is gone.
-The same goes for a lock that has just been taken, or a file that has just been renamed. So during
-a `held` call the signals are only noted, and their handlers run at its end or where it says so.
+Python runs a signal handler in the main thread, between any two bytecode instructions. If the
+handler raises after JAX has consumed a donated state and before the new state is stored, the data
+is lost. The same danger follows acquiring a lock or renaming a file. So during a `held` call,
+signals are only recorded. Their handlers run when the call ends, or where it says that is safe.
 """
 
 import _signal  # `signal` wraps it in enums, which would make each call ten times as slow.
@@ -20,11 +20,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Handler = Callable[[int, FrameType | None], object]
 
-# The longest that a call waits before it looks for signals, in seconds.
+# The longest time, in seconds, that a blocked call waits before it checks for signals.
 LONGEST_WAIT = 0.05
 _SIGNALS = sorted(_signal.valid_signals())
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
-_Action = ctypes.c_uint64 * 64  # Room for any system's `struct sigaction`.
+_Action = ctypes.c_uint64 * 64  # Large enough for any system's `struct sigaction`.
 
 
 class _Hold(threading.local):
@@ -32,30 +32,30 @@ class _Hold(threading.local):
     allows_ctrl_c = False
 
     def __init__(self) -> None:
-        self.noted: dict[int, tuple[Handler, FrameType | None]] = {}
+        self.pending: dict[int, tuple[Handler, FrameType | None]] = {}
 
 
 _hold = _Hold()
 
 
-class _Noting:
-    """Stands in for a signal's handler."""
+class _Deferring:
+    """Replaces a signal handler, and records the signal instead while a `held` call runs."""
 
     def __init__(self, handler: Handler):
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if _hold.depth:
-            _hold.noted[number] = self.handler, frame
+            _hold.pending[number] = self.handler, frame
         if not _hold.depth or (_hold.allows_ctrl_c and self.handler is _signal.default_int_handler):
             self.handler(number, frame)
 
 
 def deliver() -> None:
-    """Runs the handlers of the signals so far. Call it only where any other call could be made."""
-    if _hold.noted:
-        number = next(iter(_hold.noted))
-        handler, frame = _hold.noted.pop(number)
+    """Runs the handlers of pending signals. Call it only where a handler may use the library."""
+    if _hold.pending:
+        number = next(iter(_hold.pending))
+        handler, frame = _hold.pending.pop(number)
         try:
             handler(number, frame)
         finally:
@@ -63,33 +63,38 @@ def deliver() -> None:
 
 
 def deliver_if_outermost() -> None:
-    """For a call that waits before it has changed anything. A larger one may be half done."""
+    """Like `deliver`, for a call that is waiting and has not changed anything yet.
+
+    It does nothing inside another `held` call, which may be partway through a change.
+    """
     if _hold.depth == 1:
         deliver()
 
 
 def stop_on_ctrl_c() -> None:
-    """For long work that can be given up here, unless it is part of a larger call.
+    """Raises a pending Ctrl-C, at a point where long work can safely be abandoned.
 
-    Other handlers wait for the end, since one that saves on SIGTERM must not find it half done.
+    It does nothing in a nested `held` call. Other handlers still wait until the call ends, since
+    one that saves a checkpoint on SIGTERM must not find the work half done.
     """
-    for number, (handler, _) in list(_hold.noted.items()):
+    for number, (handler, _) in list(_hold.pending.items()):
         if _hold.depth == 1 and handler is _signal.default_int_handler:
-            handler(number, _hold.noted.pop(number)[1])
+            handler(number, _hold.pending.pop(number)[1])
 
 
 def allowing_ctrl_c(function: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
-    """Calls a function that may take long, and that can be given up at any point."""
+    """Calls a slow function that Ctrl-C may safely interrupt at any point."""
     before = _hold.allows_ctrl_c
     try:
         _hold.allows_ctrl_c = _hold.depth == 1
         stop_on_ctrl_c()
         return function(*args, **options)
     except KeyboardInterrupt:
-        # It was noted as well, since Python drops one that it raises in a finalizer.
+        # The signal was also recorded, because Python ignores a `KeyboardInterrupt` that is raised
+        # in a finalizer. This one got through, so it must not be delivered again.
         _hold.allows_ctrl_c = False
-        _hold.noted = {
-            n: x for n, x in _hold.noted.items() if x[0] is not _signal.default_int_handler
+        _hold.pending = {
+            n: x for n, x in _hold.pending.items() if x[0] is not _signal.default_int_handler
         }
         raise
     finally:
@@ -97,7 +102,7 @@ def allowing_ctrl_c(function: Callable[P, T], *args: P.args, **options: P.kwargs
 
 
 def _set_handler(number: int, handler: Handler) -> None:
-    """Changes only Python's side. Native code, such as `faulthandler`, may have a handler too."""
+    """Sets the Python handler, but keeps the native one, which may belong to `faulthandler`."""
     action = _Action()
     _sigaction(number, None, action)
     try:
@@ -106,26 +111,26 @@ def _set_handler(number: int, handler: Handler) -> None:
         _sigaction(number, action, None)
 
 
-def _replace_handlers(replaced: dict[int, _Noting]) -> None:
+def _replace_handlers(replaced: dict[int, _Deferring]) -> None:
     for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
         if callable(handler):
-            # One of ours is still there if two signals in a row cut `_put_back` short.
-            replaced[number] = handler if type(handler) is _Noting else _Noting(handler)
+            # Ours is still installed if two signals in a row interrupted `_restore_handlers`.
+            replaced[number] = handler if type(handler) is _Deferring else _Deferring(handler)
             _set_handler(number, replaced[number])
 
 
-def _put_back(replaced: dict[int, _Noting]) -> None:
+def _restore_handlers(replaced: dict[int, _Deferring]) -> None:
     for number, ours in replaced.items():
-        if _signal.getsignal(number) is ours:  # Or else a handler has set another.
+        if _signal.getsignal(number) is ours:  # Otherwise a handler has installed a new one.
             _set_handler(number, ours.handler)
 
 
 def held(function: Callable[P, T]) -> Callable[P, T]:
-    """`function`, which no signal cuts short."""
+    """Decorates `function` so that signal handlers are deferred until it returns."""
 
     @functools.wraps(function)
     def holding(*args: P.args, **options: P.kwargs) -> T:
-        depth, replaced = _hold.depth, dict[int, _Noting]()
+        depth, replaced = _hold.depth, dict[int, _Deferring]()
         try:
             _hold.depth = depth + 1
             if not depth and threading.current_thread() is threading.main_thread():
@@ -133,9 +138,9 @@ def held(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **options)
         finally:
             try:
-                _put_back(replaced)
-            except BaseException:  # From a handler that was back before the others.
-                _put_back(replaced)
+                _restore_handlers(replaced)
+            except BaseException:  # Raised by a handler that was restored before the others.
+                _restore_handlers(replaced)
                 raise
             finally:
                 _hold.depth = depth
@@ -146,19 +151,19 @@ def held(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class Lock:
-    """A lock that a thread may take again, with waits that a signal can end. For `held` calls."""
+    """A reentrant lock and condition for `held` calls. A signal can interrupt waiting for it."""
 
     def __init__(self) -> None:
-        self._lock, self._times_taken = threading.RLock(), 0
+        self._lock, self._times_acquired = threading.RLock(), 0
         self._next_change: threading.Event | None = None
 
     def __enter__(self) -> None:
         while not self._lock.acquire(timeout=LONGEST_WAIT):
             deliver_if_outermost()
-        self._times_taken += 1
+        self._times_acquired += 1
 
     def __exit__(self, *_: object) -> None:
-        self._times_taken -= 1
+        self._times_acquired -= 1
         self._lock.release()
 
     def notify_all(self) -> None:
@@ -167,9 +172,9 @@ class Lock:
             change.set()
 
     def wait(self, deadline: float) -> None:
-        """Lets go until `notify_all`, or until `time.monotonic()` reaches `deadline`."""
+        """Releases the lock until `notify_all`, or until `time.monotonic()` reaches `deadline`."""
         change = self._next_change = self._next_change or threading.Event()
-        times, self._times_taken = self._times_taken, 0
+        times, self._times_acquired = self._times_acquired, 0
         for _ in range(times):
             self._lock.release()
         try:
@@ -180,4 +185,4 @@ class Lock:
         finally:
             for _ in range(times):
                 self._lock.acquire()
-            self._times_taken = times
+            self._times_acquired = times

@@ -1,4 +1,4 @@
-"""Divides the rows of a batch among sources that each have a share."""
+"""Divides the rows of a batch among buffers that each have a share."""
 
 import itertools
 import math
@@ -6,49 +6,51 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxreplay._src.base import draws
+from jaxreplay._src.base import Array, draws
 from jaxreplay._src.base.arrays import count, int32, take
 
 
 class Division(NamedTuple):
-    most: list[int]  # The most rows that each source gets.
-    source: jax.Array  # [B]
-    rank: jax.Array  # [B], which of its source's rows it is.
-    fractions: jax.Array  # The chance that a row is each source's.
+    source: Array  # [B], the buffer of each row.
+    rank: Array  # [B], which of that buffer's rows it is.
+    fractions: tuple[float, ...]  # For each buffer, the probability that a row comes from it.
 
 
-def _fixed(quotas: list[int]) -> Division:
-    """Each row goes to the source furthest behind its quota, so that any slice is fair."""
-    due = [((row + 0.5) / quota, i, row) for i, quota in enumerate(quotas) for row in range(quota)]
-    source, rank = jnp.asarray([row[1:] for row in sorted(due)], jnp.int32).T
-    return Division(quotas, source, rank, jnp.asarray(np.divide(quotas, len(due)), jnp.float32))
+def _exact_rows(shares: Sequence[float], size: int) -> list[Fraction]:
+    return [Fraction(share) / sum(map(Fraction, shares)) * size for share in shares]
 
 
-def _rounded_at_random(parts: list[Fraction], size: int, key: jax.Array) -> Division:
-    """Systematic sampling: each source gets its part rounded up or down, and exactly on average."""
-    seed = draws.seeds(key, 2)
-    ends = [end * size for end in itertools.accumulate(parts, initial=Fraction(0))]
+def _quotas(shares: Sequence[float], size: int) -> list[int] | None:
+    """Rounds each buffer's rows to a whole number. None if that leaves some share with no row."""
+    exact = _exact_rows(shares, size)
+    quotas = [math.floor(rows) for rows in exact]
+    by_remainder = sorted(range(len(exact)), key=lambda i: quotas[i] - exact[i])
+    for source in by_remainder[: size - sum(quotas)]:
+        quotas[source] += 1
+    return quotas if all(q or not rows for q, rows in zip(quotas, exact, strict=True)) else None
+
+
+def most_rows(shares: Sequence[float], size: int) -> list[int]:
+    """Returns the most rows that `divide` can give to each buffer."""
+    return _quotas(shares, size) or [math.ceil(rows) for rows in _exact_rows(shares, size)]
+
+
+def divide(shares: Sequence[float], size: int, key: Array) -> Division:
+    """The division is the same in every batch, unless a share is too small for that."""
+    if quotas := _quotas(shares, size):
+        # Each row goes to the buffer furthest behind its quota, so that any slice is a fair mix.
+        due = [((row + 0.5) / n, i, row) for i, n in enumerate(quotas) for row in range(n)]
+        source, rank = jnp.asarray([row[1:] for row in sorted(due)], jnp.int32).T
+        return Division(source, rank, tuple(quota / size for quota in quotas))
+
+    # Systematic sampling: each buffer's rows are rounded up or down, and are exact on average.
+    exact, seed = _exact_rows(shares, size), draws.seeds(key, 2)
+    ends = list(itertools.accumulate(exact, initial=Fraction(0)))
     remainders = jnp.asarray([float(end % 1) for end in ends], jnp.float32)
     edges = jnp.asarray([math.floor(end) for end in ends], jnp.int32)
     edges += int32(draws.unit(seed[0, 0]) < remainders)
     place = draws.spread_order(seed[:, 1], size)
     source = count(place[:, None] >= edges[None, 1:], 1)
-    most = [math.ceil(part * size) for part in parts]
-    fractions = jnp.asarray([float(part) for part in parts], jnp.float32)
-    return Division(most, source, place - take(edges, source), fractions)
-
-
-def divide(shares: Sequence[float], size: int, key: jax.Array) -> Division:
-    """The same in every batch, unless that would never give some share a row."""
-    parts = [Fraction(share) / sum(map(Fraction, shares)) for share in shares]
-    quotas = [math.floor(part * size) for part in parts]
-    by_remainder = sorted(range(len(parts)), key=lambda i: quotas[i] - parts[i] * size)
-    for source in by_remainder[: size - sum(quotas)]:
-        quotas[source] += 1
-    if any(part and not quota for part, quota in zip(parts, quotas, strict=True)):
-        return _rounded_at_random(parts, size, key)
-    return _fixed(quotas)
+    return Division(source, place - take(edges, source), tuple(float(n / size) for n in exact))

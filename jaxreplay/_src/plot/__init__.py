@@ -1,1 +1,1 @@
-"""Pictures of what a buffer holds."""
+"""The functions behind `jaxreplay.plot`."""

@@ -1,6 +1,6 @@
-"""The look that the pictures share. Matplotlib is imported only when one is drawn."""
+"""Colours and axes that all the plots share. Matplotlib is imported only when one is drawn."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -8,8 +8,8 @@ if TYPE_CHECKING:
 BLUE, ORANGE, RED, GREY, BLACK = "#3b7fc4", "#f0a030", "#d62728", "#b8b8b8", "#1a1a1a"
 
 
-def axes_or_new(ax: Any, size: tuple[float, float] = (6.0, 3.4)) -> "Axes":
-    """`ax`, or the axes of a new figure of `size` inches."""
+def axes_or_new(ax: object, size: tuple[float, float] = (6.0, 3.4)) -> "Axes":
+    """Returns `ax`, or if it is None the axes of a new figure of `size` inches."""
     try:
         from matplotlib.axes import Axes
     except ImportError as error:
@@ -22,13 +22,13 @@ def axes_or_new(ax: Any, size: tuple[float, float] = (6.0, 3.4)) -> "Axes":
         return pyplot.subplots(figsize=size, layout="constrained")[1]
     if not isinstance(ax, Axes):
         raise TypeError(
-            f"`ax` must be one Matplotlib `Axes`, got {type(ax).__name__}. Pick one of those that "
-            "`pyplot.subplots` gives, or leave it out."
+            f"`ax` must be one Matplotlib `Axes`, got {type(ax).__name__}. Pass one of the axes "
+            "that `pyplot.subplots` returns, or leave `ax` out."
         )
     return ax
 
 
-def say(ax: "Axes", text: str) -> "Axes":
-    """For when there is nothing to draw, which must not stop a run that logs pictures."""
+def show_message(ax: "Axes", text: str) -> "Axes":
+    """Shows `text` in place of an empty plot. An error would stop a run that logs plots."""
     ax.text(0.5, 0.5, text, transform=ax.transAxes, ha="center", va="center", color="grey")
     return ax

@@ -1,20 +1,20 @@
-"""The picture of one item's frames."""
+"""Shows the frames of one sampled item."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from jaxreplay._src.base.batch import Batch
+from jaxreplay._src.base import AnyArray, Batch
 from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.base.settings import whole_number
-from jaxreplay._src.plot import data as plot_data
 from jaxreplay._src.plot.axes import BLACK, RED, axes_or_new
+from jaxreplay._src.plot.data import check_batch
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLUMNS, _MOST_LABELS = 8, 80
+_COLUMNS, _MAX_LABELS = 8, 80
 
 
 def filmstrip(
@@ -25,29 +25,36 @@ def filmstrip(
     stack_axis: int | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """One row of a batch as frames side by side: a frame stack, a sequence or an episode.
+    """Shows one row of a batch as frames side by side: a frame stack, a sequence or an episode.
 
-    A sequence's steps are labelled with their `t`, in red where an episode begins, and padding
-    is left out. If each step is a stack, its frames go down the page. uint8 is shown as it is,
-    and other dtypes from their lowest value to their highest.
+    The steps of a sequence are labelled with their `t`, in red where an episode begins, and padding
+    is left out. If each step is a frame stack, its frames are arranged vertically. uint8 frames are
+    shown unchanged, and other dtypes are scaled from their lowest value to their highest.
 
     Args:
-      batch: a `Batch`.
-      row: which of its rows.
-      field: the name of the images' field, or a path such as `("obs", "pixels")`. One step's
-        value is a frame, `[H, W]` or `[H, W, 1 or 3]`, or a stack of such frames.
-      stack_axis: the stack's axis in one step's value. By default it is the shorter of the
-        first and the last, and a last axis of 1 or 3 is taken for colour.
-      ax: where to draw. A new figure by default.
+      batch: a `Batch`, as `sample` or `get` returns it.
+      row: the row of the batch to show.
+      field: the name of the image field, or a path such as `("obs", "pixels")`. In one step it
+        must be a frame, of shape `[H, W]`, `[H, W, 1]` or `[H, W, 3]`, or a stack of such frames.
+      stack_axis: the axis of one step's value along which frames are stacked. By default it is the
+        shorter of the first and last axes, and a last axis of size 1 or 3 is read as colour.
+      ax: the Matplotlib axes to draw on. By default a new figure is created.
 
-    >>> from matplotlib.figure import Figure
-    >>> from jaxreplay import plot
-    >>> buffer, step = jaxreplay.Buffer(8), {"obs": np.zeros((4, 84, 84), np.uint8)}
-    >>> batch = buffer.sample(buffer.add(buffer.init(step), step), jax.random.key(0), 1)
-    >>> plot.filmstrip(batch, ax=Figure().add_subplot()).get_title()
-    'obs of env 0, t = 0'
+    Returns:
+      The axes that were drawn on.
+
+    Raises:
+      ValueError: if `row` is not a valid row of the batch, or `field` doesn't hold images.
+
+    Examples:
+      >>> from matplotlib.figure import Figure
+      >>> from jaxreplay import plot
+      >>> buffer, step = jaxreplay.Buffer(8), {"obs": np.zeros((4, 84, 84), np.uint8)}
+      >>> batch = buffer.sample(buffer.add(buffer.init(step), step), jax.random.key(0), 1)
+      >>> plot.filmstrip(batch, ax=Figure().add_subplot()).get_title()
+      'obs of env 0, t = 0'
     """
-    plot_data.check_batch(batch)
+    check_batch(batch)
     row, path = _valid_row(batch, row), field if isinstance(field, tuple) else (field,)
     name, t = show(tuple(map(str, path))), int(np.asarray(batch.index.t)[row])
     value = np.asarray(_leaf(batch, name))[row]
@@ -61,14 +68,16 @@ def filmstrip(
         labels = [
             (f"{t + i}, first", RED) if first[i] else (str(t + i), BLACK) for i in range(len(cells))
         ]
-        title += f" to {t + len(cells) - 1}" + f", then {np.sum(~mask)} padded" * (not mask.all())
+        title += f" to {t + len(cells) - 1}"
+        if not mask.all():
+            title += f", then {np.sum(~mask)} padded"
 
-    sheet, corners = _sheet(_as_bytes(cells))
+    sheet, corners = _tile(_to_uint8(cells))
     aspect = sheet.shape[0] / sheet.shape[1]
     width = min(1.2 * len(cells) + 1.5, 9.0)
     ax = axes_or_new(ax, (width, min(width * aspect + 0.5, 9.0)))
     ax.imshow(sheet, interpolation="nearest" if max(sheet.shape) < 500 else "antialiased")
-    if len(cells) <= _MOST_LABELS:
+    if len(cells) <= _MAX_LABELS:
         for (x, y), (label, colour) in zip(corners, labels, strict=True):
             ax.text(x - 0.5, y - 0.5, label, color=colour, size="small", va="bottom")
     ax.set_title(title)
@@ -76,11 +85,11 @@ def filmstrip(
     return ax
 
 
-def _valid_row(batch: Batch, row: Any) -> int:
+def _valid_row(batch: Batch, row: int) -> int:
     valid, row = np.asarray(batch.valid), whole_number("row", row, minimum=0)
     if valid.ndim != 1:
         raise ValueError(
-            f"`batch` is a stack of batches, led by {valid.shape}. Pick one with "
+            f"`batch` is a stack of batches, with leading shape {valid.shape}. Pick one with "
             "`jax.tree.map(lambda x: x[0], batch)`."
         )
     if row >= len(valid):
@@ -90,20 +99,20 @@ def _valid_row(batch: Batch, row: Any) -> int:
     return row
 
 
-def _leaf(batch: Batch, name: str) -> Any:
+def _leaf(batch: Batch, name: str) -> AnyArray:
     leaves = {show(path_of(keys)): leaf for keys, leaf in jax.tree.leaves_with_path(batch.data)}
-    if show(()) in leaves:  # The step is one bare array.
+    if show(()) in leaves:  # The step is a single array.
         return batch.data
     if name not in leaves:
         raise ValueError(
             f"`field` must name one array of `batch.data`, which has {', '.join(leaves)}, got "
-            f"`{name}`. Give a nested one by its path: `field=('obs', 'pixels')`."
+            f"`{name}`. For a nested field, pass its path: `field=('obs', 'pixels')`."
         )
     return leaves[name]
 
 
-def _frames(steps: np.ndarray, name: str, stack_axis: Any) -> np.ndarray:
-    """`[L, K, H, W, 1 or 3]`, from `L` steps of `K` frames each."""
+def _frames(steps: np.ndarray, name: str, stack_axis: int | None) -> np.ndarray:
+    """Returns `L` steps of `K` frames each as an array of shape `[L, K, H, W, 1 or 3]`."""
     shape = steps.shape[1:]
     if stack_axis is not None:
         axis = whole_number("stack_axis", stack_axis, minimum=-32)
@@ -124,8 +133,8 @@ def _frames(steps: np.ndarray, name: str, stack_axis: Any) -> np.ndarray:
     return frames
 
 
-def _as_bytes(frames: np.ndarray) -> np.ndarray:
-    """uint8, on one scale for all the frames. What is not finite comes out black."""
+def _to_uint8(frames: np.ndarray) -> np.ndarray:
+    """Converts to uint8, with one scale for all the frames. NaN and infinity become black."""
     if frames.dtype == np.uint8:
         return frames
     frames = frames.astype(float)
@@ -134,8 +143,8 @@ def _as_bytes(frames: np.ndarray) -> np.ndarray:
     return np.round((np.where(finite, frames, low) - low) * 255 / (high - low or 1)).astype("uint8")
 
 
-def _sheet(cells: np.ndarray) -> tuple[np.ndarray, list[tuple[int, int]]]:
-    """An RGBA image of `[N, K, H, W, 1 or 3]` cells, in lines, and each cell's top left corner."""
+def _tile(cells: np.ndarray) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    """Tiles `[N, K, H, W, 1 or 3]` cells into an RGBA image, and lists their top left corners."""
     number, depth, height, width = cells.shape[:4]
     columns = min(number, max(_COLUMNS, int((1.5 * number) ** 0.5)))
     gap, headroom = max(width // 20, 1), max(width // 5, 1)

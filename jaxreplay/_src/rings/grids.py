@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.base import Array, Platform
 from jaxreplay._src.base.arrays import INT32_MAX, arange, loop, put, put_distinct, take
-from jaxreplay._src.base.platforms import Platform
+
+T = TypeVar("T")
 
 _MOST_PADDING = 0.22
 # A TPU splits a gather of much longer rows in two, and copies the array to do so.
@@ -26,7 +27,7 @@ class GridSize(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Grid(abc.ABC):
-    """The array's layout. The array itself is passed in and out."""
+    """The layout of such an array. The array itself is passed in and out."""
 
     num_envs: int
     length: int
@@ -35,52 +36,53 @@ class Grid(abc.ABC):
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """Of the array."""
+        """The shape of the array."""
 
     @abc.abstractmethod
-    def read(self, array: jax.Array, env: Any, slot: Any, start: int, size: int) -> jax.Array:
-        """`[..., size]`: the entries from `start` on of the records at `env` and `slot` `[...]`."""
+    def read(self, array: Array, env: Array, slot: Array, start: int, size: int) -> Array:
+        """Returns `[..., size]`: each record's entries from `start` on."""
 
     @abc.abstractmethod
     def write(
-        self, array: jax.Array, env: Any, slot: Any, mask: Any, start: int, values: jax.Array
-    ) -> jax.Array:
-        """Sets the `[..., size]` entries from `start` on where `mask` is set, each record once."""
+        self, array: Array, env: Array, slot: Array, mask: Array, start: int, values: Array
+    ) -> Array:
+        """Sets `[..., size]` entries from `start` on, where `mask` is true. No record repeats."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Plain(Grid):
-    """`[num_envs, length, width]`, or with the first two axes swapped."""
+    """An array of shape `[num_envs, length, width]`, or with the first two axes swapped."""
 
     time_major: bool
-    on_cpu: bool
+    whole_records: bool
 
-    def _axes(self, env: Any, slot: Any) -> tuple[Any, Any]:
+    def _axes(self, env: T, slot: T) -> tuple[T, T]:
         return (slot, env) if self.time_major else (env, slot)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return *self._axes(self.num_envs, self.length), self.width
 
-    def read(self, array: jax.Array, env: Any, slot: Any, start: int, size: int) -> jax.Array:
-        if self.on_cpu:  # So that reads of several entries share one gather.
+    def read(self, array: Array, env: Array, slot: Array, start: int, size: int) -> Array:
+        if self.whole_records:  # Then the reads of several entries share one gather.
             return take(array, self._axes(env, slot))[..., start : start + size]
         return take(array, (*self._axes(env, slot), slice(start, start + size)))
 
     def write(
-        self, array: jax.Array, env: Any, slot: Any, mask: Any, start: int, values: jax.Array
-    ) -> jax.Array:
+        self, array: Array, env: Array, slot: Array, mask: Array, start: int, values: Array
+    ) -> Array:
         entries = slice(start, start + values.shape[-1])
-        if self.on_cpu:  # It uses no atomics anyway, and this way arrays share their indices.
-            return put(
-                array, (*self._axes(env, jnp.where(mask, slot, self.length)), entries), values
-            )
+        if (
+            self.whole_records
+        ):  # A CPU uses no atomics anyway, and this way all arrays share their indices.
+            slot = jnp.where(mask, slot, self.length)
+            return put(array, (*self._axes(env, slot), entries), values)
         return put_distinct(array, (*self._axes(env, slot), entries), values, mask)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tiled(Grid):
-    """Rows that are whole tiles wide.
+    """An array whose rows are a whole number of a TPU's tiles wide.
 
     A TPU reads and writes in place only whole rows, or single entries of rows that are one tile
     wide. It would handle a part of a row with a loop over the records.
@@ -89,14 +91,14 @@ class _Tiled(Grid):
     platform: Platform
     row_width: int
 
-    def _number(self, env: Any, slot: Any) -> jax.Array:
+    def _number(self, env: Array, slot: Array) -> Array:
         return jnp.asarray(env * self.length + slot)
 
     def _shape(self, num_rows: int) -> tuple[int, int]:
         return self.platform.whole_tiles(num_rows), self.row_width
 
-    def _placed(self, values: jax.Array, start: int, width: int) -> tuple[jax.Array, jax.Array]:
-        """`[..., width]` with `values` from `start` on, and `[width]` flags for those places."""
+    def _placed(self, values: Array, start: int, width: int) -> tuple[Array, Array]:
+        """Pads `values` to `[..., width]`, beginning at `start`, and flags where they are."""
         stop = start + values.shape[-1]
         padding = [(0, 0)] * (values.ndim - 1) + [(start, width - stop)]
         return jnp.pad(values, padding), (arange(width) >= start) & (arange(width) < stop)
@@ -113,13 +115,13 @@ class _SharedRows(_Tiled):
     def shape(self) -> tuple[int, ...]:
         return self._shape(-(-self.num_envs * self.length // self._per_row))
 
-    def _locate(self, env: Any, slot: Any) -> tuple[jax.Array, jax.Array]:
-        """`[...]` rows, and which record of its row each one is."""
+    def _locate(self, env: Array, slot: Array) -> tuple[Array, Array]:
+        """Returns the row of each record, and its position within that row."""
         return jnp.divmod(self._number(env, slot), self._per_row)
 
-    def read(self, array: jax.Array, env: Any, slot: Any, start: int, size: int) -> jax.Array:
+    def read(self, array: Array, env: Array, slot: Array, start: int, size: int) -> Array:
         row, position = self._locate(env, slot)
-        # Flat, or a TPU may pad a short window's axis to a whole tile in each of these rows.
+        # Flattened, since a TPU might pad a short window's axis to a whole tile in each row.
         rows, position = take(array, row.ravel()), position.reshape(-1, 1)
         found = rows[:, start : start + size]
         for i in range(1, self._per_row):
@@ -128,15 +130,15 @@ class _SharedRows(_Tiled):
         return found.reshape(*row.shape, size)
 
     def write(
-        self, array: jax.Array, env: Any, slot: Any, mask: Any, start: int, values: jax.Array
-    ) -> jax.Array:
+        self, array: Array, env: Array, slot: Array, mask: Array, start: int, values: Array
+    ) -> Array:
         row, position = self._locate(env, slot)
         record, is_given = self._placed(values, start, self.width)
         repeated, _ = self._placed(jnp.tile(record, self._per_row), 0, self.row_width)
         owner, entry = jnp.divmod(arange(self.row_width), self.width)
 
-        def write_position(i: jax.Array, array: jax.Array) -> jax.Array:
-            # One position at a time, since two records of one row would undo each other.
+        def write_position(i: Array, array: Array) -> Array:
+            # One position at a time, since writes to two records of one row would undo each other.
             changes = jnp.broadcast_to((owner == i) & take(is_given, entry), repeated.shape)
             rows = jnp.where(changes, repeated, take(array, row))
             return put_distinct(array, (row,), rows, mask & (position == i))
@@ -147,18 +149,18 @@ class _SharedRows(_Tiled):
 class _NarrowRecords(_SharedRows):
     """So many records in each row that it is cheaper to handle their entries one by one."""
 
-    def _entries(self, env: Any, slot: Any, start: int, size: int) -> tuple[jax.Array, ...]:
+    def _entries(self, env: Array, slot: Array, start: int, size: int) -> tuple[Array, ...]:
         row, position = self._locate(env, slot)
         shape = (*row.shape, size)
         column = position[..., None] * self.width + jnp.broadcast_to(start + arange(size), shape)
         return jnp.broadcast_to(row[..., None], shape), column
 
-    def read(self, array: jax.Array, env: Any, slot: Any, start: int, size: int) -> jax.Array:
+    def read(self, array: Array, env: Array, slot: Array, start: int, size: int) -> Array:
         return take(array, self._entries(env, slot, start, size))
 
     def write(
-        self, array: jax.Array, env: Any, slot: Any, mask: Any, start: int, values: jax.Array
-    ) -> jax.Array:
+        self, array: Array, env: Array, slot: Array, mask: Array, start: int, values: Array
+    ) -> Array:
         entries = self._entries(env, slot, start, values.shape[-1])
         return put_distinct(array, entries, values, mask[..., None])
 
@@ -174,20 +176,20 @@ class _OwnRows(_Tiled):
     def shape(self) -> tuple[int, ...]:
         return self._shape(self.num_envs * self.length * self._per_record)
 
-    def _rows(self, env: Any, slot: Any, start: int, size: int) -> jax.Array:
-        """`[..., n]`, the rows that hold those entries."""
+    def _rows(self, env: Array, slot: Array, start: int, size: int) -> Array:
+        """Returns `[..., n]`, the rows that hold the `size` entries from `start` on."""
         first = self._number(env, slot)[..., None] * self._per_record
         rows = arange(start // self.row_width, -(-(start + size) // self.row_width))
         return first + jnp.broadcast_to(rows, (*first.shape[:-1], len(rows)))
 
-    def read(self, array: jax.Array, env: Any, slot: Any, start: int, size: int) -> jax.Array:
+    def read(self, array: Array, env: Array, slot: Array, start: int, size: int) -> Array:
         row, skipped = self._rows(env, slot, start, size), start % self.row_width
         joined = take(array, row).reshape(*row.shape[:-1], -1)
         return joined[..., skipped : skipped + size]
 
     def write(
-        self, array: jax.Array, env: Any, slot: Any, mask: Any, start: int, values: jax.Array
-    ) -> jax.Array:
+        self, array: Array, env: Array, slot: Array, mask: Array, start: int, values: Array
+    ) -> Array:
         row = self._rows(env, slot, start, values.shape[-1])
         width = row.shape[-1] * self.row_width
         joined, is_given = self._placed(values, start % self.row_width, width)
@@ -198,12 +200,12 @@ class _OwnRows(_Tiled):
 
 
 def grid_for(size: GridSize, width: int, *, time_major: bool = False) -> Grid:
-    """`time_major` asks a CPU for faster adding, at the cost of slower reads of long windows."""
+    """Chooses a layout. On a CPU, `time_major` speeds up adding and slows reads of long windows."""
     num_envs, length, platform = size
     tile, sizes = platform.tile_width, (num_envs, length, width)
     if tile is None or not width:
-        on_cpu = not platform.is_accelerator
-        return _Plain(*sizes, time_major and on_cpu, on_cpu)
+        whole_records = platform.indexes_whole_records
+        return _Plain(*sizes, time_major and whole_records, whole_records)
     if num_envs * length > INT32_MAX:
         raise ValueError(
             f"One array on a TPU holds under 2^31 frames, and this needs {num_envs * length:,}. "
@@ -212,9 +214,8 @@ def grid_for(size: GridSize, width: int, *, time_major: bool = False) -> Grid:
     if width > _LONGEST_ROW:
         num_rows = -(-width // _LONGEST_ROW)
         return _OwnRows(*sizes, platform, -(-width // (num_rows * tile)) * tile)
-    row_width = next(
-        n for n in itertools.count(tile, tile) if n <= n // width * width * (1 + _MOST_PADDING)
-    )
+    widths = itertools.count(tile, tile)
+    row_width = next(n for n in widths if n <= n // width * width * (1 + _MOST_PADDING))
     per_row = row_width // width
     if per_row == 1:
         return _OwnRows(*sizes, platform, row_width)

@@ -4,11 +4,10 @@ import abc
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.base import Array, pytree
 from jaxreplay._src.base.arrays import arange, count, take, wrap
-from jaxreplay._src.base.settings import pytree
 from jaxreplay._src.rings.grids import Grid, GridSize, grid_for
 from jaxreplay._src.rings.ring import Position, Ring, WritePlan
 from jaxreplay._src.rings.starts import CompletedStarts, Starts
@@ -18,42 +17,42 @@ def _grid(ring: Ring) -> Grid:
     return grid_for(GridSize(ring.num_envs, ring.length, ring.platform), 1)
 
 
-def _entry(ring: Ring, array: jax.Array, env: jax.Array, slot: jax.Array) -> jax.Array:
+def _entry(ring: Ring, array: Array, env: Array, slot: Array) -> Array:
     return _grid(ring).read(array, env, slot, 0, 1)[..., 0]
 
 
 @pytree
 class StartList:
-    """A queue of each env's drawable starts, for rules that leave uneven gaps between them."""
+    """A queue of each env's drawable starts, for views whose starts are unevenly spaced."""
 
-    t: jax.Array  # For each env, a ring that begins at `head`.
-    position: jax.Array  # By env and slot: where in `t` that step was last listed.
-    head: jax.Array  # [E]
-    count: jax.Array  # [E]
+    t: Array  # The starts' time steps: for each env, a circular queue that begins at `head`.
+    position: Array  # By env and slot: where in the queue that step was last put.
+    head: Array  # [E]
+    count: Array  # [E]
 
     @classmethod
     def empty(cls, ring: Ring) -> "StartList":
         t, position = (jnp.zeros(_grid(ring).shape, jnp.int32) for _ in range(2))
         return cls(t, position, *(jnp.zeros(ring.num_envs, jnp.int32) for _ in range(2)))
 
-    def without_oldest(self, ring: Ring, number: jax.Array) -> "StartList":
+    def without_oldest(self, ring: Ring, number: Array) -> "StartList":
         head = wrap(self.head + number, ring.length)
         return dataclasses.replace(self, head=head, count=self.count - number)
 
     def updated(
-        self, write: WritePlan, completed: CompletedStarts, most_evicted: int
+        self, plan: WritePlan, completed: CompletedStarts, most_evicted: int
     ) -> "StartList":
-        """Drops the starts that `write` pushed out, then lists those that it completed."""
-        ring = write.after
+        """Drops the starts that a write evicted, then appends those that it completed."""
+        ring = plan.after
         rank = arange(most_evicted)[:, None]
         position = wrap(self.head[None] + rank, ring.length)
         oldest = _entry(ring, self.t, arange(ring.num_envs)[None], position)
         expired = (rank < self.count[None]) & (ring.end[None] - oldest > ring.size[None])
         rest = self.without_oldest(ring, ring.platform.computed_once(count(expired, 0)))
-        return rest.appended(ring, write.at(completed.offset), completed.mask)
+        return rest.appended(ring, plan.at(completed.offset), completed.mask)
 
-    def appended(self, ring: Ring, at: Position, mask: jax.Array) -> "StartList":
-        """Lists the `[K, E]` starts where `mask` is set."""
+    def appended(self, ring: Ring, at: Position, mask: Array) -> "StartList":
+        """Appends the `[K, E]` starts where `mask` is true."""
         listed, grid = ring.platform.running_sum(mask), _grid(ring)
         position = wrap((self.head + self.count)[None] + listed - 1, ring.length)
         t = grid.write(self.t, at.env, position, mask, 0, ring.t(at)[..., None])
@@ -63,33 +62,36 @@ class StartList:
 
 @dataclasses.dataclass(frozen=True)
 class Items(abc.ABC):
+    """The drawable items of a state, numbered env by env, and oldest first."""
+
     ring: Ring
 
     @property
     @abc.abstractmethod
-    def counts(self) -> jax.Array:
-        """`[E]`."""
+    def counts(self) -> Array:
+        """`[E]`, the number of items in each env."""
 
     @abc.abstractmethod
-    def age(self, env: jax.Array, rank: jax.Array) -> jax.Array:
-        """The age of each env's item number `rank`, counted from its oldest."""
+    def age(self, env: Array, rank: Array) -> Array:
+        """Returns the age of item number `rank` of `env`, counted from that env's oldest."""
 
     @abc.abstractmethod
-    def contains(self, at: Position) -> jax.Array:
-        """Whether a drawable item starts at each of the stored places `at`."""
+    def contains(self, at: Position) -> Array:
+        """Whether a drawable item starts at each of the stored steps `at`."""
 
     @functools.cached_property
-    def _running_counts(self) -> jax.Array:
+    def _running_counts(self) -> Array:
         return self.ring.platform.running_sum(self.counts)
 
     @property
-    def total(self) -> jax.Array:
-        if self.ring.platform.is_accelerator:
-            return self._running_counts[-1]  # A draw needs those anyway, so this saves a kernel.
+    def total(self) -> Array:
+        if self.ring.platform.saves_kernels:
+            # Sampling needs the running counts anyway, so this saves a kernel.
+            return self._running_counts[-1]
         return jnp.sum(self.counts, dtype=jnp.int32)
 
-    def nth(self, rank: jax.Array) -> Position:
-        """Where the items numbered `rank`, over all envs, start."""
+    def nth(self, rank: Array) -> Position:
+        """Returns the starts of the items with the numbers `rank`, counted over all envs."""
         platform, before = self.ring.platform, self._running_counts - self.counts
         env = platform.largest_where(
             lambda env: take(before, env) <= rank, len(before) - 1, rank, before
@@ -99,18 +101,18 @@ class Items(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class _EvenItems(Items):
-    youngest: jax.Array
+    youngest: Array
     stride: int
 
     @property
-    def counts(self) -> jax.Array:
+    def counts(self) -> Array:
         return jnp.maximum(self.ring.size - self.youngest + self.stride, 0) // self.stride
 
-    def age(self, env: jax.Array, rank: jax.Array) -> jax.Array:
+    def age(self, env: Array, rank: Array) -> Array:
         oldest = self.youngest + (self.counts - 1) * self.stride
         return take(oldest, env) - rank * self.stride
 
-    def contains(self, at: Position) -> jax.Array:
+    def contains(self, at: Position) -> Array:
         distance = at.age - take(self.youngest, at.env)
         return (distance >= 0) & (distance % self.stride == 0)
 
@@ -120,15 +122,15 @@ class _ListedItems(Items):
     listed: StartList
 
     @property
-    def counts(self) -> jax.Array:
+    def counts(self) -> Array:
         return self.listed.count
 
-    def age(self, env: jax.Array, rank: jax.Array) -> jax.Array:
+    def age(self, env: Array, rank: Array) -> Array:
         position = wrap(take(self.listed.head, env) + rank, self.ring.length)
         return take(self.ring.end, env) - _entry(self.ring, self.listed.t, env, position)
 
-    def contains(self, at: Position) -> jax.Array:
-        # `position` is never cleared, so it counts only if the list points back.
+    def contains(self, at: Position) -> Array:
+        # `position` is never cleared, so it is trusted only if the queue points back at this step.
         position = _entry(self.ring, self.listed.position, at.env, at.slot)
         rank = wrap(position - take(self.listed.head, at.env), self.ring.length)
         return (rank < take(self.counts, at.env)) & (self.age(at.env, rank) == at.age)

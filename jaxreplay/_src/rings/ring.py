@@ -1,43 +1,43 @@
-"""Each env's ring of steps: where its cursor stands, and what a write does to it.
+"""Each env's circular buffer of steps: where its cursor is, and what a write does to it.
 
 Steps are located by age: the newest has age 1 and the oldest has age `size`. Ages stay small
-however long the run is, so only `t` itself ever wraps.
+however long the run is, so only `t` itself ever overflows.
 """
 
 import dataclasses
 from typing import NamedTuple
 
-import jax
+import chex
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreplay._src.base import Array, Platform, pytree
 from jaxreplay._src.base.arrays import arange, delayed, int32, take, wrap
-from jaxreplay._src.base.platforms import Platform
-from jaxreplay._src.base.settings import pytree, static
+from jaxreplay._src.base.settings import static
 
-# Stored episode numbers have 29 bits, and must be distinct within a ring.
+# Stored episode numbers have 29 bits, and no two in a ring may be equal.
 MAX_LENGTH = 2**28
 LONG_EPISODE = 2**30
 
 
 class Position(NamedTuple):
-    """Places in the rings: int32 arrays of one shape, whose `env` and `slot` are in bounds."""
+    """Locates steps, by int32 arrays of one shape. `env` and `slot` are always in bounds."""
 
-    env: jax.Array
-    slot: jax.Array
-    age: jax.Array
+    env: Array
+    slot: Array
+    age: Array
 
 
 @pytree
 class Ring:
     """The cursors of `E` rings. Every array is int32 `[E]`."""
 
-    end: jax.Array  # The next step's `t`, modulo 2^32.
-    end_wraps: jax.Array  # How often `end` has wrapped.
-    cursor: jax.Array  # The next step's slot.
-    size: jax.Array
-    episode: jax.Array  # The number of the episode that the next step belongs to.
-    open: jax.Array  # How many steps that episode has so far.
+    end: Array  # The next step's `t`, modulo 2^32.
+    end_wraps: Array  # How often `end` has overflowed.
+    cursor: Array  # The next step's slot.
+    size: Array
+    episode: Array  # The number of the episode that the next step belongs to.
+    open: Array  # How many steps that unfinished episode has so far.
     length: int = static()
     platform: Platform = static()
 
@@ -50,47 +50,48 @@ class Ring:
     def num_envs(self) -> int:
         return len(self.end)
 
-    def at(self, env: jax.Array, age: jax.Array) -> Position:
-        """The places of the given ages. One that is not stored still gets a slot in bounds."""
+    def at(self, env: Array, age: Array) -> Position:
+        """Returns the positions of these ages. An age that isn't stored gets some valid slot."""
         slot = wrap(take(self.cursor, env) - jnp.clip(age, 0, self.length), self.length)
         return Position(env, slot, age)
 
-    def each_env(self, age: jax.Array) -> Position:
-        """As `at`, for ages of shape `[..., E]`."""
+    def each_env(self, age: Array) -> Position:
+        """Like `at`, for ages of shape `[..., E]`."""
         cursor = jnp.broadcast_to(self.cursor, age.shape)
         slot = wrap(cursor - jnp.clip(age, 0, self.length), self.length)
         return Position(jnp.broadcast_to(arange(self.num_envs), age.shape), slot, age)
 
-    def at_slot(self, env: jax.Array, slot: jax.Array) -> Position:
+    def at_slot(self, env: Array, slot: Array) -> Position:
         return Position(env, slot, wrap(take(self.cursor, env) - slot - 1, self.length) + 1)
 
-    def locate(self, env: jax.Array, t: jax.Array) -> tuple[Position, jax.Array]:
-        """The places that an index names, and whether each is stored."""
+    def locate(self, env: Array, t: Array) -> tuple[Position, Array]:
+        """Returns the positions of the steps that an index names, and whether each is stored."""
         known_env = jnp.clip(env, 0, self.num_envs - 1)
         at = self.at(known_env, take(self.end, known_env) - t)
         return at, (env == known_env) & self.holds(at)
 
-    def holds(self, at: Position) -> jax.Array:
+    def holds(self, at: Position) -> Array:
         return (at.age >= 1) & (at.age <= take(self.size, at.env))
 
-    def t(self, at: Position) -> jax.Array:
+    def t(self, at: Position) -> Array:
         return take(self.end, at.env) - at.age
 
-    def later(self, at: Position, steps: jax.Array | int) -> Position:
-        """The places `steps` further on, for `steps` from `-length` up."""
+    def later(self, at: Position, steps: Array | int) -> Position:
+        """Returns the positions `steps` later in time. `steps` may be as low as `-length`."""
         return Position(at.env, wrap(at.slot + steps, self.length), at.age - steps)
 
     def window(self, at: Position, length: int) -> Position:
-        """`[..., length]` consecutive places from each of `at`."""
+        """Returns `[..., length]` consecutive positions from each of `at`."""
         shape = (*at.env.shape, length)
         repeated = Position(*(jnp.broadcast_to(part[..., None], shape) for part in at))
         return self.later(repeated, jnp.broadcast_to(arange(length), shape))
 
-    def phase(self, stride: int) -> jax.Array:
-        """`[E]`, the true number of steps taken in, modulo `stride`."""
+    def phase(self, stride: int) -> Array:
+        """Returns `[E]`, the number of steps ever added modulo `stride`, exact despite overflow."""
         if stride == 1:
             return jnp.zeros_like(self.end)
-        # Shifts the wraps up by 32 bits, as many at a time as can't overflow.
+        # Computes `end_wraps * 2^32 % stride`, shifting by as many bits at a time as can't
+        # overflow.
         high, bits = self.end_wraps.astype(jnp.uint32) % stride, 32
         while bits:
             shift = min(bits, 32 - stride.bit_length())
@@ -100,22 +101,24 @@ class Ring:
 
 @dataclasses.dataclass(frozen=True)
 class WritePlan:
-    """What `T` successive adds do to the rings. Every array is `[T, E]`, one row an add."""
+    """What `T` successive adds do to the rings. Every array is `[T, E]`, a row for each add."""
 
     before: Ring
     after: Ring
-    keep: jax.Array  # The row holds a step that is taken in.
-    added: jax.Array  # How many steps are taken in, up to and including this row.
-    episode: jax.Array
-    episode_length: jax.Array  # Of the row's episode so far, including this row.
-    ends: jax.Array  # That episode ends in this row.
-    cut: jax.Array | None  # It ends here although its last step has no flag. None if none can.
+    keep: Array  # Whether this row's step is added, and not masked out.
+    added: Array  # How many steps are added, up to and including this row.
+    episode: Array
+    episode_length: Array  # The length of the row's episode so far, including this row.
+    ends: Array  # Whether that episode ends in this row.
+    # Whether `truncate` ends it here, although its last step has no flag. None if it ends none.
+    cut: Array | None
 
     @classmethod
     def plan(
-        cls, ring: Ring, keep: jax.Array, done: jax.Array, truncate: jax.Array | None, stride: int
+        cls, ring: Ring, keep: Array, done: Array, truncate: Array | None, stride: int
     ) -> "WritePlan":
-        """Plans the rows in `keep`. Episodes end after kept `done` rows, and after `truncate`."""
+        """Plans to add the rows in `keep`. Episodes end at kept `done` rows, and at `truncate`."""
+        chex.assert_shape([keep, done], (len(keep), ring.num_envs))
         done &= keep
         closes = done if truncate is None else done | truncate
         added = ring.platform.running_sum(keep)
@@ -124,7 +127,8 @@ class WritePlan:
         ends = closes & (episode_length > 0)
         ended = ring.platform.running_sum(ends)
 
-        # An endless episode must not overflow. Past any ring's length only its phase matters.
+        # An endless episode must not overflow. Beyond any ring's length, only its length modulo the
+        # stride matters.
         open_ = added[-1] - began[-1]
         open_ = jnp.where(open_ > LONG_EPISODE, open_ - MAX_LENGTH // stride * stride, open_)
         end = ring.end + added[-1]
@@ -147,24 +151,24 @@ class WritePlan:
         return len(self.keep)
 
     @property
-    def offset(self) -> jax.Array:
+    def offset(self) -> Array:
         """Where each row's step goes, counted from the cursor before the write.
 
-        For a row that is not kept, this is the latest step before it.
+        For a row that is masked out, this is the offset of the latest step before it.
         """
         return self.added - 1
 
-    def at(self, offset: jax.Array) -> Position:
-        """The places, after the write, of the steps at `[K, E]` offsets."""
+    def at(self, offset: Array) -> Position:
+        """Returns the positions, after the write, of the steps at `[K, E]` offsets."""
         return self.after.each_env(self.added[-1:] - offset)
 
-    def survives(self, offset: jax.Array) -> jax.Array:
+    def survives(self, offset: Array) -> Array:
         return self.added[-1:] - offset <= self.after.size[None]
 
     @property
-    def stored(self) -> jax.Array:
-        """The kept rows that later rows of the same write don't push out again."""
+    def stored(self) -> Array:
+        """Whether each row is added, and not evicted again by later rows of the same write."""
         return self.keep & self.survives(self.offset)
 
-    def shrunk(self, size: jax.Array) -> "WritePlan":
+    def shrunk(self, size: Array) -> "WritePlan":
         return dataclasses.replace(self, after=dataclasses.replace(self.after, size=size))

@@ -1,6 +1,6 @@
-"""Rules for which steps start an item, and for when that item is complete.
+"""Rules for which steps start an item, and for when that item has all its steps.
 
-Within an env, starts become drawable in the order of their steps, and expire in that order.
+Within an env, starts become drawable in the order of their steps, and are evicted in that order.
 """
 
 import abc
@@ -10,27 +10,28 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import arange, count, int32
 from jaxreplay._src.rings.ring import Ring, WritePlan
 
 
 class CompletedStarts(NamedTuple):
-    """The starts that a write completes, among `[K, E]` candidates in the order of their steps."""
+    """`[K, E]` candidate starts in time order, with a `mask` of those that a write completes."""
 
-    offset: jax.Array  # From the cursor before the write, so older steps are negative.
-    mask: jax.Array
-    row: jax.Array  # The row of the write that completes it.
-    look_back: int | None  # No start is more steps than this before the write, if that is known.
-    is_run: bool  # Each candidate is at the same step as the one before it, or at the next.
-    covers_write: bool = False  # The last candidates are the write's own rows.
-
-
-def _rows(write: WritePlan) -> jax.Array:
-    return jnp.broadcast_to(arange(write.num_rows)[:, None], write.keep.shape)
+    offset: Array  # Counted from the cursor before the write, so earlier steps are negative.
+    mask: Array
+    row: Array  # The row of the write that completes it.
+    look_back: int | None  # How many steps before the write a candidate can be, if that is bounded.
+    is_run: bool  # Whether each candidate is at the same step as the one before it, or the next.
+    covers_write: bool = False  # Whether the last candidates are the write's own rows.
 
 
-def _on_stride(limit: jax.Array, phase: jax.Array, stride: int) -> jax.Array:
-    """The largest age up to `limit` that is `phase` modulo `stride`, or 0."""
+def _rows(plan: WritePlan) -> Array:
+    return jnp.broadcast_to(arange(plan.num_rows)[:, None], plan.keep.shape)
+
+
+def _on_stride(limit: Array, phase: Array, stride: int) -> Array:
+    """Returns the largest age up to `limit` that equals `phase` modulo `stride`, or 0."""
     return limit if stride == 1 else jnp.maximum(limit - (limit - phase) % stride, 0)
 
 
@@ -43,7 +44,7 @@ class Starts(abc.ABC):
 
     @property
     def evenly_spaced(self) -> bool:
-        """Whether the drawable starts are every `stride`-th step from `youngest` back."""
+        """Whether every `stride`-th stored step, from `youngest` back, is a drawable start."""
         return False
 
     @property
@@ -52,28 +53,28 @@ class Starts(abc.ABC):
         return 1
 
     @abc.abstractmethod
-    def completed(self, write: WritePlan) -> CompletedStarts:
-        """The starts that `write` completes, stored or not."""
+    def completed(self, plan: WritePlan) -> CompletedStarts:
+        """Returns the starts that a write completes, whether they are still stored or not."""
 
     @abc.abstractmethod
-    def oldest_waiting(self, ring: Ring) -> jax.Array:
-        """`[E]`, the age of the oldest stored start that may yet be completed, or 0."""
+    def oldest_waiting(self, ring: Ring) -> Array:
+        """Returns `[E]`, the age of the oldest stored start that isn't complete yet, or 0."""
 
-    def youngest(self, ring: Ring) -> jax.Array:
-        """`[E]`, the age of the newest complete start, stored or not, if `evenly_spaced`."""
+    def youngest(self, ring: Ring) -> Array:
+        """If `evenly_spaced`, returns `[E]`: the newest complete start's age, stored or not."""
         raise NotImplementedError
 
     def most_items(self, ring_length: int) -> int:
         """The most items that one ring can ever hold."""
         return ring_length
 
-    def lost_episodes(self, write: WritePlan) -> jax.Array | None:
-        """How many episodes end in `write` that are too long to give an item, if any can be."""
+    def lost_episodes(self, plan: WritePlan) -> Array | None:
+        """Counts the episodes that a write ends which are too long to be an item, if any can be."""
         return None
 
 
 class CrossingWindows(Starts):
-    """Windows that run over episode ends. The stride counts from the env's first step."""
+    """Windows that may cross episode ends. The stride counts from the env's first step."""
 
     @property
     def evenly_spaced(self) -> bool:
@@ -83,19 +84,19 @@ class CrossingWindows(Starts):
     def shortest(self) -> int:
         return self.length
 
-    def completed(self, write: WritePlan) -> CompletedStarts:
-        offset = write.offset - (self.length - 1)
-        is_start = (write.before.phase(self.stride)[None] + offset) % self.stride == 0
+    def completed(self, plan: WritePlan) -> CompletedStarts:
+        offset = plan.offset - (self.length - 1)
+        is_start = (plan.before.phase(self.stride)[None] + offset) % self.stride == 0
         wait = self.length - 1
         return CompletedStarts(
-            offset, write.keep & is_start, _rows(write), wait, is_run=True, covers_write=not wait
+            offset, plan.keep & is_start, _rows(plan), wait, is_run=True, covers_write=not wait
         )
 
-    def oldest_waiting(self, ring: Ring) -> jax.Array:
+    def oldest_waiting(self, ring: Ring) -> Array:
         incomplete = jnp.minimum(ring.size, self.length - 1)
         return _on_stride(incomplete, ring.phase(self.stride), self.stride)
 
-    def youngest(self, ring: Ring) -> jax.Array:
+    def youngest(self, ring: Ring) -> Array:
         limit = jnp.full_like(ring.size, self.length + self.stride - 1)
         return _on_stride(limit, ring.phase(self.stride), self.stride)
 
@@ -106,53 +107,53 @@ class CrossingWindows(Starts):
 class _WindowsInEpisodes(Starts):
     """The stride counts from each episode's first step."""
 
-    def oldest_waiting(self, ring: Ring) -> jax.Array:
+    def oldest_waiting(self, ring: Ring) -> Array:
         incomplete = jnp.minimum(jnp.minimum(ring.size, ring.open), self.length - 1)
         return _on_stride(incomplete, ring.open, self.stride)
 
 
 class PaddedWindows(_WindowsInEpisodes):
-    """Windows that stop at the episode's end, which completes all that were waiting."""
+    """Windows that stop at the episode's end, so that end completes all its remaining starts."""
 
     @property
     def evenly_spaced(self) -> bool:
         return self.stride == 1
 
-    def completed(self, write: WritePlan) -> CompletedStarts:
+    def completed(self, plan: WritePlan) -> CompletedStarts:
         wait = self.length - 1
-        open_ = jnp.where(write.ends, 0, write.episode_length)
-        complete = write.added - jnp.minimum(open_, wait)  # Starts before this offset are.
+        open_ = jnp.where(plan.ends, 0, plan.episode_length)
+        complete = plan.added - jnp.minimum(open_, wait)  # Starts before this offset are complete.
 
-        # Of the steps before this write, only those on the stride can be waiting.
-        before, number = write.before.open[None], -(-wait // self.stride)
+        # Of the steps before this write, only those on the stride can be incomplete starts.
+        before, number = plan.before.open[None], -(-wait // self.stride)
         earlier = arange(1 - number, 1)[:, None] * self.stride - 1 - (before - 1) % self.stride
-        offset = jnp.concatenate([earlier, write.offset])
-        is_start = write.keep & ((write.episode_length - 1) % self.stride == 0)
+        offset = jnp.concatenate([earlier, plan.offset])
+        is_start = plan.keep & ((plan.episode_length - 1) % self.stride == 0)
         waited = jnp.concatenate([earlier >= -jnp.minimum(before, wait), is_start])
         mask = waited & (offset < complete[-1:])
 
         row = jnp.zeros_like(offset)
-        if write.num_rows > 1:
+        if plan.num_rows > 1:
             search = jax.vmap(lambda a, v: jnp.searchsorted(a, v, side="right"), 1, 1)
-            row = jnp.minimum(int32(search(complete, offset)), write.num_rows - 1)
+            row = jnp.minimum(int32(search(complete, offset)), plan.num_rows - 1)
         return CompletedStarts(offset, mask, row, wait, is_run=self.stride == 1, covers_write=True)
 
-    def youngest(self, ring: Ring) -> jax.Array:
+    def youngest(self, ring: Ring) -> Array:
         return jnp.minimum(ring.open, self.length - 1) + 1
 
 
 class FullWindows(_WindowsInEpisodes):
-    """Only windows that lie whole inside one episode."""
+    """Only the windows that fit entirely inside one episode."""
 
     @property
     def shortest(self) -> int:
         return self.length
 
-    def completed(self, write: WritePlan) -> CompletedStarts:
-        in_episode = write.episode_length - self.length
-        mask = write.keep & (in_episode >= 0) & (in_episode % self.stride == 0)
+    def completed(self, plan: WritePlan) -> CompletedStarts:
+        in_episode = plan.episode_length - self.length
+        mask = plan.keep & (in_episode >= 0) & (in_episode % self.stride == 0)
         return CompletedStarts(
-            write.offset - (self.length - 1), mask, _rows(write), self.length - 1, is_run=True
+            plan.offset - (self.length - 1), mask, _rows(plan), self.length - 1, is_run=True
         )
 
     def most_items(self, ring_length: int) -> int:
@@ -162,17 +163,13 @@ class FullWindows(_WindowsInEpisodes):
 class WholeEpisodes(Starts):
     """Each episode's first step, once that episode has ended."""
 
-    def completed(self, write: WritePlan) -> CompletedStarts:
+    def completed(self, plan: WritePlan) -> CompletedStarts:
         return CompletedStarts(
-            write.added - write.episode_length,
-            write.ends,
-            _rows(write),
-            look_back=None,
-            is_run=False,
+            plan.added - plan.episode_length, plan.ends, _rows(plan), look_back=None, is_run=False
         )
 
-    def oldest_waiting(self, ring: Ring) -> jax.Array:
+    def oldest_waiting(self, ring: Ring) -> Array:
         return jnp.where(ring.open <= ring.size, ring.open, 0)
 
-    def lost_episodes(self, write: WritePlan) -> jax.Array:
-        return count(write.ends & (write.episode_length > write.after.length))
+    def lost_episodes(self, plan: WritePlan) -> Array:
+        return count(plan.ends & (plan.episode_length > plan.after.length))

@@ -1,82 +1,97 @@
 """What every sampler provides."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
-import jax
-
-from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.types import Scalar
-from jaxreplay._src.rings.items import Items
-from jaxreplay._src.rings.ring import Position, Ring, WritePlan
-from jaxreplay._src.rings.starts import CompletedStarts
+from jaxreplay._src.base import Array, MeshAxes, Part, PyTree, Saved, Scalar, Schema
+from jaxreplay._src.rings import CompletedStarts, Items, Position, Ring, WritePlan
 from jaxreplay._src.storage.storage import StoredSteps
 
 
 class Draw(NamedTuple):
+    """The starts of `B` sampled items. Every array is `[B]`."""
+
     at: Position
-    valid: jax.Array  # [B]
-    probability: jax.Array  # [B]
+    valid: Array
+    probability: Array
+    # Without replacement only. Each item arrives after an exponential wait whose rate is its mass.
+    # Merging the draws of several buffers by arrival time gives successive draws from all of them.
+    arrival: Array | None = None
 
 
-class Sampler(abc.ABC):
-    """Chooses among drawable starts. Its `masses` are the part of the state that it owns.
+class Sampler(Part, abc.ABC):
+    """Chooses among the drawable items. Subclassing is not part of the API.
 
-    The defaults suit a sampler that needs no state. Subclassing is not API.
+    Each item has a mass, and is drawn in proportion to it. A sampler needs `total`, `probability`
+    and `draw`. The other methods are for one that has a state.
     """
 
-    uses_priorities = False
+    takes_priorities: ClassVar[bool] = False  # Whether `update_priorities` does anything.
+    needs_weights: ClassVar[bool] = True  # Whether some items can be more likely than others.
+    # The settings that `init` fixes, by their names in `save_head`. `restore` compares them.
+    fixed_by_init: ClassVar[tuple[str, ...]] = ()
 
     @property
     def default_beta(self) -> Scalar:
-        return 0.0
+        return 1.0
 
     def check(self, schema: Schema) -> None:
-        """Raises unless the steps have all that the sampler reads."""
+        """Raises unless the steps have every field that the sampler reads."""
 
     def check_window(self, window: int) -> None:
-        """Raises unless it can work on items of at most `window` steps."""
+        """Raises unless the sampler can work on items of at most `window` steps."""
 
-    def init(self, ring: Ring, axis_name: Any) -> Any:
+    @abc.abstractmethod
+    def total(self, state: PyTree, items: Items) -> Array:
+        """Returns the mass of all items, a float32 scalar."""
+
+    @abc.abstractmethod
+    def probability(self, state: PyTree, items: Items, at: Position) -> Array:
+        """Returns the probability that one draw picks each of the drawable items `at`."""
+
+    @abc.abstractmethod
+    def draw(self, state: PyTree, items: Items, key: Array, size: int, replace: bool) -> Draw:
+        """Samples `size` items."""
+
+    def init(self, ring: Ring, mesh_axes: MeshAxes) -> PyTree:
+        """Returns the sampler's state for an empty buffer."""
         return None
 
-    def admit(
+    def add(
         self,
-        masses: Any,
+        state: PyTree,
         steps: StoredSteps,
-        write: WritePlan,
+        plan: WritePlan,
         completed: CompletedStarts,
-        priority: jax.Array | None,
-    ) -> tuple[Any, jax.Array | int]:
-        """Follows a write, with `[T, E]` priorities. Also gives how many it had to reject."""
-        return masses, 0
+        priority: Array | None,
+    ) -> tuple[PyTree, Array | None]:
+        """Gives priorities to the items that new steps complete. `priority` is `[T, E]`.
 
-    def remove(self, masses: Any, steps: StoredSteps, at: Position, mask: jax.Array) -> Any:
-        """Forgets items whose steps are freed."""
-        return masses
+        Returns the new state, and how many priorities were rejected, if any can be.
+        """
+        return state, None
 
     def update(
-        self, masses: Any, items: Items, at: Position, priority: jax.Array, mask: jax.Array
-    ) -> tuple[Any, jax.Array | int]:
-        """Sets the priorities of stored steps. Also gives how many it had to reject."""
-        return masses, 0
+        self, state: PyTree, items: Items, at: Position, priority: Array, mask: Array
+    ) -> tuple[PyTree, Array | None]:
+        """Sets the `[B]` priorities of stored steps where `mask` is true. Returns as `add` does."""
+        return state, None
 
-    @abc.abstractmethod
-    def total(self, masses: Any, items: Items) -> jax.Array:
-        """float32, the mass of all items."""
+    def remove(self, state: PyTree, ring: Ring, at: Position, mask: Array) -> PyTree:
+        """Forgets the items that `pop` takes."""
+        return state
 
-    @abc.abstractmethod
-    def probability(self, masses: Any, items: Items, at: Position) -> jax.Array:
-        """The chance that one draw gives each of the drawable items `at`."""
+    def save_head(self, state: PyTree, ring: Ring) -> Saved:
+        """What a checkpoint keeps once for each env, as `[E, ...]` arrays."""
+        return {}
 
-    @abc.abstractmethod
-    def draw(self, masses: Any, items: Items, key: jax.Array, size: int, replace: bool) -> Draw:
-        """`size` starts."""
+    def load_head(self, state: PyTree, saved: Saved) -> PyTree:
+        return state
 
-    @abc.abstractmethod
-    def arrivals(self, masses: Any, items: Items, key: jax.Array, size: int) -> jax.Array:
-        """`[size]` times for the rows that `draw` gives with this key, without replacement.
+    def save_chunk(self, state: PyTree, ring: Ring, at: Position) -> Saved:
+        """What a checkpoint keeps for each of the `[E, width]` steps `at`."""
+        return self.nothing_to_save(state)
 
-        Each item arrives after an exponential wait at the rate of its mass. Merging the draws of
-        several buffers by these times gives successive draws from all of them.
-        """
+    def load_chunk(self, state: PyTree, saved: Saved, ring: Ring, at: Position) -> PyTree:
+        """The inverse of `save_chunk`. It must skip the steps that `ring` doesn't hold."""
+        return state

@@ -1,42 +1,39 @@
-"""The sampler that gives every item the same chance."""
+"""The sampler that gives every item the same probability."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import draws
+from jaxreplay._src.base import Array, draws
 from jaxreplay._src.base.arrays import arange
 from jaxreplay._src.base.settings import settings
-from jaxreplay._src.rings.items import Items
-from jaxreplay._src.rings.ring import Position
+from jaxreplay._src.rings import Items, Position
 from jaxreplay._src.samplers.base import Draw, Sampler
 
 
 @settings
 class Uniform(Sampler):
-    """Every drawable item is equally likely, however unevenly the envs have advanced.
+    """Every drawable item is equally likely, even if some envs have more steps than others.
 
-    It accepts and ignores `priority` and `beta`, so that samplers can be swapped.
+    This is the replay of DQN ([Mnih et al., 2013](https://arxiv.org/abs/1312.5602)). It accepts and
+    ignores `priority` and `beta`, so that you can swap samplers without other changes.
     """
 
-    def total(self, masses: None, items: Items) -> jax.Array:
+    needs_weights = False
+    saved_as = ("Uniform",)
+
+    def total(self, state: None, items: Items) -> Array:
         return items.total.astype(jnp.float32)
 
-    def probability(self, masses: None, items: Items, at: Position) -> jax.Array:
-        return jnp.broadcast_to(1 / jnp.maximum(self.total(masses, items), 1), at.env.shape)
+    def probability(self, state: None, items: Items, at: Position) -> Array:
+        return jnp.broadcast_to(1 / jnp.maximum(self.total(state, items), 1), at.env.shape)
 
-    def draw(self, masses: None, items: Items, key: jax.Array, size: int, replace: bool) -> Draw:
-        seed, total = draws.seeds(key, size), items.total
+    def draw(self, state: None, items: Items, key: Array, size: int, replace: bool) -> Draw:
+        seed, total, arrival = draws.seeds(key, size), items.total, None
         if replace:
             rank, valid = draws.below(seed, total), jnp.broadcast_to(total > 0, (size,))
         else:
             valid = arange(size) < total
             rank = jnp.where(valid, draws.distinct_below(seed, total, items.ring.platform), 0)
+            remaining = jnp.maximum(total - arange(size), 1).astype(jnp.float32)
+            arrival = jnp.cumsum(draws.exponential(draws.word(seed, jnp.int32(1))) / remaining)
         at = items.nth(rank)
-        return Draw(at, valid, self.probability(masses, items, at))
-
-    def arrivals(self, masses: Any, items: Items, key: jax.Array, size: int) -> jax.Array:
-        left = jnp.maximum(items.total - arange(size), 1).astype(jnp.float32)
-        words = draws.word(draws.seeds(key, size), jnp.int32(1))
-        return jnp.cumsum(draws.exponential(words) / left)
+        return Draw(at, valid, self.probability(state, items, at), arrival)

@@ -1,29 +1,25 @@
-"""Holds a state between calls: its lock, the writes that it still lacks, and its archive."""
+"""Holds the states between calls, with their lock, their postponed writes and their archives."""
 
 import contextlib
-from typing import Any
 
 import jax
-import jax.extend
 import numpy as np
 
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.base.arrays import structure
-from jaxreplay._src.buffer.buffer import Buffer
-from jaxreplay._src.buffer.state import State
+from jaxreplay._src.base import Array, PyTree, jax_internals
+from jaxreplay._src.buffer import Request
 from jaxreplay._src.host import interrupts
-from jaxreplay._src.sharded.sharded import Sharded, whole
-from jaxreplay._src.stateful.compiled import Leaves, Program, Programs, Writes, as_held
+from jaxreplay._src.mixture.mixing import Member
+from jaxreplay._src.mixture.mixture import placed_together
+from jaxreplay._src.stateful.programs import Leaves, Program, Programs, States, Writes
+from jaxreplay._src.stateful.sources import Sources
 
-_NO_WRITES = Writes()
-
-with jax.core.eval_context():
-    _NO_TRANSFORM = jax.extend.core.find_top_trace(())
+_NO_WRITES = Writes({}, {})
 
 
 def refuse_transforms() -> None:
-    """While tracing, a call would run once, and not with the compiled code."""
-    if jax.extend.core.find_top_trace(()) is not _NO_TRANSFORM:
+    """A call made while tracing would run once, and not each time that the compiled code does."""
+    if jax_internals.is_inside_transform():
         raise ValueError(
             "A `Stateful` can't be called inside `jit`, `scan` or another transform. Call the "
             "buffer's own methods there, in a function that you pass to `Stateful.apply`."
@@ -31,26 +27,28 @@ def refuse_transforms() -> None:
 
 
 class Owner:
-    """Its methods are for use inside `with owner:`, in a call that holds back interrupts.
+    """Use its methods inside `with owner:`, in a call that holds back interrupts.
 
     Starting a program costs more than a small write does. So one priority update and one add
-    after it are put off, and run in one program with the next `sample`, or before any other use.
+    after it are postponed. They run in one program with the next `sample`, or before any other use.
     """
 
-    def __init__(self, buffer: Buffer | Sharded, state: State, archive: Archive | None):
+    def __init__(self, sources: Sources, members: list[Member], archives: dict[str, Archive]):
         refuse_transforms()
-        state = as_held(buffer, state)
-        self.buffer, self.archive, self._treedef = buffer, archive, structure(state)
-        self.programs = Programs(buffer, self._treedef)
-        self.lock = interrupts.Lock()
-        # The newest steps that an env is sure to hold, and a bound on those that are unarchived.
-        self.room, self._unarchived = whole(buffer)._parts.storage(state).always_held, 0
+        if len({id(member.state.small_array) for member in members}) < len(members):
+            raise ValueError("Two buffers were given the same state. Call `init` once for each.")
+        self.sources, self.archives, states = sources, archives, placed_together(members)
+        self.programs, self.lock = Programs(sources, states), interrupts.Lock()
+        self.engines = self.programs.engines
+        # How many new steps an env is sure to keep, and a bound on how many aren't archived yet.
+        self.room = {m.name: m.engine.config.storage(m.state).always_held for m in members}
+        self._unarchived = dict.fromkeys(self.room, 0)
         self.times_closed, self.refuses_steps = 0, False
-        self._leaves: Leaves = jax.tree.leaves(state)
+        self._leaves: Leaves = jax.tree.leaves(self.programs.as_held(states))
         self._pending, self._is_known_whole = _NO_WRITES, False
         # For each kind of draw that has succeeded, whether it may run with the donated state.
-        self._can_follow_writes: dict[Any, bool] = {}
-        self.catch_up_archive()
+        self._can_follow_writes: dict[object, bool] = {}
+        self.catch_up_archives()
 
     def __enter__(self) -> None:
         refuse_transforms()
@@ -81,7 +79,7 @@ class Owner:
             ) from error
         self._is_known_whole = True
 
-    def _run(self, program: Program, *args: Any) -> Any:
+    def _run(self, program: Program, *args: PyTree) -> PyTree:
         self._is_known_whole = False
         self._leaves, out, structure = program(self._leaves, *args)
         self._pending = _NO_WRITES
@@ -92,72 +90,71 @@ class Owner:
             self._run(self.programs.write, self._pending)
 
     @property
-    def state(self) -> State:
+    def states(self) -> States:
         self._flush()
         self.check_whole()
-        return self._treedef.unflatten(self._leaves)
+        return self.programs.treedef.unflatten(self._leaves)
 
-    def change(self, program: Program, *args: Any, notify: bool = True) -> Any:
-        """Runs one of `programs`, and gives its output."""
+    def change(self, program: Program, *args: PyTree, notify: bool = True) -> PyTree:
+        """Runs one of `programs`, and returns its output."""
         if notify:
             self.lock.notify_all()
         self._flush()
         return self._run(program, *args)
 
-    def sample(self, how: tuple[int, bool], key_data: jax.Array, beta: Any, view: Any) -> Any:
-        """Gives the finished output of `programs.sample`.
+    def sample(self, source: str | None, request: Request, key_data: Array) -> PyTree:
+        """Returns the output of `programs.sample`, once that has finished.
 
         A program that fails while it runs loses a donated state. So writes join only a kind of
         draw that has fitted in memory before, and that has no host callback, which could raise.
         """
-        args, kind = (how, key_data, beta, view), (how, jax.tree.structure(view))
+        args, kind = (source, request, key_data), (source, jax.tree.structure(request))
         if self._pending is not _NO_WRITES and self._can_follow_writes.get(kind):
             out = self._run(self.programs.write_and_sample, self._pending, *args)
         else:
             self._flush()
             out = self.programs.sample(self._leaves, *args)
-        # Converting a failed output to NumPy can hang, where this raises.
+        # If a program has failed, converting its output to NumPy can hang, but this raises.
         out[-1].block_until_ready()
         if kind not in self._can_follow_writes:
-            program = self.programs.sample.lower(self._leaves, *args).as_text()
-            self._can_follow_writes[kind] = "callback" not in program
+            lowered = self.programs.sample.lower(self._leaves, *args)
+            self._can_follow_writes[kind] = not jax_internals.has_host_callback(lowered)
         return out
 
-    def write(self, writes: Writes, *, can_put_off: bool = True) -> None:
-        """Makes an update or an add. It is not put off if its caller could donate its arrays."""
-        if not (can_put_off and all(isinstance(x, np.ndarray) for x in jax.tree.leaves(writes))):
+    def write(self, writes: Writes, *, can_postpone: bool = True) -> None:
+        """Updates or adds. It doesn't postpone device arrays, which their owner could donate."""
+        if not (can_postpone and all(isinstance(x, np.ndarray) for x in jax.tree.leaves(writes))):
             self.change(self.programs.write, writes)
             return
-        if writes.update is not None or self._pending.rows is not None:
+        if writes.updates or self._pending.rows:
             self._flush()
-        self._pending = Writes(writes.update or self._pending.update, writes.rows)
+        self._pending = Writes(writes.updates or self._pending.updates, writes.rows)
         self.lock.notify_all()
 
-    def before_adding(self, most_steps: int) -> None:
-        """Archives the steps that so many more in one env could push out."""
+    def before_adding(self, source: str, most_steps: int) -> None:
+        """Archives the steps that could be evicted if one env of this buffer adds so many more."""
         if self.refuses_steps:
             raise ValueError(
                 "This `Stateful` has closed its archive, which would miss new steps. Go on with "
-                "`Stateful(buffer, replay.state, archive=Archive(directory))`."
+                "`Stateful(buffer, replay.state, archive=Archive(directory))`, or a dict of them."
             )
-        if self._unarchived + most_steps > self.room:
-            self.catch_up_archive()
-        self._unarchived += most_steps
+        if source in self.archives and self._unarchived[source] + most_steps > self.room[source]:
+            self.catch_up_archives()
+        self._unarchived[source] += most_steps
 
-    def catch_up_archive(self) -> None:
-        if self.archive is not None and not self.refuses_steps:
-            self.archive.write(self.buffer, self.state)
-        self._unarchived = 0
+    def catch_up_archives(self) -> None:
+        for name, archive in () if self.refuses_steps else self.archives.items():
+            archive.write(self.sources.buffers[name], self.states[name])
+        self._unarchived = dict.fromkeys(self.room, 0)
 
     def close(self) -> None:
         refuse_transforms()
-        with self.lock:
+        with self.lock, contextlib.ExitStack() as at_the_end:
             self.times_closed += 1
             self.lock.notify_all()
-            if self.archive is not None:
-                try:
-                    self.catch_up_archive()
-                finally:
-                    self.archive.flush()  # What it has taken is good, even if the state is lost.
-                self.archive.close()
+            for archive in self.archives.values():
+                at_the_end.callback(archive.flush)  # Its steps are good even if the state is lost.
+            self.catch_up_archives()
+            for archive in self.archives.values():
+                archive.close()
                 self.refuses_steps = True

@@ -1,4 +1,4 @@
-"""Makes attempts ahead of their consumer, in a thread."""
+"""Samples batches in a thread, before they are asked for."""
 
 import _thread
 import contextlib
@@ -9,24 +9,25 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
-from jaxreplay._src.base.batch import Batch
+from jaxreplay._src.base import Batch
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
 
-# Long enough for a call that is compiling. Unbounded, it could hang a thread that holds the lock.
+# Long enough for a call that is compiling. With no limit, a thread that holds the lock could hang.
 _STOP_SECONDS = 10
 
 
 class _Worker(threading.Thread):
-    """Puts results in `ready` while there is `room`. An error goes there too, and ends it."""
+    """Puts batches in `ready` while there is `room`. An error goes there too, and stops it."""
 
     def __init__(self, owner: Owner, attempt: Callable[[], Batch], ahead: int):
         super().__init__(name="jaxreplay-prefetch", daemon=True)
         # A `SimpleQueue` can wait for ever if a signal comes just as its timeout ends.
         self.ready: queue.Queue[Batch | Exception] = queue.Queue()
         self.room, self.is_stopped = threading.Semaphore(ahead), False
-        self.overdue_by: float | None = None  # The timeout, once the consumer has waited so long.
+        # Set to the timeout once the consumer has waited that long.
+        self.overdue_by: float | None = None
         self._attempt, self._deadline = attempt, Deadline(owner, True, None)
 
     def _produce(self) -> None:
@@ -48,20 +49,17 @@ class _Worker(threading.Thread):
 
 
 class Prefetched(Generator[Batch, None, None]):
-    """Endless results of `attempt`, at most `ahead` of them before they are asked for.
+    """Yields the results of `attempt` for ever, computing at most `ahead` of them in advance.
 
-    An error comes out in its turn. The timeout counts only while the consumer is waiting. It is a
-    class because a generator function would be finished by the first Ctrl-C.
+    An error is raised in the place of its batch. The timeout counts only while the consumer is
+    waiting. This is a class because the first Ctrl-C would end a generator function for good.
     """
 
     def __init__(
         self, owner: Owner, attempt: Callable[[], Batch], ahead: int, timeout: float | None
     ):
-        self._lock, self._worker, self._timeout = (
-            owner.lock,
-            _Worker(owner, attempt, ahead),
-            timeout,
-        )
+        self._lock, self._timeout = owner.lock, timeout
+        self._worker = _Worker(owner, attempt, ahead)
 
     @interrupts.held
     def send(self, value: None) -> Batch:
@@ -100,7 +98,7 @@ class Prefetched(Generator[Batch, None, None]):
 
     def __del__(self, python_is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         try:
-            if not python_is_exiting():  # By then, the modules' names may be gone.
+            if not python_is_exiting():  # At exit, the modules' globals may already be gone.
                 self.close()
-        except KeyboardInterrupt:  # Python would drop it here, so it is sent again.
+        except KeyboardInterrupt:  # Python ignores exceptions here, so the Ctrl-C is sent again.
             threading.Timer(0.01, _thread.interrupt_main).start()

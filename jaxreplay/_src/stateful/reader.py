@@ -1,20 +1,19 @@
-"""Draws full batches for many threads: the random key, and the limit on samples."""
+"""Samples for any number of threads. It keeps the random key, and enforces `samples_per_step`."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
 
-from jaxreplay._src.base.batch import Batch
-from jaxreplay._src.base.settings import boolean, real_number, whole_number
-from jaxreplay._src.buffer import checks
-from jaxreplay._src.sharded.sharded import whole
+from jaxreplay._src.base import Array, Batch, Json, inputs
+from jaxreplay._src.base.settings import real_number, whole_number
+from jaxreplay._src.buffer import Request, checks
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.waiting import NotYet
+from jaxreplay._src.views.base import View
 
 
-def _key(seed: int) -> jax.Array:
+def _key(seed: int) -> Array:
     """Without x64, `jax.random.key` keeps only a seed's low 32 bits."""
     key = jax.random.key(seed % 2**32)
     while seed := seed >> 32:
@@ -23,20 +22,22 @@ def _key(seed: int) -> jax.Array:
 
 
 class Reader:
-    """All but `sampler` need the owner's lock held, and so does the function that it gives."""
+    """Hold the owner's lock to call `epoch`, `progress`, or the function that `sampler` returns."""
 
     def __init__(self, owner: Owner, seed: int, samples_per_step: float | None):
         if samples_per_step is not None and not real_number("samples_per_step", samples_per_step):
             raise ValueError("`samples_per_step` must be above 0. Pass None for no limit.")
-        self._owner, self._buffer, self._limit = owner, whole(owner.buffer), samples_per_step
+        self._owner, self._limit = owner, samples_per_step
         keys = jax.random.split(_key(whole_number("seed", seed, 0)))
         # As plain arrays, which are faster to pass than keys.
         self._key, self._epoch_key = jax.random.key_data(keys)
-        self._steps_added = self._rows_sampled = 0  # Counted only under a limit.
+        # These are counted only with `samples_per_step`.
+        self._steps_added = self._rows_sampled = 0
         self._end = None if samples_per_step is None else self._ends()
 
     def _ends(self) -> np.ndarray:
-        return np.array(self._owner.buffer.span(self._owner.state)[1], ndmin=1)
+        engines, states = self._owner.engines, self._owner.states
+        return np.hstack([engine.span(states[name])[1] for name, engine in engines.items()])
 
     def _count_steps(self) -> int:
         if self._end is not None:
@@ -47,7 +48,7 @@ class Reader:
     def _check_allowance(self, rows: int) -> None:
         if self._limit is None:
             return
-        # The margin keeps a ratio such as 0.1, which floats round, from costing a sample.
+        # The margin keeps the rounding of a ratio such as 0.1 from costing a sample.
         allowed = int(self._limit * self._count_steps() + 1e-6) - self._rows_sampled
         if rows > allowed:
             raise NotYet(
@@ -55,21 +56,26 @@ class Reader:
                 "until more steps are added."
             )
 
-    def sampler(
-        self, size: Any, beta: Any, replace: Any, view: Any, min_items: Any
-    ) -> Callable[[], Batch]:
-        """Checks the arguments of `sample`, and gives one attempt at it."""
-        size, replace = checks.batch_size(size), boolean("replace", replace)
-        beta, view = checks.beta(beta), checks.optional_view(view)
-        most = self._buffer._parts.most_items if view is None else self._buffer.capacity
-        distinct = 1 if replace else checks.min_items(size, most, "batch_size")
+    def most_items(self, names: Iterable[str], view: View | None = None) -> int:
+        return sum(self._owner.engines[name].most_items(view) for name in names)
+
+    def sampler(self, source: str | None, request: Request, min_items: int) -> Callable[[], Batch]:
+        """Checks `min_items`, and returns a function that makes one attempt to sample."""
+        size, needs = request.size, self._owner.sources.needs(source, request.size, request.replace)
+        for name, number in needs.items():
+            checks.min_items(number, self.most_items([name], request.view), f"{name}'s share")
+        most = self.most_items(needs, request.view)
+        distinct = 1 if request.replace else checks.min_items(size, most, "batch_size")
         needed = max(checks.min_items(min_items, most), distinct)
 
         def attempt() -> Batch:
             self._check_allowance(size)
-            key, batch, status = self._owner.sample((size, replace), self._key, beta, view)
-            stored, is_filled = np.asarray(status).tolist()
-            if stored < needed:
+            key, batch, status = self._owner.sample(source, request, self._key)
+            *counts, is_filled = np.asarray(status).tolist()
+            for (name, number), found in zip(needs.items(), counts, strict=True):
+                if found < number:
+                    raise NotYet(f"`{name}` holds {found} items, and its share needs {number}.")
+            if (stored := sum(counts)) < needed:
                 raise NotYet(f"The buffer holds {stored} drawable items, and {needed} are needed.")
             if not is_filled:
                 raise NotYet(
@@ -82,21 +88,22 @@ class Reader:
 
         return attempt
 
-    def epoch(self, size: int, i: int) -> Batch:
+    def epoch(self, source: str, size: int, i: int) -> Batch:
         key = jax.random.wrap_key_data(self._epoch_key)
         key = jax.random.split(key)[0] if whole_number("i", i, 0) == 0 else key
-        batch = self._owner.buffer.epoch(self._owner.state, key, size, i)
+        checked = inputs.scalar("i", i, np.int32), checks.batch_size(size)
+        batch = self._owner.engines[source].epoch(self._owner.states[source], key, *checked)
         self._epoch_key = jax.random.key_data(key)
         return batch
 
-    def progress(self) -> dict[str, Any]:
-        """What a checkpoint keeps, as JSON would hold it."""
+    def progress(self) -> Json:
+        """Returns what a checkpoint keeps, as JSON data."""
         return {
             "keys": [self._key.tolist(), self._epoch_key.tolist()],
             "steps_added": self._count_steps(),
             "rows_sampled": self._rows_sampled,
         }
 
-    def resume(self, progress: dict[str, Any]) -> None:
+    def resume(self, progress: Json) -> None:
         self._key, self._epoch_key = jax.numpy.array(progress["keys"], np.uint32)
         self._steps_added, self._rows_sampled = progress["steps_added"], progress["rows_sampled"]

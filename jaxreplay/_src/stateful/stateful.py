@@ -1,76 +1,70 @@
-"""The methods of a buffer, without the state and the key."""
+"""A buffer that keeps its own state and random key, for Python loops and threads."""
 
-import os
 from collections.abc import Callable, Generator, Mapping
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.base import inputs
-from jaxreplay._src.base.batch import Batch, Index
+from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PathLike, PyTree, Scalar, inputs
 from jaxreplay._src.base.settings import real_number, whole_number
-from jaxreplay._src.base.types import PyTree, Scalar
-from jaxreplay._src.buffer import checks, summaries
-from jaxreplay._src.buffer.buffer import Buffer
-from jaxreplay._src.buffer.state import State
+from jaxreplay._src.buffer import Engine, Spec, State, checks
 from jaxreplay._src.checkpoint import api as checkpoint
 from jaxreplay._src.host import interrupts
-from jaxreplay._src.sharded.sharded import Sharded, on_devices, whole
-from jaxreplay._src.stateful.compiled import Writes, as_given
+from jaxreplay._src.mixture.mixture import Mixture, Replay, States, as_passed, members_of
 from jaxreplay._src.stateful.owner import Owner, refuse_transforms
-from jaxreplay._src.stateful.pieces import Rows
 from jaxreplay._src.stateful.prefetch import Prefetched
+from jaxreplay._src.stateful.programs import Writes, as_given
 from jaxreplay._src.stateful.reader import Reader
-from jaxreplay._src.stateful.waiting import Deadline, NotYet
+from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.stateful.waiting import Deadline
 from jaxreplay._src.stateful.writer import Writer
 from jaxreplay._src.views.base import View
+
+T = TypeVar("T")
 
 
 class Stateful:
     """Owns a state and a random key, and has the buffer's methods without those two arguments.
 
-    Every write is in place, and any number of threads may call it. After an error or a Ctrl-C the
-    state is whole. Only a write that fails on the device, as when a host callback in it raises,
-    loses it, and every later call then says so. NumPy arguments may be changed as soon as a call
-    returns. Where a method takes `wait`, it waits for other threads if that is true, and raises
-    `TimeoutError` after `timeout` seconds; a `timeout` alone implies `wait`.
+    Every write is in place, and any number of threads may call it. An error or a Ctrl-C leaves the
+    state intact. It is lost only if a write fails on the device, as when a host callback raises,
+    and every later call then says so. NumPy arguments may be changed as soon as a call returns.
 
     Args:
-      buffer: a `Buffer`, or a `Sharded` one.
-      state: its state, which the first write donates: don't use it again.
-      seed: the seed of all draws.
-      samples_per_step: the most rows that `sample` may give for each step that is added. The
-        steps that `state` already holds don't count.
-      archive: an `Archive`, which is given every step before it can be overwritten. Call `close`,
-        or use `with`, to give it the last ones.
+      buffer: a `Buffer`, a `Sharded` or a `Mixture`. With a mixture, a method that works on one
+        buffer takes that buffer's key as `source`.
+      state: its state, or the mixture's dict of states. It is donated, so don't use it again.
+      seed: the seed of all sampling.
+      samples_per_step: a limit on the replay ratio: the most rows that `sample` may return for
+        each step that is added, to any buffer. Steps that are already in `state` don't count.
+      archive: an `Archive`, which gets every step before it can be overwritten. Call `close`, or
+        use `with`, so that it gets the last ones. For a mixture, a dict of archives by key.
 
-    >>> buffer = jaxreplay.Buffer(1000)
-    >>> replay = jaxreplay.Stateful(buffer, buffer.init({"x": 0}))
-    >>> replay.add({"x": 7})
-    >>> replay.sample(2).data
-    {'x': Array([7, 7], dtype=int32)}
+    Examples:
+      >>> buffer = jaxreplay.Buffer(1000)
+      >>> replay = jaxreplay.Stateful(buffer, buffer.init({"x": 0}))
+      >>> replay.add({"x": 7})
+      >>> replay.sample(2).data
+      {'x': Array([7, 7], dtype=int32)}
     """
 
     @interrupts.held
     def __init__(
         self,
-        buffer: Buffer | Sharded,
-        state: State,
+        buffer: Replay,
+        state: State | States,
         seed: int = 0,
         *,
         samples_per_step: float | None = None,
-        archive: Archive | None = None,
+        archive: Archive | Mapping[str, Archive] | None = None,
     ):
-        self._buffer, self._whole = buffer, whole(buffer)
-        buffer._check(state)
-        if not isinstance(archive, Archive | None):
-            raise ValueError(f"`archive` must be an `Archive(directory)`, got {archive!r}.")
-        self._schema = state.schema
-        self._owner = Owner(buffer, on_devices(buffer, state), archive)
-        self._writer = Writer(self._owner)
+        self._sources = Sources(buffer)
+        members = members_of(buffer, state)
+        self._owner = Owner(self._sources, members, self._sources.archives(archive))
+        self._writers = {m.name: Writer(self._owner, m.name, m.state.schema) for m in members}
         self._reader = Reader(self._owner, seed, samples_per_step)
 
     def __enter__(self) -> Self:
@@ -81,31 +75,45 @@ class Stateful:
 
     @interrupts.held
     def close(self) -> None:
-        """Makes waiting calls raise. Gives an archive its last steps, and closes it."""
+        """Makes waiting calls raise. Writes the last steps to the archive, and closes it."""
         self._owner.close()
 
     @property
-    def state(self) -> State:
-        """A copy of the state, which later writes leave alone."""
-        return self._read(lambda state: jax.tree.map(jnp.copy, as_given(state)))
-
     @interrupts.held
-    def _read(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def state(self) -> PyTree:
+        """A copy of the state, or of a mixture's dict of states. Later writes don't change it."""
         with self._owner:
-            return method(self._owner.state, *args, **options)
+            copies = jax.tree.map(jnp.copy, as_given(self._owner.states))
+        return as_passed(self._sources.replay, copies)
 
     @interrupts.held
-    def apply(self, fn: Callable[..., tuple[State, Any]], *args: Any) -> Any:
-        """Runs `fn(state, *args) -> (state, out)`, jitted, in place and locked. Gives `out`.
+    def _read(self, source: str | None, method: str, *args: object, **options: object) -> PyTree:
+        """Calls a method of one buffer, or with None of all together, that changes nothing."""
+        with self._owner:
+            replay, state = self._sources.choose(source, self._owner.states)
+            return getattr(replay, method)(state, *args, **options)
 
-        Pass the same function each time, or it is compiled anew. Its draws don't count towards
-        `samples_per_step`. A callback in `fn` that raises loses the state, which is in use by then.
+    @interrupts.held
+    def apply(self, fn: Callable[..., tuple[PyTree, T]], *args: PyTree) -> T:
+        """Runs your own function on the state: jitted, in place, and with other threads kept out.
+
+        Its sampling doesn't count towards `samples_per_step`. If a host callback in it raises,
+        the state is lost.
+
+        Args:
+          fn: `fn(state, *args)` returns `(state, out)`. With a mixture, `state` is the dict of
+            states. Pass the same function each time, or it is compiled again.
+          *args: pytrees of arrays.
+
+        Returns:
+          `out`.
         """
         owner, args = self._owner, jax.tree.map(inputs.detached, args)
         with owner:
-            owner.before_adding(owner.room + 1)
+            for source, room in owner.room.items():  # `fn` may add any number of steps.
+                owner.before_adding(source, room + 1)
             out = owner.change(owner.programs.apply, fn, *args)
-            owner.catch_up_archive()
+            owner.catch_up_archives()
             return out
 
     @interrupts.held
@@ -113,39 +121,62 @@ class Stateful:
         self,
         step: PyTree,
         *,
-        mask: Any = None,
-        truncate: Any = None,
-        priority: Any = None,
+        mask: ArrayLike | None = None,
+        truncate: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
         wait: bool = False,
         timeout: float | None = None,
+        source: str | None = None,
     ) -> None:
-        """As `Buffer.add`. With `overwrite=False`, it can wait until every env has room."""
-        rows = inputs.write(self._schema, step, self._whole._envs, mask, truncate, priority)
-        self._writer.add(Rows(*rows), Deadline(self._owner, wait, timeout))
+        """Adds one step for each env.
+
+        Args:
+          step: as in `Buffer.add`.
+          mask: as in `Buffer.add`.
+          truncate: as in `Buffer.add`.
+          priority: as in `Buffer.add`.
+          wait: with `overwrite=False`, waits until other threads have made room in every env.
+          timeout: the seconds to wait before raising `TimeoutError`. It implies `wait`.
+          source: with a mixture, the buffer's key.
+        """
+        writer = self._writers[self._sources.one(source)]
+        writer.add(step, (mask, truncate, priority), Deadline(self._owner, wait, timeout))
 
     @interrupts.held
     def extend(
         self,
         steps: PyTree,
         *,
-        mask: Any = None,
-        truncate: Any = None,
-        priority: Any = None,
+        mask: ArrayLike | None = None,
+        truncate: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
         wait: bool = False,
         timeout: float | None = None,
+        source: str | None = None,
     ) -> None:
-        """As `Buffer.extend`, with few compilations however the length varies.
+        """Adds `T` steps for each env. It compiles only a few times, however much `T` varies.
 
-        With `overwrite=False`, it can wait, adding rows as room is made for them.
+        Args:
+          steps: as in `Buffer.extend`.
+          mask: as in `Buffer.extend`.
+          truncate: as in `Buffer.extend`.
+          priority: as in `Buffer.extend`.
+          wait: with `overwrite=False`, adds the steps as other threads make room for them.
+          timeout: as in `add`.
+          source: with a mixture, the buffer's key.
         """
-        lead = (inputs.num_steps(self._schema, steps), *self._whole._envs)
-        rows = inputs.write(self._schema, steps, lead, mask, truncate, priority)
-        self._writer.extend(Rows(*rows), lead, Deadline(self._owner, wait, timeout))
+        writer = self._writers[self._sources.one(source)]
+        writer.extend(steps, (mask, truncate, priority), Deadline(self._owner, wait, timeout))
 
     @interrupts.held
-    def truncate(self, mask: Any = None) -> None:
-        """As `Buffer.truncate`."""
-        self._writer.truncate(inputs.optional_flag("mask", mask, self._whole._envs, or_scalar=True))
+    def truncate(self, mask: ArrayLike | None = None, *, source: str | None = None) -> None:
+        """Ends unfinished episodes now, as truncated.
+
+        Args:
+          mask: as in `Buffer.truncate`.
+          source: with a mixture, the buffer's key.
+        """
+        self._writers[self._sources.one(source)].truncate(mask)
 
     @interrupts.held
     def sample(
@@ -158,12 +189,28 @@ class Stateful:
         min_items: int = 1,
         wait: bool = False,
         timeout: float | None = None,
+        source: str | None = None,
     ) -> Batch:
-        """As `Buffer.sample`, but it raises `RuntimeError`, or waits, if it can't fill the batch.
+        """Samples a batch in which every row is valid.
 
-        That is so with fewer than `min_items` items, and beyond `samples_per_step`.
+        Args:
+          batch_size: as in `Buffer.sample`.
+          beta: as in `Buffer.sample`.
+          replace: as in `Buffer.sample`.
+          view: as in `Buffer.sample`.
+          min_items: the fewest drawable items to sample from.
+          wait: waits for other threads to add steps, instead of raising.
+          timeout: as in `add`.
+          source: one buffer of a mixture to sample from. By default, the whole mixture.
+
+        Returns:
+          A `Batch`.
+
+        Raises:
+          RuntimeError: if there are too few items, or `samples_per_step` doesn't allow the batch.
         """
-        attempt = self._reader.sampler(batch_size, beta, replace, view, min_items)
+        request = checks.request(batch_size, replace, beta, view)
+        attempt = self._reader.sampler(self._sources.one_or_all(source), request, min_items)
         return Deadline(self._owner, wait, timeout).retry(attempt)
 
     @interrupts.held
@@ -177,121 +224,266 @@ class Stateful:
         view: View | None = None,
         min_items: int = 1,
         timeout: float | None = None,
+        source: str | None = None,
     ) -> Generator[Batch, None, None]:
-        """Endless batches, as from `sample(wait=True)`, drawn by a thread up to `prefetch` ahead.
+        """Samples batches ahead of time in a thread, as `sample(wait=True)` would.
 
-        They may therefore predate the latest priority updates, and count as drawn in a checkpoint.
-        `timeout` limits each wait for the next one. `close()` ends the thread.
+        A prefetched batch may predate the latest priority updates, and a checkpoint counts it as
+        sampled.
+
+        Args:
+          batch_size: as in `sample`.
+          prefetch: the most batches to sample before they are asked for.
+          beta: as in `sample`.
+          replace: as in `sample`.
+          view: as in `sample`.
+          min_items: as in `sample`.
+          timeout: the seconds to wait for each batch before raising `TimeoutError`.
+          source: as in `sample`.
+
+        Returns:
+          An endless generator of batches. Its `close()` ends the thread.
         """
-        attempt = self._reader.sampler(batch_size, beta, replace, view, min_items)
+        request = checks.request(batch_size, replace, beta, view)
+        attempt = self._reader.sampler(self._sources.one_or_all(source), request, min_items)
         ahead = whole_number("prefetch", prefetch)
         timeout = None if timeout is None else real_number("timeout", timeout)
         with self._owner:
             return Prefetched(self._owner, attempt, ahead, timeout)
 
-    def get(self, index: Index, *, view: View | None = None) -> Batch:
-        """As `Buffer.get`."""
-        return self._read(self._buffer.get, index, view=view)
+    def get(self, index: Index, *, view: View | None = None, source: str | None = None) -> Batch:
+        """Reads the items at an index.
+
+        Args:
+          index: as in `Buffer.get`.
+          view: as in `Buffer.get`.
+          source: one buffer of a mixture to read from. By default, the whole mixture.
+
+        Returns:
+          A `Batch`.
+        """
+        if source is not None:
+            index = self._sources.indices(index, source)[source]
+        return self._read(source, "get", index, view=view)
 
     @interrupts.held
-    def update_priorities(self, index: Index, priority: Any, *, mask: Any = None) -> None:
-        """As `Buffer.update_priorities`. Items that were overwritten meanwhile are skipped."""
-        index, priority, mask = inputs.update(index, priority, mask)
-        refuse_transforms()  # Before its tracers can reach NumPy.
-        place = (index.env, index.t)
-        env, t = map(np.asarray, place) if isinstance(priority, np.ndarray) else place
+    def update_priorities(
+        self,
+        index: Index,
+        priority: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        source: str | None = None,
+    ) -> None:
+        """Sets the priorities of items. Those that were overwritten meanwhile are skipped.
+
+        Args:
+          index: as in `Buffer.update_priorities`.
+          priority: as in `Buffer.update_priorities`.
+          mask: as in `Buffer.update_priorities`.
+          source: one buffer of a mixture to update. It is needed if `index` has no `source`.
+        """
+        refuse_transforms()  # Before any tracers can reach NumPy.
+        updates = {}
+        for name, rows in self._sources.indices(index, source).items():
+            values, flags = inputs.update(rows, priority, mask)
+            place = (rows.env, rows.t)
+            env, t = map(np.asarray, place) if isinstance(values, np.ndarray) else place
+            if self._owner.engines[name].config.sampler.takes_priorities:
+                updates[name] = env, t, values, flags
         with self._owner:
-            if self._whole.sampler.uses_priorities:
-                self._owner.write(Writes(update=(env, t, priority, mask)))
+            if updates:
+                self._owner.write(Writes(updates, {}))
 
     @interrupts.held
-    def write_back(self, index: Index, values: Mapping[str, PyTree], *, mask: Any = None) -> None:
-        """As `Buffer.write_back`. An archive keeps the values as they were added."""
-        index = inputs.index(index)
-        with self._owner:
-            checked = checks.written_back(
-                self._whole._parts, self._owner.state, values, mask, len(index.t)
-            )
-            self._owner.catch_up_archive()
-            self._owner.change(self._owner.programs.write_back, index, *checked)
+    def write_back(
+        self,
+        index: Index,
+        values: Mapping[str, PyTree],
+        *,
+        mask: ArrayLike | None = None,
+        source: str | None = None,
+    ) -> None:
+        """Overwrites fields of stored steps. An archive keeps the values as they were added.
 
-    @interrupts.held
-    def pop(self, *, wait: bool = False, timeout: float | None = None) -> Batch:
-        """As `Buffer.pop`. An env with no item gives an invalid row. It can wait for an item."""
-        owner, deadline = self._owner, Deadline(self._owner, wait, timeout)
-
-        def num_steps() -> int:
-            return int(self._buffer.stats(owner.state)["num_steps"])
-
-        def attempt() -> Batch:
-            owner.catch_up_archive()
-            before = num_steps() if deadline.waits else 0
-            # With no item, steps may still be freed. Only then is there reason to wake others.
-            batch = owner.change(owner.programs.pop, notify=not deadline.waits)
-            if deadline.waits and num_steps() < before:
-                owner.lock.notify_all()
-            if deadline.waits and not batch.valid.any():
-                raise NotYet("The buffer holds no item.")
-            return batch
-
-        return deadline.retry(attempt)
-
-    @interrupts.held
-    def epoch(self, batch_size: int, i: int) -> Batch:
-        """As `Buffer.epoch`. Asking for batch 0 begins a pass in a new order."""
-        with self._owner:
-            return self._reader.epoch(batch_size, i)
-
-    def span(self) -> tuple[jax.Array, jax.Array]:
-        """As `Buffer.span`."""
-        return self._read(self._buffer.span)
-
-    def num_items(self) -> jax.Array:
-        """As `Buffer.num_items`."""
-        return self._read(self._buffer.num_items)
-
-    def can_sample(self, min_items: int = 1) -> jax.Array:
-        """As `Buffer.can_sample`."""
-        return self._read(self._buffer.can_sample, min_items)
-
-    def stats(self) -> dict[str, jax.Array]:
-        """As `Buffer.stats`."""
-        return self._read(self._buffer.stats)
-
-    def episode_stats(self, last: int | None = None) -> dict[str, jax.Array]:
-        """As `Buffer.episode_stats`."""
-        return self._read(self._buffer.episode_stats, last)
-
-    def spec(self, example: PyTree, batch_size: int) -> summaries.Spec:
-        """As `Buffer.spec`."""
-        return self._buffer.spec(example, batch_size)
-
-    @interrupts.held
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As `jaxreplay.save`, with the random keys too, and without a copy of the state."""
-        owner = self._owner
+        Args:
+          index: as in `Buffer.write_back`.
+          values: as in `Buffer.write_back`.
+          mask: as in `Buffer.write_back`.
+          source: one buffer of a mixture to write to. It is needed if `index` has no `source`.
+        """
+        owner, indices = self._owner, self._sources.indices(index, source)
         with owner:
-            if owner.archive is not None:
-                owner.catch_up_archive()
-                owner.archive.flush()
-            checkpoint.write(path, self._buffer, owner.state, self._reader.progress())
+            checked = {
+                n: checks.written_back(owner.engines[n], owner.states[n], values, mask, len(rows.t))
+                for n, rows in indices.items()
+            }
+            owner.catch_up_archives()
+            for name, rows in indices.items():
+                owner.change(owner.programs.edit, name, "write_back", rows, *checked[name])
+
+    @interrupts.held
+    def pop(
+        self, *, wait: bool = False, timeout: float | None = None, source: str | None = None
+    ) -> Batch:
+        """Removes each env's oldest item, as `Buffer.pop` does.
+
+        Args:
+          wait: waits until at least one env has an item.
+          timeout: as in `add`.
+          source: with a mixture, the buffer's key.
+
+        Returns:
+          A `Batch` with one row for each env, invalid if that has no item.
+        """
+        return self._writers[self._sources.one(source)].pop(Deadline(self._owner, wait, timeout))
+
+    @interrupts.held
+    def epoch(self, batch_size: int, i: int, *, source: str | None = None) -> Batch:
+        """Reads one minibatch of a shuffled pass over all the items.
+
+        Args:
+          batch_size: as in `Buffer.epoch`.
+          i: which minibatch. Asking for 0 begins a pass in a new order.
+          source: with a mixture, the buffer's key.
+
+        Returns:
+          A `Batch`. Rows past the last item are invalid.
+        """
+        with self._owner:
+            return self._reader.epoch(self._sources.one(source), batch_size, i)
+
+    def span(self, *, source: str | None = None) -> tuple[Array, Array]:
+        """Finds the range of time steps that each env has stored.
+
+        Args:
+          source: with a mixture, the buffer's key.
+
+        Returns:
+          `(oldest, end)`, as from `Buffer.span`.
+        """
+        return self._read(self._sources.one(source), "span")
+
+    def num_items(self, *, source: str | None = None) -> Array:
+        """Counts the drawable items.
+
+        Args:
+          source: one buffer of a mixture. By default, all of them.
+
+        Returns:
+          An int32 scalar.
+        """
+        return self._read(source, "num_items")
+
+    def can_sample(self, min_items: int = 1, *, source: str | None = None) -> Array:
+        """Tests whether enough items are drawable.
+
+        Args:
+          min_items: how many are enough.
+          source: one buffer of a mixture. By default, all of them together. With `shares`, only
+            those that have a share count, and none of them may be empty.
+
+        Returns:
+          A bool scalar.
+        """
+        needs = self._sources.needs(source, 1, replace=True)
+        counts = jnp.stack([self._read(name, "num_items") for name in needs])
+        enough = counts.sum() >= checks.min_items(min_items, self._reader.most_items(needs))
+        return enough & (counts >= np.array(list(needs.values()), np.int32)).all()
+
+    def stats(self, *, source: str | None = None) -> dict[str, Array]:
+        """Counts what the buffer holds, and what has gone wrong.
+
+        Args:
+          source: with a mixture, the buffer's key.
+
+        Returns:
+          A dict, as from `Buffer.stats`.
+        """
+        return self._read(self._sources.one(source), "stats")
+
+    def episode_stats(
+        self, last: int | None = None, *, source: str | None = None
+    ) -> dict[str, PyTree]:
+        """Summarizes the returns and lengths of the finished episodes that are fully stored.
+
+        Args:
+          last: as in `Buffer.episode_stats`.
+          source: with a mixture, the buffer's key.
+
+        Returns:
+          A dict, as from `Buffer.episode_stats`.
+        """
+        return self._read(self._sources.one(source), "episode_stats", last)
+
+    def spec(self, example: PyTree, batch_size: int, *, source: str | None = None) -> Spec:
+        """Works out shapes, dtypes and memory use, without allocating anything.
+
+        Args:
+          example: as in `Buffer.spec`.
+          batch_size: as in `Buffer.spec`.
+          source: with a mixture, the buffer's key.
+
+        Returns:
+          What `Buffer.spec` returns.
+        """
+        return self._sources.buffers[self._sources.one(source)].spec(example, batch_size)
+
+    @interrupts.held
+    def save(self, path: PathLike) -> None:
+        """Writes a checkpoint with the random keys in it, without copying the state.
+
+        Args:
+          path: as in `jaxreplay.save`.
+        """
+        owner, replay = self._owner, self._sources.replay
+        with owner:
+            owner.catch_up_archives()
+            for archive in owner.archives.values():
+                archive.flush()
+            checkpoint.write(path, replay, as_passed(replay, owner.states), self._reader.progress())
 
     @classmethod
     @interrupts.held
     def restore(
         cls,
-        path: str | os.PathLike[str],
-        buffer: Buffer | Sharded,
+        path: PathLike,
+        buffer: Replay,
         example: PyTree,
         seed: int = 0,
         *,
         samples_per_step: float | None = None,
-        archive: Archive | None = None,
+        archive: Archive | Mapping[str, Archive] | None = None,
         device: jax.Device | None = None,
     ) -> Self:
-        """As `jaxreplay.restore`. After `Stateful.save` the draws go on, and `seed` is unused."""
+        """Reads a checkpoint. After `Stateful.save`, sampling goes on exactly where it stopped.
+
+        Args:
+          path: as in `jaxreplay.restore`.
+          buffer: as in `jaxreplay.restore`.
+          example: as in `jaxreplay.restore`.
+          seed: used only if the checkpoint is from `jaxreplay.save`, and so has no keys.
+          samples_per_step: as in `Stateful`.
+          archive: as in `Stateful`.
+          device: as in `jaxreplay.restore`.
+
+        Returns:
+          A new `Stateful`.
+        """
         state, progress = checkpoint.read(path, buffer, example, device)
         self = cls(buffer, state, seed, samples_per_step=samples_per_step, archive=archive)
         if progress is not None:
             self._reader.resume(progress)
         return self
+
+
+@interrupts.held
+def read_state(replay: Stateful, reader: Callable[[Engine, State], T]) -> T:
+    """Calls `reader` on the state of a single buffer, under the lock and without a copy."""
+    if isinstance(replay._sources.replay, Mixture):
+        raise ValueError(
+            "This `Stateful` holds a `Mixture`. Pass one of its buffers, and `replay.state[key]`."
+        )
+    owner, source = replay._owner, replay._sources.one(None)
+    with owner:
+        return reader(owner.engines[source], owner.states[source])

@@ -13,11 +13,11 @@ T = TypeVar("T")
 
 
 class NotYet(Exception):
-    """An attempt that may succeed after another thread's write. Its message says what it lacks."""
+    """An attempt failed, but may succeed after another thread writes. The message says why."""
 
 
 class Deadline:
-    """How long one call may wait, in all."""
+    """How long one call may wait, over all its attempts."""
 
     def __init__(self, owner: Owner, wait: bool, timeout: float | None):
         self.waits, self.timeout = bool(wait) or timeout is not None, timeout
@@ -26,7 +26,7 @@ class Deadline:
         self._owner, self._times_closed = owner, owner.times_closed
 
     def wait(self, reason: object) -> None:
-        """Waits for another thread's write, or raises. It needs the owner's lock held."""
+        """Waits for another thread's write, or raises. Hold the owner's lock to call it."""
         owner = self._owner
         is_endless = owner.refuses_steps and self.timeout is None
         if owner.times_closed > self._times_closed or is_endless:
@@ -43,7 +43,7 @@ class Deadline:
         owner.check_whole()
 
     def retry(self, attempt: Callable[[], T]) -> T:
-        """The result of `attempt`, which runs under the lock, again after each write if need be."""
+        """Calls `attempt` under the lock, again after each write until it succeeds."""
         with self._owner:
             while True:
                 try:

@@ -1,38 +1,45 @@
-"""Adds steps for many threads: each call's rows stay together, and a call can wait for room."""
+"""Writes for any number of threads. Each call's rows stay together, and it can wait for room."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from jaxreplay._src.base import AnyArray, Batch, PyTree, Rows, Schema, inputs
 from jaxreplay._src.base.arrays import INT32_MAX
-from jaxreplay._src.sharded.sharded import whole
-from jaxreplay._src.stateful.compiled import Writes
 from jaxreplay._src.stateful.owner import Owner
-from jaxreplay._src.stateful.pieces import Rows, only, pieces
+from jaxreplay._src.stateful.pieces import only, pieces
+from jaxreplay._src.stateful.programs import Writes
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
+
+# The `mask`, `truncate` and `priority` of a call, not yet checked.
+Options = tuple[object, object, object]
 
 
 class Writer:
-    def __init__(self, owner: Owner):
-        self._owner, self._buffer = owner, whole(owner.buffer)
-        # The envs of each call that may let go of the lock before it has added all its rows.
+    """Adds steps to one buffer, and pops items from it."""
+
+    def __init__(self, owner: Owner, source: str, schema: Schema):
+        self._owner, self._source, self._engine = owner, source, owner.engines[source]
+        self._schema = schema
+        # The envs claimed by each call that may release the lock before it has added all its rows.
         self._claims: dict[object, np.ndarray] = {}
 
-    def _envs_of(self, mask: Any, truncate: Any = None) -> np.ndarray:
-        """`[E]`, the envs that a write touches."""
+    def _envs_of(self, mask: AnyArray | None, truncate: AnyArray | None = None) -> np.ndarray:
+        """Returns `[E]`, true for the envs that a write touches."""
         touched = np.asarray(True if mask is None else mask)
         touched = touched if truncate is None else touched | np.asarray(truncate)
-        num_envs = self._buffer._parts.num_envs
+        num_envs = self._engine.num_envs
         return np.full(num_envs, touched.reshape(-1, num_envs).any(0) if touched.ndim else touched)
 
     def _waits_for_room(self, deadline: Deadline) -> bool:
-        return deadline.waits and not self._buffer.overwrite
+        return deadline.waits and not self._engine.config.overwrite
 
     @contextlib.contextmanager
-    def _turn(self, deadline: Deadline, mask: Any, truncate: Any = None) -> Iterator[None]:
-        """Holds the lock, once no other call is part of the way through the same envs."""
+    def _turn(
+        self, deadline: Deadline, mask: AnyArray | None, truncate: AnyArray | None = None
+    ) -> Iterator[None]:
+        """Takes the lock, once no other call is partway through writing to the same envs."""
         owner, claims, token = self._owner, self._claims, object()
         with owner:
             if claims or self._waits_for_room(deadline):
@@ -50,31 +57,38 @@ class Writer:
                     owner.lock.notify_all()
 
     def _first_refused(self, rows: Rows, start: int) -> int | None:
-        """The first row for which there is no room. Raises if none can be made for row `start`."""
-        owner = self._owner
-        refused, is_stuck = map(np.asarray, owner.programs.refused(owner.state, rows))
+        """Returns the first row that doesn't fit. Raises if row `start` never can."""
+        owner, source = self._owner, self._source
+        found = owner.programs.refused(source, owner.states[source], rows)
+        refused, is_stuck = map(np.asarray, found)
         if (stuck := np.flatnonzero(refused[start] & is_stuck[0])).size:
             raise ValueError(
                 f"The ring of env {stuck[0]} is full, but holds no whole item of "
-                f"{self._buffer.view}, so no `pop` can make room. Raise `capacity`, or lower a "
-                "codec's `episode_length`."
+                f"{self._engine.config.view}, so no `pop` can make room. Raise `capacity`, or "
+                "lower a codec's `episode_length`."
             )
         return int(refused.any(1).argmax()) if refused.any() else None
 
-    def add(self, rows: Rows, deadline: Deadline) -> None:
+    def add(self, step: PyTree, options: Options, deadline: Deadline) -> None:
+        rows = inputs.rows(self._schema, step, self._engine.env_shape, *options)
+
         def attempt() -> None:
             if self._waits_for_room(deadline):
-                mask = np.ones(self._buffer._envs, bool) if rows.mask is None else rows.mask
+                mask = np.ones(self._engine.env_shape, bool) if rows.mask is None else rows.mask
                 if self._first_refused(rows._replace(mask=mask), 0) is not None:
                     raise NotYet("The buffer is full, so the step was not added.")
-            self._owner.before_adding(1)
-            self._owner.write(Writes(rows=rows))
+            self._owner.before_adding(self._source, 1)
+            self._owner.write(Writes({}, {self._source: rows}))
 
         with self._turn(deadline, rows.mask, rows.truncate):
             deadline.retry(attempt)
 
-    def extend(self, rows: Rows, lead: tuple[int, ...], deadline: Deadline) -> None:
-        longest = INT32_MAX if self._owner.archive is None else self._owner.room
+    def extend(self, steps: PyTree, options: Options, deadline: Deadline) -> None:
+        lead = (inputs.num_steps(self._schema, steps), *self._engine.env_shape)
+        rows = inputs.rows(self._schema, steps, lead, *options)
+        longest = (
+            self._owner.room[self._source] if self._source in self._owner.archives else INT32_MAX
+        )
         remaining = pieces(rows, lead, longest)
         piece, size, start, added = rows, 0, 0, 0  # `start` is the piece's first row not yet added.
 
@@ -85,15 +99,15 @@ class Writer:
                     (piece, size), start = next(remaining), 0
                 rest, stop = piece, size
                 if self._waits_for_room(deadline):
-                    row = np.arange(len(piece.mask))
+                    row = np.arange(len(piece.leaves[0]))
                     refused = self._first_refused(only(piece, row >= start), start)
                     stop = size if refused is None else refused
                     rest = only(piece, (row >= start) & (row < stop))
                 if stop == start:
                     raise NotYet(f"The buffer is full. The first {added} rows were added.")
-                self._owner.before_adding(stop - start)
-                # Not put off, or `sample` would be compiled again for each length.
-                self._owner.write(Writes(rows=rest), can_put_off=False)
+                self._owner.before_adding(self._source, stop - start)
+                # If this were postponed, `sample` would be compiled again for each length.
+                self._owner.write(Writes({}, {self._source: rest}), can_postpone=False)
                 start, added = stop, added + stop - start
 
         with self._turn(deadline, rows.mask, rows.truncate):
@@ -104,6 +118,26 @@ class Writer:
                     error.add_note(f"The first {added} rows were added.")
                 raise
 
-    def truncate(self, mask: Any) -> None:
+    def truncate(self, mask: object) -> None:
+        mask = inputs.optional_flag("mask", mask, self._engine.env_shape, or_scalar=True)
         with self._turn(Deadline(self._owner, False, None), mask):
-            self._owner.change(self._owner.programs.truncate, mask)
+            self._owner.change(self._owner.programs.edit, self._source, "truncate", mask)
+
+    def pop(self, deadline: Deadline) -> Batch:
+        owner, source = self._owner, self._source
+
+        def num_steps() -> int:
+            return int(self._engine.stats(owner.states[source])["num_steps"])
+
+        def attempt() -> Batch:
+            owner.catch_up_archives()
+            before = num_steps() if deadline.waits else 0
+            # A pop that finds no item may still free steps. Only then should it wake other threads.
+            batch = owner.change(owner.programs.pop, source, notify=not deadline.waits)
+            if deadline.waits and num_steps() < before:
+                owner.lock.notify_all()
+            if deadline.waits and not batch.valid.any():
+                raise NotYet("The buffer holds no item.")
+            return batch
+
+        return deadline.retry(attempt)

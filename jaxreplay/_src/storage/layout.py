@@ -1,51 +1,39 @@
 """Decides, from the example and the codecs, which columns a buffer stores."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.base import Path, PyTree, Schema
 from jaxreplay._src.base.arrays import structure
-from jaxreplay._src.base.schema import Path, Schema, show
-from jaxreplay._src.base.types import PyTree
-from jaxreplay._src.rings.grids import GridSize
-from jaxreplay._src.rings.ring import Position
-from jaxreplay._src.storage.columns import AtStarts, BaseCodec, Column, Holder, Transform
-
-Codecs = tuple[tuple[Path, tuple[BaseCodec, ...]], ...]
+from jaxreplay._src.base.schema import show
+from jaxreplay._src.rings import GridSize, Position
+from jaxreplay._src.storage.columns import Column, Transform
+from jaxreplay._src.storage.holders import AtStarts, Holder
 
 
-def parse_codecs(codecs: Any) -> Codecs:
-    """The `codecs` argument in a hashable form, which this function accepts too."""
-    is_parsed = isinstance(codecs, tuple) and all(isinstance(pair, tuple) for pair in codecs)
-    if not (codecs is None or is_parsed or isinstance(codecs, Mapping)):
-        raise ValueError(
-            f"`codecs` must map fields to codecs, as in {{'obs': FrameStack(4)}}, got {codecs!r}."
-        )
-    parsed = []
-    for key, value in dict(codecs or {}).items():
-        path = tuple(map(str, key)) if isinstance(key, tuple) else (str(key),)
-        chain = tuple(value) if isinstance(value, tuple | list) else (value,)
-        if not path or not all(isinstance(codec, BaseCodec) for codec in chain):
-            raise ValueError(
-                f"`codecs[{key!r}]` must be a codec, such as `Cast(jnp.float16)`, or a tuple of "
-                f"codecs, under a field's name or path. Got {value!r}."
-            )
-        parsed.append((path, chain))
-    return tuple(sorted(parsed, key=lambda pair: pair[0]))
+class ColumnCodec(Hashable, Protocol):
+    """What the layout needs of a codec. `codecs/base.py` explains both members."""
+
+    joins_next: bool
+
+    def apply(self, column: Column) -> Column: ...
+
+
+Chain = tuple[ColumnCodec, ...]
+Codecs = tuple[tuple[Path, Chain], ...]
 
 
 def numbered(schema: Schema, path: Path) -> PyTree:
-    """The positions of the leaves under `path`, which is empty for a step that is one array."""
+    """Returns the numbers of the leaves under `path`. The path of a bare-array step is empty."""
     return schema.find(path, "`codecs`") if path else 0
 
 
-def _coded(
-    schema: Schema, codecs: Codecs
-) -> Iterator[tuple[tuple[Path, ...], tuple[BaseCodec, ...]]]:
-    """The paths of each column that has codecs, with those codecs."""
+def _coded(schema: Schema, codecs: Codecs) -> Iterator[tuple[tuple[Path, ...], Chain]]:
+    """Yields the paths of each column that has codecs, with those codecs."""
     fields = schema.fields
     for path, chain in codecs:
         if path[0] in schema.flags:
@@ -88,7 +76,7 @@ def _check_decodes(column: Column) -> None:
 def columns_of(
     schema: Schema, codecs: Codecs, sparse: Mapping[str, int], size: GridSize
 ) -> list[Column]:
-    """Columns that cover every leaf but the flags once. `sparse` gives fields their stride."""
+    """Returns columns that cover each leaf but the flags once. `sparse` has fields' strides."""
     columns, covered = [], set[int]()
     for paths, chain in _coded(schema, codecs):
         column = _column(schema, paths, size)
@@ -111,7 +99,7 @@ def columns_of(
 
     for i, column in enumerate(columns):
         stride = sparse.get("".join(column.paths[0][:1]), 1)
-        if stride > 1 and not column.holder.is_shared:
+        if stride > 1 and type(column.holder) is Holder:
             holder = AtStarts(column.holder.spec, size, stride)
             columns[i] = dataclasses.replace(column, holder=holder)
     return columns

@@ -3,60 +3,62 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreplay._src.base import Array, PyTree, Schema, pytree
 from jaxreplay._src.base.arrays import arange, count, int32, structure, take
-from jaxreplay._src.base.display import form
-from jaxreplay._src.base.schema import Schema, show
-from jaxreplay._src.base.settings import pytree, static
-from jaxreplay._src.base.types import PyTree
-from jaxreplay._src.rings.grids import GridSize
-from jaxreplay._src.rings.ring import Position, Ring, WritePlan
-from jaxreplay._src.storage.columns import Column, SharedHolder
+from jaxreplay._src.base.display import array_type
+from jaxreplay._src.base.schema import show
+from jaxreplay._src.base.settings import static
+from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
+from jaxreplay._src.storage.columns import Column
+from jaxreplay._src.storage.holders import SharedHolder
 from jaxreplay._src.storage.layout import numbered
 from jaxreplay._src.storage.table import Table
 
-# One word a step: its two flags, whether it begins an episode, and that episode's low 29 bits.
+# The table entry with each step's marks, in one int32: its two flags, whether it is an episode's
+# first step, and the low 29 bits of that episode's number.
 MARKS = (-1, 0, 0)
 _TERMINATED, _TRUNCATED, _FIRST, _EPISODE_SHIFT = 1, 2, 4, 3
 
 # Up to this length, looking at every step of a window costs less than a binary search.
 _SHORT_WINDOW = 16
 
-# A column, one of its paths, and a leaf of that path's record.
+# Names a table entry by three numbers: a column, which of its paths (the "role"), and a leaf of
+# that path's record.
 Entry = tuple[int, int, int]
 
 
 class Marks(NamedTuple):
-    terminated: jax.Array
-    truncated: jax.Array
-    first: jax.Array
-    episode: jax.Array
+    """What is known about each step's place in its episode."""
+
+    terminated: Array
+    truncated: Array
+    first: Array
+    episode: Array
 
     @property
-    def done(self) -> jax.Array:
+    def done(self) -> Array:
         return self.terminated | self.truncated
 
-    def packed(self) -> jax.Array:
+    def packed(self) -> Array:
         flags = int32(self.terminated) * _TERMINATED + int32(self.truncated) * _TRUNCATED
         return (self.episode << _EPISODE_SHIFT) + int32(self.first) * _FIRST + flags
 
 
 @pytree
 class StorageArrays:
-    records: list[jax.Array]
-    held: list[Any]  # Each column's own arrays.
-    record_names: tuple[str, ...] = static()  # The fields in each array, for messages.
-    column_names: tuple[str, ...] = static()
-    encodings: tuple[str, ...] = static()  # What each column's codecs give, in words.
+    records: list[Array]
+    held: list[PyTree]  # The arrays of each column's holder.
+    encodings: tuple[str, ...] = static()  # The dtypes and shapes that each column's codecs give.
 
 
 class Storage:
-    """The layout of all the steps. Their `StorageArrays` are passed in and out."""
+    """The layout of all the steps. The `StorageArrays` themselves are passed in and out."""
 
     def __init__(self, schema: Schema, columns: list[Column], size: GridSize, time_major: bool):
         self.schema, self.columns, self.length = schema, columns, size.length
@@ -67,39 +69,41 @@ class Storage:
         self.table = Table(specs, size, time_major)
 
     @staticmethod
-    def entries(column: int, role: int, record: PyTree) -> dict[Entry, Any]:
+    def entries(column: int, role: int, record: PyTree) -> dict[Entry, PyTree]:
         return {(column, role, i): leaf for i, leaf in enumerate(jax.tree.leaves(record))}
 
     def init(self) -> StorageArrays:
-        def name(entry: Entry) -> str:
-            return (
-                "episode flags" if entry == MARKS else show(self.columns[entry[0]].paths[entry[1]])
-            )
+        held = [column.holder.init() for column in self.columns]
+        return StorageArrays(self.table.init(), held, self._encodings)
 
-        return StorageArrays(
-            records=self.table.init(),
-            held=[column.holder.init() for column in self.columns],
-            record_names=tuple(", ".join(map(name, group)) for group in self.table.groups),
-            column_names=tuple(", ".join(map(show, column.paths)) for column in self.columns),
-            encodings=self._encodings,
-        )
+    def large_arrays(self, arrays: StorageArrays) -> Iterator[tuple[str, Array]]:
+        """The arrays that grow with the capacity, each with the names of the fields in it."""
+
+        def name(entry: Entry) -> str:
+            column, role, _ = entry
+            return "episode flags" if entry == MARKS else show(self.columns[column].paths[role])
+
+        for group, array in zip(self.table.groups, arrays.records, strict=True):
+            yield ", ".join(map(name, group)), array
+        for column, held in zip(self.columns, arrays.held, strict=True):
+            yield from ((column.name, array) for array in column.holder.large_arrays(held))
 
     @functools.cached_property
     def _encodings(self) -> tuple[str, ...]:
-        return tuple(str(jax.tree.map(form, column.holder.spec)) for column in self.columns)
+        return tuple(str(jax.tree.map(array_type, column.holder.spec)) for column in self.columns)
 
     def check(self, arrays: StorageArrays) -> None:
-        """A `Codec`'s functions can't be compared, but what they give can."""
-        pairs = zip(arrays.column_names, arrays.encodings, self._encodings, strict=True)
-        for name, theirs, ours in pairs:
+        """Checks the codecs of a state by their output, since functions can't be compared."""
+        pairs = zip(self.columns, arrays.encodings, self._encodings, strict=True)
+        for column, theirs, ours in pairs:
             if theirs != ours:
                 raise ValueError(
-                    f"This state holds `{name}` as {theirs}, where this buffer's codecs give "
-                    f"{ours}. Use it with the buffer whose `init` made it."
+                    f"This state holds `{column.name}` as {theirs}, where this buffer's codecs "
+                    f"give {ours}. Use it with the buffer whose `init` made it."
                 )
 
-    def parts(self, name: str) -> Iterator[tuple[int, int]]:
-        """The columns that hold the top-level field `name`, each with the role that it has."""
+    def columns_of_field(self, name: str) -> Iterator[tuple[int, int]]:
+        """Yields each column that holds part of a top-level field, and which of its paths does."""
         for i, column in enumerate(self.columns):
             for role, path in enumerate(column.paths):
                 if "".join(path[:1]) == name:
@@ -111,7 +115,7 @@ class Storage:
         leaves = [self.table.read(arrays.records, entry, at.env, at.slot) for entry in entries]
         return structure(spec).unflatten(leaves)
 
-    def flag(self, leaves: list[jax.Array], role: str, like: jax.Array) -> jax.Array:
+    def flag(self, leaves: list[Array], role: str, like: Array) -> Array:
         name = getattr(self.schema.fields, role)
         is_given = name in self.schema.flags
         return leaves[self.schema.numbered[name]] if is_given else jnp.zeros_like(like, bool)
@@ -121,89 +125,86 @@ class Storage:
             if isinstance(column.holder, SharedHolder):
                 yield i, column.holder
 
-    def _encoded(self, column: Column, role: int, leaves: Any, num_axes: int) -> PyTree:
+    def _encoded(self, column: Column, role: int, leaves: PyTree, num_axes: int) -> PyTree:
         value = jax.tree.map(leaves.__getitem__, numbered(self.schema, column.paths[role]))
         return column.transform.encode(value, num_axes)
 
-    def _values(self, column: Column, leaves: list[jax.Array]) -> list[PyTree]:
+    def _values(self, column: Column, leaves: list[Array]) -> list[PyTree]:
         return [self._encoded(column, role, leaves, 2) for role in range(len(column.paths))]
 
     def most_evicted_early(self, num_rows: int) -> int:
-        """The most steps of one env that a write can push out before their slots are reused."""
+        """The most steps of one env that a write can evict before their slots are reused."""
         most = max((holder.most_evicted(num_rows) for _, holder in self._shared()), default=0)
         return min(most, self.length)
 
     @property
     def always_held(self) -> int:
-        """How many of an env's newest steps are kept, however little they share."""
+        """How many of an env's newest steps are sure to be kept, even if they share no frames."""
         return min([self.length, *(h.length // h.most_evicted(1) for _, h in self._shared())])
 
-    def has_room(
-        self, arrays: StorageArrays, leaves: list[jax.Array], write: WritePlan
-    ) -> jax.Array:
-        """`[T, E]`, the leading rows of `write` that push no step out."""
-        ring = write.before
-        fits = write.added <= (ring.length - ring.size)[None]
+    def has_room(self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan) -> Array:
+        """Returns `[T, E]`, true for the rows that can be added without evicting a step."""
+        ring = plan.before
+        fits = plan.added <= (ring.length - ring.size)[None]
         for i, holder in self._shared():
             oldest = self.record(arrays, i, 0, ring.each_env(ring.size))
             values = self._values(self.columns[i], leaves)
-            fits &= holder.has_room(arrays.held[i], values, write, oldest)
+            fits &= holder.has_room(arrays.held[i], values, plan, oldest)
         return fits
 
     def write(
-        self, arrays: StorageArrays, leaves: list[jax.Array], write: WritePlan
-    ) -> tuple[StorageArrays, WritePlan, jax.Array]:
-        """Stores `[T, E]` steps. Gives too the write less early leavers, and the unshared count."""
-        terminated, truncated = (self.flag(leaves, role, write.keep) for role in Marks._fields[:2])
-        marks = Marks(terminated, truncated, write.episode_length == 1, write.episode)
+        self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan
+    ) -> tuple[StorageArrays, WritePlan, Array]:
+        """Stores `[T, E]` steps.
+
+        Returns the new arrays, the plan without the steps evicted early, and the number of steps
+        whose observation could not share frames with the one before.
+        """
+        terminated, truncated = (self.flag(leaves, role, plan.keep) for role in Marks._fields[:2])
+        marks = Marks(terminated, truncated, plan.episode_length == 1, plan.episode)
         entries = {MARKS: marks.packed()}
-        held, unshared = [], jnp.zeros_like(write.keep)
+        held, unshared = [], jnp.zeros_like(plan.keep)
         for i, column in enumerate(self.columns):
-            outcome = column.holder.write(arrays.held[i], self._values(column, leaves), write)
+            outcome = column.holder.write(arrays.held[i], self._values(column, leaves), plan)
             held.append(outcome.arrays)
             for role, record in enumerate(outcome.records):
                 entries |= self.entries(i, role, record)
             if outcome.unshared is not None:
                 unshared |= outcome.unshared
-        at = write.at(write.offset)
-        records = self.table.write(arrays.records, entries, at.env, at.slot, write.stored)
-        arrays = self.mark_cuts(dataclasses.replace(arrays, records=records, held=held), write)
-        return arrays, self._without_early_leavers(arrays, write), count(unshared)
+        at = plan.at(plan.offset)
+        records = self.table.write(arrays.records, entries, at.env, at.slot, plan.stored)
+        arrays = self.mark_cuts(dataclasses.replace(arrays, records=records, held=held), plan)
+        return arrays, self._without_early_leavers(arrays, plan), count(unshared)
 
-    def mark_cuts(self, arrays: StorageArrays, write: WritePlan) -> StorageArrays:
-        """Flags the last step of each episode that `write` ends from outside as truncated."""
-        if write.cut is None:
+    def mark_cuts(self, arrays: StorageArrays, plan: WritePlan) -> StorageArrays:
+        """Flags as truncated the last step of each episode that `truncate` ends."""
+        if plan.cut is None:
             return arrays
-        never = jnp.zeros_like(write.cut)
-        marks = Marks(never, ~never, write.episode_length == 1, write.episode)
-        at, mask = write.at(write.offset), write.cut & write.survives(write.offset)
+        never = jnp.zeros_like(plan.cut)
+        marks = Marks(never, ~never, plan.episode_length == 1, plan.episode)
+        at, mask = plan.at(plan.offset), plan.cut & plan.survives(plan.offset)
         records = self.table.write(arrays.records, {MARKS: marks.packed()}, at.env, at.slot, mask)
         return dataclasses.replace(arrays, records=records)
 
-    def _without_early_leavers(self, arrays: StorageArrays, write: WritePlan) -> WritePlan:
-        most = self.most_evicted_early(write.num_rows)
+    def _without_early_leavers(self, arrays: StorageArrays, plan: WritePlan) -> WritePlan:
+        most = self.most_evicted_early(plan.num_rows)
         if not most:
-            return write
-        size = write.after.size
-        oldest = write.after.each_env(size[None] - arange(most)[:, None])
+            return plan
+        size = plan.after.size
+        oldest = plan.after.each_env(size[None] - arange(most)[:, None])
         retained = [
             holder.retains(arrays.held[i], self.record(arrays, i, 0, oldest), oldest.env)
             for i, holder in self._shared()
         ]
         gone = (oldest.age >= 1) & ~functools.reduce(jnp.logical_and, retained)
-        return write.shrunk(size - count(gone, 0))
+        return plan.shrunk(size - count(gone, 0))
 
     def rewrite(
-        self,
-        arrays: StorageArrays,
-        name: str,
-        leaves: dict[int, jax.Array],
-        at: Position,
-        mask: jax.Array,
+        self, arrays: StorageArrays, name: str, leaves: dict[int, Array], at: Position, mask: Array
     ) -> StorageArrays:
-        """Overwrites one field at the places where `mask` is set, no two of which are the same."""
+        """Overwrites one field of the steps `at` where `mask` is true. No step may repeat."""
         records, held = arrays.records, list(arrays.held)
-        for i, role in self.parts(name):
+        for i, role in self.columns_of_field(name):
             column = self.columns[i]
             value = self._encoded(column, role, leaves, mask.ndim)
             old = self.record(arrays, i, role, at)
@@ -214,36 +215,35 @@ class Storage:
 
 @dataclasses.dataclass(frozen=True)
 class StoredSteps:
-    """What views read from. Places that are not stored give junk, never an error."""
+    """What views read from. Reading a step that isn't stored returns arbitrary values."""
 
     storage: Storage
     arrays: StorageArrays
     ring: Ring
-    hidden: frozenset[str] = frozenset()  # Fields that not every step has.
+    hidden: frozenset[str] = frozenset()  # Fields that are stored only at some steps.
 
     @property
     def schema(self) -> Schema:
         return self.storage.schema
 
-    def _word(self, at: Position) -> jax.Array:
+    def _word(self, at: Position) -> Array:
         return self.storage.table.read(self.arrays.records, MARKS, at.env, at.slot)
 
     def marks(self, at: Position) -> Marks:
         word, latest = self._word(at), take(self.ring.episode, at.env)
-        episodes_since = lax.shift_right_logical(
-            (latest << _EPISODE_SHIFT) - (word & -(1 << _EPISODE_SHIFT)), jnp.int32(_EPISODE_SHIFT)
-        )
+        difference = (latest << _EPISODE_SHIFT) - (word & -(1 << _EPISODE_SHIFT))
+        episodes_since = lax.shift_right_logical(difference, jnp.int32(_EPISODE_SHIFT))
         flags = (word & bit != 0 for bit in (_TERMINATED, _TRUNCATED, _FIRST))
         return Marks(*flags, latest - episodes_since)  # type: ignore[call-arg]
 
     def field(self, name: str, at: Position) -> PyTree:
-        """A top-level field, decoded and led by the shape of `at`."""
+        """Returns a top-level field, decoded, with the leading shape of `at`."""
         schema, storage = self.schema, self.storage
         if name in schema.flags:
             dtype = schema.spec(schema.numbered[name]).dtype
             return getattr(self.marks(at), schema.flags[name]).astype(dtype)
-        leaves: dict[int, jax.Array] = {}
-        for i, role in storage.parts(name):
+        leaves: dict[int, Array] = {}
+        for i, role in storage.columns_of_field(name):
             column = storage.columns[i]
             value = column.read(self.arrays.held[i], storage.record(self.arrays, i, role, at), at)
             positions = jax.tree.leaves(numbered(schema, column.paths[role]))
@@ -251,38 +251,37 @@ class StoredSteps:
         return jax.tree.map(leaves.__getitem__, schema.numbered[name])
 
     def fields(self, at: Position) -> dict[str, PyTree]:
-        """Every top-level field, with None for those that not every step has."""
+        """Returns every top-level field, with None for those stored only at some steps."""
         names = self.schema.numbered
         return {name: None if name in self.hidden else self.field(name, at) for name in names}
 
-    def has(self, name: str, at: Position) -> jax.Array:
+    def has(self, name: str, at: Position) -> Array:
         """Whether the steps `at` have the field `name`."""
         found = jnp.ones_like(at.env, bool)
-        for i, role in self.storage.parts(name):
-            has = self.storage.columns[i].holder.has(self.storage.record(self.arrays, i, role, at))
-            found = found if has is None else found & has
+        for i, role in self.storage.columns_of_field(name):
+            record = self.storage.record(self.arrays, i, role, at)
+            found &= self.storage.columns[i].holder.has(record)
         return found
 
-    def _same_episode(self, word: jax.Array, at: Position) -> jax.Array:
+    def _same_episode(self, word: Array, at: Position) -> Array:
         return self.ring.holds(at) & ((self._word(at) ^ word) >> _EPISODE_SHIFT == 0)
 
-    def run_length(self, at: Position, limit: int) -> jax.Array:
-        """How many stored steps of one episode run from `at` on: at least 1, at most `limit`."""
+    def run_length(self, at: Position, limit: int) -> Array:
+        """Counts the stored steps from `at` to its episode's end: at least 1, at most `limit`."""
         limit, word = min(limit, self.ring.length), self._word(at)
         if limit <= _SHORT_WINDOW:
             if limit == 1:
                 return jnp.ones_like(at.age)
             words = self._word(self.ring.window(at, limit))
             same = (words ^ words[..., :1]) >> _EPISODE_SHIFT == 0
-            return sum(
-                (int32(same[..., i] & (i < at.age)) for i in range(1, limit)), jnp.ones_like(at.age)
-            )
+            later = (int32(same[..., i] & (i < at.age)) for i in range(1, limit))
+            return sum(later, jnp.ones_like(at.age))
         return 1 + self.ring.platform.largest_where(
             lambda n: self._same_episode(word, self.ring.later(at, n)), limit - 1, word, at
         )
 
     def earliest_of_episode(self, at: Position) -> Position:
-        """The oldest stored step of the episode that each of `at` is in."""
+        """Returns the oldest stored step of the episode that each of `at` is in."""
         word, ring = self._word(at), self.ring
         steps_back = ring.platform.largest_where(
             lambda n: self._same_episode(word, ring.later(at, -n)), ring.length - 1, word, at

@@ -2,29 +2,29 @@
 
 import abc
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.base import Array, PyTree, Schema
 from jaxreplay._src.base.arrays import arange, zeroed
-from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.types import PyTree
-from jaxreplay._src.rings.ring import Position
-from jaxreplay._src.rings.starts import Starts
+from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.storage.storage import StoredSteps
 
 
 class Item(NamedTuple):
-    """`B` items as read, before the invalid ones are blanked."""
+    """`B` items as they were read, before the invalid rows are set to zero."""
 
     data: dict[str, PyTree]  # By top-level field.
-    complete: jax.Array  # [B], whether all that it needs is stored, given that its start is.
-    extras: dict[str, Any]  # Attributes of `Batch`.
+    complete: Array  # [B], whether all its steps are stored, given that the first one is.
+    extras: dict[str, PyTree]  # Attributes of `Batch`.
 
 
 class View(abc.ABC):
-    """Says which starts are drawable, and reads an item. Subclassing is not API."""
+    """Defines what one item is: which steps start one, and how to read it.
+
+    Subclassing is not part of the API.
+    """
 
     reads_runs = False  # Whether an item holds every field of consecutive steps.
 
@@ -39,13 +39,13 @@ class View(abc.ABC):
         return self.starts.length
 
     @property
-    def form(self) -> str:
-        """What its batches look like. Views of one form can be mixed."""
+    def batch_kind(self) -> str:
+        """Describes its batches. A `Mixture` needs views for which this is the same."""
         return type(self).__name__
 
     @property
     def sparse_fields(self) -> dict[str, int]:
-        """Fields that it reads only every so many steps, counted from the env's first."""
+        """The fields that it reads only at every n-th step of an env, each with that n."""
         return {}
 
     @property
@@ -62,26 +62,26 @@ class View(abc.ABC):
         return ()
 
     def check(self, schema: Schema) -> None:
-        """Raises unless the steps have all that the view reads."""
+        """Raises unless the steps have every field that the view reads."""
         schema.require_flags(type(self).__name__)
 
-    def doubts(self, schema: Schema) -> Iterator[str]:
-        """What the view accepts in these steps, but is most likely a mistake."""
+    def likely_mistakes(self, schema: Schema) -> Iterator[str]:
+        """Yields a warning for each thing in the steps that is allowed, but probably not meant."""
         return iter(())
 
     def start_of(self, steps: StoredSteps, at: Position) -> Position:
-        """Where the items that are asked for at the steps `at` begin."""
+        """Returns the starts of the items that `get` reads when it is given the steps `at`."""
         return at
 
     @abc.abstractmethod
-    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
-        """The items that begin at the `[B]` places `at`. `key` is None unless they were drawn."""
+    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
+        """Reads the items that start at the `[B]` steps `at`. `key` is None unless sampling."""
 
 
 def read_run(
-    steps: StoredSteps, at: Position, width: int, length: jax.Array | None
-) -> tuple[dict[str, PyTree], dict[str, Any]]:
-    """The data and extras of `[B, width]` steps from `at` on, with zeros after `length` `[B]`."""
+    steps: StoredSteps, at: Position, width: int, length: Array | None
+) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+    """Reads `[B, width]` steps from `at` on, with zeros after `length` `[B]`, and their masks."""
     window = steps.ring.window(at, width)
     data, first = steps.fields(window), steps.marks(window).first
     if length is None:

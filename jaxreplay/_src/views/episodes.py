@@ -1,51 +1,55 @@
 """The view in which an item is a whole episode."""
 
-import jax
-
-from jaxreplay._src.base.settings import normalize, settings, static, whole_number
-from jaxreplay._src.rings.ring import Position
-from jaxreplay._src.rings.starts import Starts, WholeEpisodes
+from jaxreplay._src.base import Array
+from jaxreplay._src.base.settings import settings, static, whole_number
+from jaxreplay._src.rings import Position, Starts
+from jaxreplay._src.rings.starts import WholeEpisodes
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 
 
 @settings
 class Episodes(View):
-    """Finished episodes whose every step is still stored, as `[B, max_length]` with zero padding.
+    """Each item is a finished episode that is still fully stored.
 
-    In storage they are packed without padding. `batch.mask` marks the real steps. An episode
-    longer than `max_length` gives its first steps, and `batch.length` its true length. One longer
-    than a ring is never drawn, and is counted in `stats(state)["lost_episodes"]`.
+    A batch has leading shape `[B, max_length]`, padded with zeros, and `batch.mask` marks the real
+    steps. The padding takes no memory in the buffer. Recurrent agents such as DRQN ([Hausknecht and
+    Stone, 2015](https://arxiv.org/abs/1507.06527)) can train on whole episodes.
 
-    As the `view=` of `get`, it gives the episode that each step belongs to.
+    An episode longer than a ring is never sampled, and is counted in
+    `stats(state)["lost_episodes"]`. As the `view` of `get`, this reads the episode that each step
+    belongs to.
 
-    >>> fields = jaxreplay.Fields(terminated=None, truncated=None)
-    >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Episodes(4), fields=fields)
-    >>> state = buffer.extend(buffer.init({"x": 0}), {"x": [1, 2, 3]}, truncate=[0, 0, 1])
-    >>> batch = buffer.sample(state, jax.random.key(0), 1)
-    >>> batch.data["x"].tolist(), batch.length.tolist()
-    ([[1, 2, 3, 0]], [3])
+    Attributes:
+      max_length: the length of a batch's time axis. A longer episode is cut to its first steps, and
+        `batch.length` has its true length.
+
+    Examples:
+      >>> fields = jaxreplay.Fields(terminated=None, truncated=None)
+      >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Episodes(4), fields=fields)
+      >>> state = buffer.extend(buffer.init({"x": 0}), {"x": [1, 2, 3]}, truncate=[0, 0, 1])
+      >>> batch = buffer.sample(state, jax.random.key(0), 1)
+      >>> batch.data["x"].tolist(), batch.length.tolist()
+      ([[1, 2, 3, 0]], [3])
     """
 
-    max_length: int = static()
+    max_length: int = static(whole_number)
 
     reads_runs = True
-
-    def __post_init__(self) -> None:
-        normalize(self, max_length=whole_number("max_length", self.max_length))
+    saved_as = ("Episodes", "max_length")
 
     @property
     def starts(self) -> Starts:
         return WholeEpisodes(self.max_length)
 
     @property
-    def form(self) -> str:
+    def batch_kind(self) -> str:
         return f"Episodes({self.max_length})"
 
     def start_of(self, steps: StoredSteps, at: Position) -> Position:
         return steps.earliest_of_episode(at)
 
-    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         length = steps.run_length(at, steps.ring.length)
         complete = steps.marks(at).first & steps.marks(steps.ring.later(at, length - 1)).done
         data, extras = read_run(steps, at, self.max_length, length)

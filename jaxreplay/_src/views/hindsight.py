@@ -1,30 +1,31 @@
-"""The view in which transitions pretend that the goal was something the agent achieved."""
+"""The view that relabels a transition's goal with one that the agent went on to achieve."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import draws
+from jaxreplay._src.base import Array, PyTree, Scalar, Schema, draws
 from jaxreplay._src.base.arrays import leading, select, zeroed
 from jaxreplay._src.base.returns import return_dtype
-from jaxreplay._src.base.schema import Schema, children
+from jaxreplay._src.base.schema import children
 from jaxreplay._src.base.settings import (
-    normalize,
+    field_names,
+    function,
     one_of,
-    real_number,
     settings,
     static,
+    traceable,
     whole_number,
 )
-from jaxreplay._src.base.types import PyTree, Scalar
-from jaxreplay._src.rings.ring import Position
+from jaxreplay._src.rings import Position
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item
 from jaxreplay._src.views.transitions import NStepView
 
+Strategy = Literal["future", "final"]
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
 
 
@@ -32,7 +33,7 @@ def _achieved(obs: PyTree) -> PyTree:
     return children(obs)[0][_ACHIEVED]
 
 
-def _with_goal(obs: PyTree, goal: PyTree, mask: jax.Array) -> PyTree:
+def _with_goal(obs: PyTree, goal: PyTree, mask: Array) -> PyTree:
     parts, treedef = children(obs)
     parts[_DESIRED] = select(mask, goal, parts[_DESIRED])
     return treedef.unflatten(parts.values())
@@ -40,53 +41,47 @@ def _with_goal(obs: PyTree, goal: PyTree, mask: jax.Array) -> PyTree:
 
 @settings
 class Hindsight(NStepView):
-    """`Transitions` with goals relabelled when drawn (Andrychowicz et al., 2017).
+    """Hindsight experience replay ([Andrychowicz et al., 2017](https://arxiv.org/abs/1707.01495)).
 
-    `obs` and `next_obs` must hold `achieved_goal` and `desired_goal`. In a relabelled row, the
-    desired goal of both becomes the `achieved_goal` in the `next_obs` of this step or a later one
-    of its episode, and every reward in the window is computed anew. The flags stay as stored.
-    `get` and `pop` have no key, and give the transitions as they happened.
+    This is `Transitions` with goals relabelled at sampling time. `obs` and `next_obs` must contain
+    `achieved_goal` and `desired_goal`. In a relabelled row, the desired goal of both becomes the
+    `achieved_goal` in the `next_obs` of this step or a later one of its episode, and every reward
+    in the n-step window is recomputed. The episode flags stay as they were stored. `get` and `pop`
+    don't relabel.
 
     Attributes:
-      reward_fn: `reward_fn(achieved_goal, desired_goal)` gives the reward of one step, from the
+      reward_fn: `reward_fn(achieved_goal, desired_goal)` returns the reward of one step, given the
         `achieved_goal` of its `next_obs`.
-      horizon: the goal comes from the item's first step or the `horizon - 1` stored ones after it.
+      horizon: the new goal comes from the item's first step or the `horizon - 1` stored steps after
+        it.
       strategy: `"future"` picks one of those steps at random, and `"final"` the last.
-      ratio: the chance that a row is relabelled.
-      n_step: as in `Transitions`, and so are `discount`, `last_fields` and `next_fields`.
+      ratio: the probability that a row is relabelled.
+      n_step: as in `Transitions`.
+      discount: as in `Transitions`.
+      last_fields: as in `Transitions`.
+      next_fields: as in `Transitions`.
 
-    >>> view = jaxreplay.Hindsight(lambda a, d: a == d, horizon=50, strategy="final", ratio=1.0)
-    >>> buffer = jaxreplay.Buffer(100, view=view, fields=jaxreplay.Fields(terminated=None))
-    >>> step = {"obs": {"achieved_goal": 0, "desired_goal": 9}, "reward": 0.0, "truncated": True,
-    ...         "next_obs": {"achieved_goal": 1, "desired_goal": 9}}
-    >>> batch = buffer.sample(buffer.add(buffer.init(step), step), jax.random.key(0), 1)
-    >>> batch.data["obs"]["desired_goal"].tolist(), batch.data["reward"].tolist()
-    ([1], [1.0])
+    Examples:
+      >>> view = jaxreplay.Hindsight(lambda a, d: a == d, horizon=50, strategy="final", ratio=1.0)
+      >>> buffer = jaxreplay.Buffer(100, view=view, fields=jaxreplay.Fields(terminated=None))
+      >>> step = {"obs": {"achieved_goal": 0, "desired_goal": 9}, "reward": 0.0, "truncated": True,
+      ...         "next_obs": {"achieved_goal": 1, "desired_goal": 9}}
+      >>> batch = buffer.sample(buffer.add(buffer.init(step), step), jax.random.key(0), 1)
+      >>> batch.data["obs"]["desired_goal"].tolist(), batch.data["reward"].tolist()
+      ([1], [1.0])
     """
 
-    reward_fn: Callable[[PyTree, PyTree], PyTree] = static()
+    reward_fn: Callable[[PyTree, PyTree], PyTree] = static(function)
     _: dataclasses.KW_ONLY
-    horizon: int = static()
-    strategy: Literal["future", "final"] = static(default="future")
-    ratio: Scalar = 0.8
-    n_step: int = static(default=1)
-    discount: Scalar = 0.99
-    last_fields: tuple[str, ...] = static(default=())
-    next_fields: tuple[str, ...] = static(default=())
+    horizon: int = static(whole_number)
+    strategy: Strategy = static(one_of, choices=get_args(Strategy), default="future")
+    ratio: Scalar = traceable(default=0.8, maximum=1)
+    n_step: int = static(whole_number, default=1)
+    discount: Scalar = traceable(default=0.99, maximum=1)
+    last_fields: tuple[str, ...] = static(field_names, default=())
+    next_fields: tuple[str, ...] = static(field_names, default=())
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not callable(self.reward_fn):
-            raise ValueError(
-                "`reward_fn` must be a function of the achieved and the desired goal, got "
-                f"{self.reward_fn!r}."
-            )
-        normalize(
-            self,
-            horizon=whole_number("horizon", self.horizon),
-            strategy=one_of("strategy", self.strategy, ("future", "final")),
-            ratio=real_number("ratio", self.ratio, maximum=1),
-        )
+    saved_as = ("Hindsight", "horizon", "strategy", "n_step", "last_fields", "next_fields")
 
     def step_names(self, schema: Schema) -> tuple[str, ...]:
         return schema.fields.obs, *super().step_names(schema)
@@ -106,10 +101,8 @@ class Hindsight(NStepView):
                 "them match in the example."
             )
 
-    def _rewards(
-        self, steps: StoredSteps, window: Position, goal: PyTree, mask: jax.Array
-    ) -> PyTree:
-        """The `[B, n]` rewards of `window`, for `goal` in the rows of `mask`."""
+    def _rewards(self, steps: StoredSteps, window: Position, goal: PyTree, mask: Array) -> PyTree:
+        """Returns the `[B, n]` rewards of `window`, recomputed for `goal` where `mask` is true."""
         names = steps.schema.fields
         stored = steps.field(names.reward, window)
         achieved = _achieved(steps.field(names.next_obs, window))
@@ -121,13 +114,13 @@ class Hindsight(NStepView):
                 f"{found}. It sees one pair of goals: reduce over their axes."
             )
 
-        def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+        def choose(new: Array, old: Array) -> Array:
             dtype = return_dtype(old.dtype)
             return jnp.where(leading(mask, old), new.astype(dtype), old.astype(dtype))
 
         return jax.tree.map(choose, computed, stored)
 
-    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         names, window = steps.schema.fields, self.window_of(steps, at)
         if key is None:
             return self.transitions(steps, at, steps.field(names.reward, window))

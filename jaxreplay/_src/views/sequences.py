@@ -3,24 +3,15 @@
 import dataclasses
 from typing import Literal
 
-import jax
-import jax.numpy as jnp
-
+from jaxreplay._src.base import Array, Schema
 from jaxreplay._src.base.arrays import INT32_MAX
-from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.settings import (
-    field_names,
-    normalize,
-    one_of,
-    settings,
-    static,
-    whole_number,
-)
-from jaxreplay._src.rings.ring import Position
-from jaxreplay._src.rings.starts import CrossingWindows, FullWindows, PaddedWindows, Starts
+from jaxreplay._src.base.settings import field_names, one_of, settings, static, whole_number
+from jaxreplay._src.rings import Position, Starts
+from jaxreplay._src.rings.starts import CrossingWindows, FullWindows, PaddedWindows
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 
+Boundary = Literal["cross", "pad", "drop"]
 _RULES: dict[str, type[Starts]] = {
     "cross": CrossingWindows,
     "pad": PaddedWindows,
@@ -30,42 +21,37 @@ _RULES: dict[str, type[Starts]] = {
 
 @settings
 class Sequences(View):
-    """`[B, length]` consecutive steps of one env.
+    """Each item is `length` consecutive steps of one env, for batches of `[B, length]`.
 
     `batch.mask` marks real steps, and `batch.first` an episode's first step, where a recurrent
-    state must be reset.
+    state must be reset. With a stride and a stored recurrent state, this is the replay of R2D2
+    ([Kapturowski et al., 2019](https://openreview.net/forum?id=r1lyTjAqYX)).
 
     Attributes:
-      length: the steps in an item.
-      stride: the steps between starts, counted from the env's first step under `"cross"`, and
-        otherwise from each episode's first step.
-      boundary: `"cross"` runs over episode ends, `"pad"` stops there and pads with zeros, and
-        `"drop"` gives only full windows inside one episode.
-      start_fields: fields that come back once, as `batch.start[name]`, and are `None` in `data`,
-        such as a recurrent state. Under `"cross"` they are stored only at starts.
+      length: the number of steps in an item.
+      stride: the number of steps between starts. It counts from the env's first step with
+        `boundary="cross"`, and otherwise from each episode's first step.
+      boundary: what happens at an episode's end. `"cross"` goes on into the next episode, `"pad"`
+        stops and pads with zeros, and `"drop"` keeps only the sequences that fit in one episode.
+      start_fields: fields to return only for the first step, such as a recurrent state. They are in
+        `batch.start[name]`, and are `None` in `batch.data`. With `boundary="cross"` and a stride
+        above 1, they are stored only at starts, so they are `None` in other views too.
 
-    >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Sequences(3, stride=2))
-    >>> state = buffer.extend(buffer.init({"x": 0}), {"x": np.arange(6)})
-    >>> buffer.get(state, jaxreplay.Index(env=0, t=[0, 2])).data["x"].tolist()
-    [[0, 1, 2], [2, 3, 4]]
+    Examples:
+      >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Sequences(3, stride=2))
+      >>> state = buffer.extend(buffer.init({"x": 0}), {"x": np.arange(6)})
+      >>> buffer.get(state, jaxreplay.Index(env=0, t=[0, 2])).data["x"].tolist()
+      [[0, 1, 2], [2, 3, 4]]
     """
 
-    length: int = static()
+    length: int = static(whole_number)
     _: dataclasses.KW_ONLY
-    stride: int = static(default=1)
-    boundary: Literal["cross", "pad", "drop"] = static(default="cross")
-    start_fields: tuple[str, ...] = static(default=())
+    stride: int = static(whole_number, most=INT32_MAX, default=1)
+    boundary: Boundary = static(one_of, choices=tuple(_RULES), default="cross")
+    start_fields: tuple[str, ...] = static(field_names, default=())
 
     reads_runs = True
-
-    def __post_init__(self) -> None:
-        normalize(
-            self,
-            length=whole_number("length", self.length),
-            stride=whole_number("stride", self.stride, most=INT32_MAX),
-            boundary=one_of("boundary", self.boundary, tuple(_RULES)),
-            start_fields=field_names("start_fields", self.start_fields),
-        )
+    saved_as = ("Sequences", "length", "stride", "boundary", "start_fields")
 
     @property
     def starts(self) -> Starts:
@@ -81,7 +67,7 @@ class Sequences(View):
         return dict.fromkeys(self.start_fields if is_sparse else (), self.stride)
 
     @property
-    def form(self) -> str:
+    def batch_kind(self) -> str:
         return f"Sequences({self.length}) with start_fields={sorted(self.start_fields)}"
 
     @property
@@ -98,7 +84,7 @@ class Sequences(View):
                     f"`{name}` is needed at every step. Remove it from `start_fields`."
                 )
 
-    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         if self.boundary == "pad":
             length = steps.run_length(at, self.length)
             complete = (length == self.length) | steps.marks(steps.ring.later(at, length - 1)).done
@@ -106,9 +92,7 @@ class Sequences(View):
             length, complete = None, at.age >= self.length
         if self.boundary == "drop":
             last = steps.ring.later(at, self.length - 1)
-            complete = jnp.logical_and(
-                complete, steps.marks(last).episode == steps.marks(at).episode
-            )
+            complete &= steps.marks(last).episode == steps.marks(at).episode
 
         data, extras = read_run(steps, at, self.length, length)
         for name in self.start_fields:

@@ -1,25 +1,27 @@
 """The view in which an item is one step."""
 
-import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base.schema import Schema
+from jaxreplay._src.base import Array, Schema
 from jaxreplay._src.base.settings import settings
-from jaxreplay._src.rings.ring import Position
-from jaxreplay._src.rings.starts import CrossingWindows, Starts
+from jaxreplay._src.rings import Position, Starts
+from jaxreplay._src.rings.starts import CrossingWindows
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
 
 
 @settings
 class Steps(View):
-    """Each step alone, exactly as it was added. Steps may be any pytree, with or without flags.
+    """Each item is one step, exactly as it was added. It may be any pytree, with or without flags.
 
-    >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Steps())
-    >>> state = buffer.add(buffer.init({"x": 0}), {"x": 7})
-    >>> buffer.sample(state, jax.random.key(0), 2).data
-    {'x': Array([7, 7], dtype=int32)}
+    Examples:
+      >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Steps())
+      >>> state = buffer.add(buffer.init({"x": 0}), {"x": 7})
+      >>> buffer.sample(state, jax.random.key(0), 2).data
+      {'x': Array([7, 7], dtype=int32)}
     """
+
+    saved_as = ("Steps",)
 
     @property
     def starts(self) -> Starts:
@@ -32,5 +34,5 @@ class Steps(View):
     def check(self, schema: Schema) -> None:
         pass
 
-    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
+    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         return Item(steps.fields(at), jnp.ones_like(at.age, bool), {})

@@ -6,40 +6,23 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.base import Array, PyTree, Scalar, Schema
 from jaxreplay._src.base.arrays import take, zeroed
 from jaxreplay._src.base.returns import powers, return_dtype, window_sum
-from jaxreplay._src.base.schema import Schema
-from jaxreplay._src.base.settings import (
-    field_names,
-    normalize,
-    real_number,
-    settings,
-    static,
-    whole_number,
-)
-from jaxreplay._src.base.types import PyTree, Scalar
-from jaxreplay._src.rings.ring import Position
-from jaxreplay._src.rings.starts import PaddedWindows, Starts
+from jaxreplay._src.base.settings import field_names, settings, static, traceable, whole_number
+from jaxreplay._src.rings import Position, Starts
+from jaxreplay._src.rings.starts import PaddedWindows
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
 
 
 class NStepView(View):
-    """Reads n-step windows, for the views that have these settings."""
+    """What `Transitions` and `Hindsight` share: reading n-step windows."""
 
     n_step: int
     discount: Scalar
     last_fields: tuple[str, ...]
     next_fields: tuple[str, ...]
-
-    def __post_init__(self) -> None:
-        normalize(
-            self,
-            n_step=whole_number("n_step", self.n_step),
-            discount=real_number("discount", self.discount, maximum=1),
-            last_fields=field_names("last_fields", self.last_fields),
-            next_fields=field_names("next_fields", self.next_fields),
-        )
 
     @property
     def starts(self) -> Starts:
@@ -50,7 +33,7 @@ class NStepView(View):
         return self.n_step
 
     @property
-    def form(self) -> str:
+    def batch_kind(self) -> str:
         return f"Transitions with next_fields={sorted(self.next_fields)}"
 
     def step_names(self, schema: Schema) -> tuple[str, ...]:
@@ -69,22 +52,22 @@ class NStepView(View):
                 "`last_fields`. Add it to the step under a second name, and list that one."
             )
 
-    def doubts(self, schema: Schema) -> Iterator[str]:
+    def likely_mistakes(self, schema: Schema) -> Iterator[str]:
         others = schema.numbered.keys() - {*vars(schema.fields).values(), *self.last_fields}
         ahead = sorted(name for name in others if "next" in name.lower().split("_"))
         if ahead and self.n_step > 1:
             yield (
                 f"`{'`, `'.join(ahead)}` will be one step ahead, where `{schema.fields.next_obs}` "
                 f"is up to {self.n_step} ahead. Pass `last_fields={(*self.last_fields, *ahead)}` "
-                "to take both from the window's last step, or rename what is meant as it is."
+                "to take both from the window's last step. If one step ahead is right, rename it."
             )
 
     def window_of(self, steps: StoredSteps, at: Position) -> Position:
-        """`[B, n]`. No window is longer than its ring, however large `n_step` is."""
+        """Returns `[B, n]` positions, where `n` is `n_step` or, if less, the ring's length."""
         return steps.ring.window(at, min(self.n_step, steps.ring.length))
 
     def transitions(self, steps: StoredSteps, at: Position, rewards: PyTree) -> Item:
-        """The items at `at`, given the `[B, n]` rewards of their windows."""
+        """Reads the items that start at `at`, given the `[B, n]` rewards of their windows."""
         names, ring = steps.schema.fields, steps.ring
         length = steps.run_length(at, self.n_step)
         last = at if self.n_step == 1 else ring.later(at, length - 1)
@@ -107,38 +90,42 @@ class NStepView(View):
 
 @settings
 class Transitions(NStepView):
-    """n-step transitions, exact at termination and at truncation.
+    """Each item is an n-step transition, which is exact at termination and at truncation.
 
-    The window runs `k` steps: `n_step`, or up to the episode's end. `data` is the first step,
-    except that `next_obs` and both flags are the last step's, and
+    Its window has `k` steps: `n_step`, or fewer if the episode ends. `batch.data` is the first
+    step, except that `next_obs` and both flags are those of the last step, and
 
         reward = sum(discount**i * reward[t + i] for i in range(k))
         batch.discount = 0 if terminated else discount**k
 
-    so the target is `reward + batch.discount * value(next_obs)`.
+    so the TD target is `reward + batch.discount * value(next_obs)`. There is no off-policy
+    correction; see [Fedus et al., 2020](https://arxiv.org/abs/2007.06700).
 
     Attributes:
       n_step: the most steps in a window.
       discount: a scalar from 0 to 1. It is applied when sampling, so it may change during a run.
       last_fields: more fields to take from the last step, such as the legal next actions.
-      next_fields: fields to give in `batch.next` from the step after the window, such as SARSA's
-        next action. An item then waits one step more.
+      next_fields: fields to return in `batch.next` from the step after the window, such as SARSA's
+        next action. An item then becomes drawable one step later.
 
-    >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Transitions(3, discount=0.5))
-    >>> steps = {"reward": np.array([1.0, 2.0, 4.0]), "next_obs": np.array([1, 2, 3]),
-    ...          "terminated": np.zeros(3, bool), "truncated": np.array([False, False, True])}
-    >>> state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
-    >>> batch = buffer.get(state, jaxreplay.Index(env=0, t=[0, 1, 2]))
-    >>> batch.data["reward"].tolist(), batch.discount.tolist()
-    ([3.0, 4.0, 4.0], [0.125, 0.25, 0.5])
+    Examples:
+      >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Transitions(3, discount=0.5))
+      >>> steps = {"reward": np.array([1.0, 2.0, 4.0]), "next_obs": np.array([1, 2, 3]),
+      ...          "terminated": np.zeros(3, bool), "truncated": np.array([False, False, True])}
+      >>> state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+      >>> batch = buffer.get(state, jaxreplay.Index(env=0, t=[0, 1, 2]))
+      >>> batch.data["reward"].tolist(), batch.discount.tolist()
+      ([3.0, 4.0, 4.0], [0.125, 0.25, 0.5])
     """
 
-    n_step: int = static(default=1)
+    n_step: int = static(whole_number, default=1)
     _: dataclasses.KW_ONLY
-    discount: Scalar = 0.99
-    last_fields: tuple[str, ...] = static(default=())
-    next_fields: tuple[str, ...] = static(default=())
+    discount: Scalar = traceable(default=0.99, maximum=1)
+    last_fields: tuple[str, ...] = static(field_names, default=())
+    next_fields: tuple[str, ...] = static(field_names, default=())
 
-    def read(self, steps: StoredSteps, at: Position, key: jax.Array | None) -> Item:
+    saved_as = ("Transitions", "n_step", "last_fields", "next_fields")
+
+    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         rewards = steps.field(steps.schema.fields.reward, self.window_of(steps, at))
         return self.transitions(steps, at, rewards)

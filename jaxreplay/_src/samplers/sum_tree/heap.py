@@ -3,13 +3,10 @@
 import dataclasses
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import draws
+from jaxreplay._src.base import Array, Platform, draws, pytree
 from jaxreplay._src.base.arrays import arange, loop, put, take
-from jaxreplay._src.base.platforms import Platform
-from jaxreplay._src.base.settings import pytree
 from jaxreplay._src.samplers.sum_tree.base import SumTree, depth_for
 from jaxreplay._src.samplers.sum_tree.beam import Beam
 from jaxreplay._src.samplers.sum_tree.rows import pick, row_sum, split, step_down, to_entry, to_mass
@@ -47,30 +44,27 @@ class HeapTree(SumTree):
 
     @property
     def _top(self) -> int:
-        """The deepest level of a few nodes. A draw begins among them, as if under a wide root."""
+        """The deepest level with few nodes. Sampling starts there, as if from a wide root."""
         return max(n for n in range(1, self._depth + 1) if self._num_nodes(n) <= _WIDEST_ROOT)
 
-    def _rows(self, level: int) -> jax.Array:
+    def _rows(self, level: int) -> Array:
         first = self._first_node(level)
         return self.inner[first : first + self._num_nodes(level)]
 
-    def _block(self, node: jax.Array) -> jax.Array:
+    def _block(self, node: Array) -> Array:
         return jnp.clip(node - self._first_node(self._depth), 0, len(self.leaves) - 1)
 
-    def refresh(self, leaf: jax.Array) -> Self:
-        def climb(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def refresh(self, leaf: Array) -> Self:
+        def climb(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             inner, node, sums = carry
             parent, column = split(node - 1, self.platform.fan_out)
             inner = put(inner, (parent, column), to_entry(sums))
             return inner, parent, row_sum(to_mass(take(inner, parent)))
 
         block, _ = self._place(leaf.ravel())
-        carry = (
-            self.inner,
-            block + self._first_node(self._depth),
-            row_sum(to_mass(take(self.leaves, block))),
-        )
-        # From a level with fewer nodes than there are leaves, going on with all is less work.
+        sums = row_sum(to_mass(take(self.leaves, block)))
+        carry = self.inner, block + self._first_node(self._depth), sums
+        # Once a level has fewer nodes than there are changed leaves, recomputing all is less work.
         narrow = max(n for n in range(self._depth) if self._num_nodes(n) <= len(block))
         inner, _, sums = loop(self._depth - narrow, climb, carry, ())
         if narrow:
@@ -79,10 +73,8 @@ class HeapTree(SumTree):
             inner, _, sums = loop(narrow, climb, carry, ())
         return dataclasses.replace(self, inner=inner, total=sums[0])
 
-    def _descend(self, seed: jax.Array, interval: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        def descend(
-            level: jax.Array, carry: tuple[jax.Array, list[jax.Array]]
-        ) -> tuple[jax.Array, list[jax.Array]]:
+    def _descend(self, seed: Array, interval: list[Array]) -> tuple[Array, Array]:
+        def descend(level: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             node, interval = carry
             masses = to_mass(take(self.inner, node))
             child, interval = step_down(masses, draws.word(seed, level), interval)
@@ -96,17 +88,17 @@ class HeapTree(SumTree):
         block, width = self._block(node), self.platform.leaf_block
         masses = to_mass(take(self.leaves, block))
         column, _ = step_down(masses, draws.word(seed, jnp.int32(self._depth)), interval)
-        # Picked, not computed, so that XLA doesn't repeat the choice in each kernel that uses it.
+        # A gather, not a sum, so that XLA doesn't repeat the choice in each kernel that uses it.
         leaf = pick(block[:, None] * width + arange(width)[None], column)
         return leaf, pick(masses, self._place(leaf)[1])
 
-    def draw_distinct(self, seed: jax.Array) -> Beam:
+    def draw_distinct(self, seed: Array) -> Beam:
         size, depth = seed.shape[1], self._depth
-        # The search begins among the children of the deepest level that fits the beam whole.
+        # The search starts below the deepest level whose nodes all fit in the beam.
         top = max(level for level in range(depth) if self._num_nodes(level) <= size)
         beam = Beam.among(self._rows(top), seed, top)
 
-        def descend(i: jax.Array, beam: Beam) -> Beam:
+        def descend(i: Array, beam: Beam) -> Beam:
             rows = take(self.inner, jnp.where(beam.mass > 0, beam.node, 0))
             beam = beam.children(rows, seed, top + 1 + i, self.platform)
             return beam._replace(node=jnp.where(beam.mass > 0, beam.node + 1, 0))

@@ -8,13 +8,10 @@ import dataclasses
 import math
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import draws
+from jaxreplay._src.base import Array, Platform, draws, pytree
 from jaxreplay._src.base.arrays import put, take
-from jaxreplay._src.base.platforms import Platform
-from jaxreplay._src.base.settings import pytree
 from jaxreplay._src.samplers.sum_tree.base import SumTree, depth_for
 from jaxreplay._src.samplers.sum_tree.beam import Beam
 from jaxreplay._src.samplers.sum_tree.rows import row_sum, split, step_down, to_entry, to_mass
@@ -38,12 +35,12 @@ class LevelTree(SumTree):
         return cls(leaves, inner, jnp.zeros((), jnp.float32), platform)
 
     @property
-    def large_arrays(self) -> list[jax.Array]:
-        # A level that is no larger than a batch's work is read and written whole, on purpose.
+    def large_arrays(self) -> list[Array]:
+        # A small level is rewritten entirely on purpose, so that is not an unwanted copy.
         wide = (level for level in self.inner if math.prod(level.shape[-2:]) > _SMALL_LEVEL)
         return [self.leaves, *wide]
 
-    def refresh(self, leaf: jax.Array) -> Self:
+    def refresh(self, leaf: Array) -> Self:
         below, (row, _), inner = self.leaves, self._place(leaf.ravel()), list(self.inner)
         for depth, level in reversed(list(enumerate(inner))):
             parent, column = split(row, self.platform.fan_out)
@@ -55,7 +52,7 @@ class LevelTree(SumTree):
             inner[depth], row = below, parent
         return dataclasses.replace(self, inner=inner, total=row_sum(to_mass(below[0])))
 
-    def _descend(self, seed: jax.Array, interval: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def _descend(self, seed: Array, interval: list[Array]) -> tuple[Array, Array]:
         node = jnp.zeros(seed.shape[1], jnp.int32)
         for depth, level in enumerate([*self.inner, self.leaves]):
             masses = to_mass(take(level, node))
@@ -63,12 +60,12 @@ class LevelTree(SumTree):
             node = node * level.shape[1] + child
             if level is not self.leaves:
                 node, interval = self.platform.computed_once((node, interval))
-        # Kept, or a later kernel might read the leaves again, after they should be overwritten.
+        # Otherwise a later kernel might read the leaves again, after they should be overwritten.
         return self.platform.computed_once((node, to_mass(self.entries(node))))
 
-    def draw_distinct(self, seed: jax.Array) -> Beam:
+    def draw_distinct(self, seed: Array) -> Beam:
         size, levels = seed.shape[1], [self.inner[0][:1], *self.inner[1:], self.leaves]
-        # The search begins among the children of the deepest level that fits the beam whole.
+        # The search starts below the deepest level whose nodes all fit in the beam.
         top = max(depth for depth, level in enumerate(levels) if len(level) <= size)
         beam = Beam.among(levels[top], seed, top)
         for depth in range(top + 1, len(levels)):

@@ -1,40 +1,39 @@
 """One row of a sum tree: the masses of a node's children.
 
-Entries are the bits of float32 masses. A negative one counts as zero, which lets a leaf hold a
-mass that is not in play yet.
+Entries are the bits of float32 masses. A negative one counts as zero, which lets a leaf hold the
+mass of an item that isn't drawable yet.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import draws
+from jaxreplay._src.base import Array, draws
 from jaxreplay._src.base.arrays import INT32_MAX, arange, take
 
 HELD_BACK = -INT32_MAX - 1  # The sign bit.
-# Up to this width a row is handled entry by entry, which joins the kernel of whatever uses it.
+# Up to this width, a row is handled entry by entry, which fuses into the kernel that uses it.
 _NARROW = 32
 
 
-def to_entry(mass: jax.Array) -> jax.Array:
-    """int32 bits, which order as the masses do."""
+def to_entry(mass: Array) -> Array:
+    """Returns the bits as int32, which sort in the same order as the masses."""
     return lax.bitcast_convert_type(mass, jnp.int32)
 
 
-def to_mass(entry: jax.Array) -> jax.Array:
+def to_mass(entry: Array) -> Array:
     return lax.bitcast_convert_type(jnp.maximum(entry, 0), jnp.float32)
 
 
-def row_sum(masses: jax.Array) -> jax.Array:
+def row_sum(masses: Array) -> Array:
     if masses.shape[-1] > _NARROW:
         return masses.sum(-1)
     return sum((masses[..., i] for i in range(1, masses.shape[-1])), masses[..., 0])
 
 
-def _choose(masses: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The child of each `[B, F]` row in which `target` falls, and the mass before that child.
+def _choose(masses: Array, target: Array) -> tuple[Array, Array]:
+    """Returns the child of each `[B, F]` row that `target` falls in, and the mass before it.
 
-    It is the last child that has mass and starts at or before `target`, so however the sums
+    That is the last child that has mass and starts at or before `target`. So however the sums
     round, an empty child is never chosen.
     """
     fan_out = masses.shape[-1]
@@ -51,19 +50,17 @@ def _choose(masses: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]
     return child, before
 
 
-def pick(values: jax.Array, child: jax.Array) -> jax.Array:
+def pick(values: Array, child: Array) -> Array:
     return take(values, (arange(len(child)), child))
 
 
-def split(position: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
-    """The row and column of a position among rows of `width`."""
+def split(position: Array, width: int) -> tuple[Array, Array]:
+    """Returns the row and column of a position, for rows whose `width` is a power of two."""
     return position >> (width.bit_length() - 1), position & (width - 1)
 
 
-def step_down(
-    masses: jax.Array, words: jax.Array, interval: list[jax.Array]
-) -> tuple[jax.Array, list[jax.Array]]:
-    """A random child of each row, from within `interval`, and the part of that inside the child."""
+def step_down(masses: Array, words: Array, interval: list[Array]) -> tuple[Array, list[Array]]:
+    """Samples a child of each row within `interval`, and rescales the interval to that child."""
     total = row_sum(masses)
     low, high = interval or (0.0, 1.0)
     child, before = _choose(masses, (low + draws.unit(words) * (high - low)) * total)

@@ -1,0 +1,94 @@
+"""The settings of one device's buffer, in the form that compiled functions take."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay._src.base import Array, MeshAxes, Platform, Schema, pytree
+from jaxreplay._src.base.settings import static
+from jaxreplay._src.buffer.state import COUNTERS, Signature, State
+from jaxreplay._src.rings import GridSize, Items, Ring, StartList
+from jaxreplay._src.rings.items import items_of
+from jaxreplay._src.samplers.base import Sampler
+from jaxreplay._src.samplers.uniform import Uniform
+from jaxreplay._src.storage.layout import Codecs, columns_of
+from jaxreplay._src.storage.storage import Storage, StoredSteps
+from jaxreplay._src.views.base import View
+
+
+@pytree
+class Config:
+    """The view, sampler and codecs of one device's envs. Here there is always an env axis."""
+
+    view: View
+    sampler: Sampler
+    codecs: Codecs = static()
+    num_envs: int = static()
+    length: int = static()  # The slots in each env's ring.
+    overwrite: bool = static()
+    mesh_axes: MeshAxes = static(default=None)
+
+    def storage(self, state: State) -> Storage:
+        return self._storage_for(state.schema, state.ring.platform)
+
+    def _storage_for(self, schema: Schema, platform: Platform) -> Storage:
+        sparse, time_major = tuple(self.view.sparse_fields.items()), not self.view.reads_runs
+        size = GridSize(self.num_envs, self.length, platform)
+        return _storage(schema, self.codecs, sparse, size, time_major, jax.enable_x64.value)
+
+    def steps(self, state: State) -> StoredSteps:
+        """Returns the stored steps for reading, after checking that these settings can be used."""
+        for keys, leaf in jax.tree.leaves_with_path(self):
+            if jnp.ndim(leaf):
+                raise ValueError(
+                    f"`{jax.tree_util.keystr(keys)[1:]}` must be a scalar, got shape "
+                    f"{jnp.shape(leaf)}. To sweep a setting, `vmap` over it or over the buffer."
+                )
+        storage, state = self.storage(state), state.unpacked()
+        storage.check(state.arrays)
+        return StoredSteps(storage, state.arrays, state.ring, frozenset(self.view.sparse_fields))
+
+    def items(self, state: State, view: View | None = None) -> Items:
+        """Returns the drawable items, or those of another view with evenly spaced starts."""
+        state = state.unpacked()
+        return items_of((view or self.view).starts, state.ring, state.listed)
+
+    def sampler_for(self, view: View | None) -> Sampler:
+        """Priorities belong to the buffer's own items, so any other view is sampled uniformly."""
+        return self.sampler if view is None else Uniform()
+
+    def total(self, state: State, view: View | None = None) -> Array:
+        """Returns the mass that `sample` draws from, a float32 scalar."""
+        return self.sampler_for(view).total(state.unpacked().sampler_state, self.items(state, view))
+
+    def empty_state(self, schema: Schema, signature: Signature, platform: Platform) -> State:
+        self.view.check(schema)
+        self.sampler.check(schema)
+        ring = Ring.empty(self.num_envs, self.length, platform)
+        storage = self._storage_for(schema, platform)
+        listed = None if self.view.starts.evenly_spaced else StartList.empty(ring)
+        arrays, sampler_state = storage.init(), self.sampler.init(ring, self.mesh_axes)
+        counters = {name: jnp.zeros((), jnp.int32) for name in COUNTERS}
+        state = State(ring, arrays, listed, sampler_state, counters, None, schema, signature)
+        self.steps(state)
+
+        names = {id(array): name for name, array in storage.large_arrays(arrays)}
+        names |= {id(array): "priorities" for array in self.sampler.large_arrays(sampler_state)}
+        names |= {id(array): "starts" for array in jax.tree.leaves(listed) if array.ndim > 1}
+        leaves = jax.tree.leaves_with_path(state)
+        large = ((jax.tree_util.keystr(keys), names[id(x)]) for keys, x in leaves if id(x) in names)
+        return dataclasses.replace(state, large_names=tuple(large)).packed()
+
+
+@functools.lru_cache(maxsize=64)
+def _storage(
+    schema: Schema,
+    codecs: Codecs,
+    sparse: tuple[tuple[str, int], ...],
+    size: GridSize,
+    time_major: bool,
+    x64: bool,  # Part of the cache's key, since it changes the dtypes that codecs return.
+) -> Storage:
+    return Storage(schema, columns_of(schema, codecs, dict(sparse), size), size, time_major)

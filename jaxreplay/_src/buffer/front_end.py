@@ -1,0 +1,322 @@
+"""The methods that `Buffer` and `Sharded` share. They check arguments, then call an engine."""
+
+import abc
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PyTree, Scalar, inputs
+from jaxreplay._src.base.arrays import nbytes, with_axes
+from jaxreplay._src.buffer import checks
+from jaxreplay._src.buffer.engine import Engine
+from jaxreplay._src.buffer.state import State
+from jaxreplay._src.buffer.summaries import Spec, stored_specs
+from jaxreplay._src.views.base import View
+
+
+class FrontEnd(abc.ABC):
+    """Every method is pure, and works under `jit`, `scan` and `vmap`."""
+
+    @property
+    @abc.abstractmethod
+    def _engine(self) -> Engine: ...
+
+    def init(self, example: PyTree, *, device: jax.Device | None = None) -> State:
+        """Creates an empty state.
+
+        Args:
+          example: one step of one env. Only shapes and dtypes are read, so its leaves may be
+            `jax.ShapeDtypeStruct`s.
+          device: where the state is created and stays, in the memory layout that suits that kind
+            of device. By default, JAX's default device. `Sharded` uses its mesh, and takes none.
+
+        Returns:
+          A state with no steps in it.
+        """
+        checks.device(self._engine, device)
+        return self._engine.init(checks.schema_of(self._engine, example), device)
+
+    def add(
+        self,
+        state: State,
+        step: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        truncate: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+    ) -> State:
+        """Adds one step for each env. Call it inside `jit`, with the state donated.
+
+        Args:
+          state: the buffer's state.
+          step: a pytree like the example, whose leaves have leading shape `[E]`.
+          mask: `[E]`. Where false, the step is ignored: it takes no slot and ends no episode.
+          truncate: `[E]`. Where true, the env's episode ends as truncated after this step, whether
+            the step is stored or masked out.
+          priority: `[E]`, for the item that starts at this step. It takes effect once that item
+            is drawable.
+
+        Returns:
+          The new state.
+        """
+        engine = engine_of(self, state)
+        checks.warn_if_copied(state)
+        rows = inputs.rows(state.schema, step, engine.env_shape, mask, truncate, priority)
+        return engine.add(state, rows)
+
+    def extend(
+        self,
+        state: State,
+        steps: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        truncate: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+    ) -> State:
+        """Adds `T` steps for each env, as `T` calls of `add` would, but vectorized.
+
+        Args:
+          state: the buffer's state.
+          steps: a pytree like the example, whose leaves have leading shape `[T, E]`. `T` may be
+            0, or more than a ring holds.
+          mask: `[T, E]`, as in `add`.
+          truncate: `[T, E]`, as in `add`.
+          priority: `[T, E]`, as in `add`.
+
+        Returns:
+          The new state.
+        """
+        engine = engine_of(self, state)
+        lead = (inputs.num_steps(state.schema, steps), *engine.env_shape)
+        return engine.add(state, inputs.rows(state.schema, steps, lead, mask, truncate, priority))
+
+    def truncate(self, state: State, mask: ArrayLike | None = None) -> State:
+        """Ends unfinished episodes now, as truncated. Use it when you reset envs early.
+
+        Args:
+          state: the buffer's state.
+          mask: `[E]` or one flag, true for the envs whose episode ends. By default, all of them.
+
+        Returns:
+          The new state.
+        """
+        engine = engine_of(self, state)
+        mask = inputs.optional_flag("mask", mask, engine.env_shape, or_scalar=True)
+        return engine.truncate(state, mask)
+
+    def sample(
+        self,
+        state: State,
+        key: Array,
+        batch_size: int,
+        *,
+        beta: Scalar | None = None,
+        replace: bool = True,
+        view: View | None = None,
+    ) -> Batch:
+        """Samples a batch of items.
+
+        Args:
+          state: the buffer's state.
+          key: a random key.
+          batch_size: `B`, a Python int.
+          beta: the exponent of the importance weights, in place of the sampler's. It may be
+            traced, for annealing.
+          replace: if false, samples without replacement, as successive draws would. Rows beyond
+            the number of items are then invalid.
+          view: another view to sample, uniformly: `Steps`, `Transitions`, or `Sequences` with
+            `boundary="cross"` or, at stride 1, `boundary="pad"`.
+
+        Returns:
+          A `Batch`. If there is nothing to sample, `batch.valid` is false and the weights are 0.
+        """
+        engine, request = engine_of(self, state), checks.request(batch_size, replace, beta, view)
+        checks.other_view(engine, state, view, to_sample=True)
+        return engine.sample(state, checks.key(key), request)
+
+    def get(self, state: State, index: Index, *, view: View | None = None) -> Batch:
+        """Reads the items at an index.
+
+        Args:
+          state: the buffer's state.
+          index: `B` items, such as `batch.index` or `Index(env=0, t=[0, 1])`.
+          view: any other view, to read at any stored step, whatever its stride. A row is then
+            valid if all the steps that it needs are stored, and its `probability` is 0.
+
+        Returns:
+          A `Batch`, whose rows are invalid where `index` names no drawable item.
+        """
+        engine = engine_of(self, state)
+        checks.other_view(engine, state, view, to_sample=False)
+        return engine.get(state, inputs.index(index), view)
+
+    def update_priorities(
+        self, state: State, index: Index, priority: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> State:
+        """Sets the priorities of items. With `Uniform`, nothing changes.
+
+        Items that have been overwritten, and NaN or infinite priorities, are skipped and counted
+        in `stats`.
+
+        Args:
+          state: the buffer's state.
+          index: `B` items, usually `batch.index`.
+          priority: `[B]`, such as TD errors. The sign is ignored. If an item appears twice, the
+            larger priority wins.
+          mask: `[B]` or one flag. Rows are skipped where it is false.
+
+        Returns:
+          The new state.
+        """
+        engine, index = engine_of(self, state), inputs.index(index)
+        return engine.update_priorities(state, index, *inputs.update(index, priority, mask))
+
+    def write_back(
+        self,
+        state: State,
+        index: Index,
+        values: Mapping[str, PyTree],
+        *,
+        mask: ArrayLike | None = None,
+    ) -> State:
+        """Overwrites fields of stored steps, such as recurrent states or relabelled rewards.
+
+        Where rows overlap, the last row wins. Items that have been overwritten are skipped and
+        counted in `stats`.
+
+        Args:
+          state: the buffer's state.
+          index: `B` items.
+          values: top-level fields by name. Leading shape `[B]` writes each item's first step, and
+            `[B, L]` writes `L` steps from there. That stops at the episode's end, unless the view
+            is `Steps` or `Sequences(boundary="cross")`. The episode flags, and fields under
+            `FrameStack` or `SharedNext`, can't be written.
+          mask: one flag, `[B]` or `[B, L]`. Nothing is written where it is false.
+
+        Returns:
+          The new state.
+        """
+        engine, index = engine_of(self, state), inputs.index(index)
+        fields, mask = checks.written_back(engine, state, values, mask, len(index.t))
+        return engine.write_back(state, index, fields, mask)
+
+    def pop(self, state: State) -> tuple[State, Batch]:
+        """Removes each env's oldest item, and frees the steps before its next item.
+
+        With `overwrite=False`, this makes the buffer a queue that never overwrites unread steps.
+
+        Args:
+          state: the buffer's state.
+
+        Returns:
+          The new state, and a `Batch` with one row for each env, invalid if that has no item.
+        """
+        return engine_of(self, state).pop(state)
+
+    def epoch(self, state: State, key: Array, batch_size: int, i: Scalar) -> Batch:
+        """Reads one minibatch of a shuffled pass over all the items. Priorities play no part.
+
+        Args:
+          state: the buffer's state.
+          key: fixes the shuffle, so use the same key for the whole pass.
+          batch_size: `B`, a Python int.
+          i: which minibatch, from 0. It may be traced.
+
+        Returns:
+          A `Batch`. Rows past the last item are invalid.
+        """
+        engine, size = engine_of(self, state), checks.batch_size(batch_size)
+        return engine.epoch(state, checks.key(key), inputs.scalar("i", i, jnp.int32), size)
+
+    def span(self, state: State) -> tuple[Array, Array]:
+        """Finds the range of time steps that each env has stored.
+
+        Args:
+          state: the buffer's state.
+
+        Returns:
+          `(oldest, end)`, both int32 `[E]`: the `t` of the oldest stored step, and of the next one.
+        """
+        return engine_of(self, state).span(state)
+
+    def num_items(self, state: State) -> Array:
+        """Counts the drawable items.
+
+        Args:
+          state: the buffer's state.
+
+        Returns:
+          An int32 scalar.
+        """
+        return engine_of(self, state).num_items(state)
+
+    def can_sample(self, state: State, min_items: Scalar = 1) -> Array:
+        """Tests whether enough items are drawable, as at the end of a warm-up.
+
+        Args:
+          state: the buffer's state.
+          min_items: how many are enough. It may be traced.
+
+        Returns:
+          A bool scalar.
+        """
+        return self.num_items(state) >= checks.min_items(min_items, self._engine.most_items())
+
+    def stats(self, state: State) -> dict[str, Array]:
+        """Counts what the buffer holds, and what has gone wrong.
+
+        Args:
+          state: the buffer's state.
+
+        Returns:
+          A dict of int32 scalars, which stop at 2^31 - 1. `num_items` and `num_steps` are what is
+            stored now. The rest are totals since `init`: `dropped_steps`, refused by a full ring;
+            `stale_updates`, rows written to items that are gone; `rejected_priorities`, NaN or
+            infinite; `unshared_steps`, whose observation did not follow on from the one before;
+            and `lost_episodes`, too long for a ring under `Episodes`.
+        """
+        return engine_of(self, state).stats(state)
+
+    def episode_stats(self, state: State, last: Scalar | None = None) -> dict[str, PyTree]:
+        """Summarizes the returns and lengths of the finished episodes that are fully stored.
+
+        This reads every step, so call it when logging and not in each update.
+
+        Args:
+          state: the buffer's state.
+          last: counts only the episodes within each env's newest `last` steps.
+
+        Returns:
+          A dict with `count`; `return_mean`, `return_std`, `return_min` and `return_max`, without
+            discounting; and the same four for `length`. These are NaN while `count` is 0.
+        """
+        return engine_of(self, state).episode_stats(state, checks.last_steps(last))
+
+    def spec(self, example: PyTree, batch_size: int) -> Spec:
+        """Works out shapes, dtypes and memory use, without allocating anything.
+
+        Args:
+          example: as in `init`.
+          batch_size: as in `sample`.
+
+        Returns:
+          An object with the shapes and dtypes as `added`, `stored` and `sampled`, and `nbytes`,
+            the size of the state over all devices.
+        """
+        engine, state = self._engine, jax.eval_shape(lambda: self.init(example))
+        batch = jax.eval_shape(lambda s: self.sample(s, jax.random.key(0), batch_size), state)
+        added = with_axes(engine.env_shape, state.schema.leaves)
+        stored = stored_specs(engine.config.storage(state), engine.env_shape)
+        # Without shardings, so that the shapes compare equal however the buffer is split.
+        sampled = with_axes((), batch)
+        return Spec(state.schema.treedef.unflatten(added), stored, sampled, nbytes(state))
+
+
+def engine_of(buffer: object, *states: object) -> Engine:
+    """Returns the engine of a `Buffer` or a `Sharded`, after checking that `states` are its own."""
+    if not isinstance(buffer, FrontEnd):
+        raise ValueError(f"`buffer` must be a `Buffer` or a `Sharded` one, got {buffer!r:.80}.")
+    for state in states:
+        checks.state(buffer._engine, state)
+    return buffer._engine

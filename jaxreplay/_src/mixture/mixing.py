@@ -1,0 +1,152 @@
+"""The compiled functions that join batches from several buffers into one.
+
+Each buffer's engine draws its own rows. They are joined in a function of their own, since that
+needs automatic mesh axes, and a sharded engine needs its mesh as it is.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay._src.base import Array, Batch, Index, draws, pytree
+from jaxreplay._src.base.arrays import arange, count, structure, take
+from jaxreplay._src.base.batch import ABSENT, importance_weights
+from jaxreplay._src.base.compiling import compiled
+from jaxreplay._src.base.display import array_type, differences
+from jaxreplay._src.base.schema import path_of, show
+from jaxreplay._src.base.settings import static
+from jaxreplay._src.buffer import Engine, Request, State, reading, summaries
+from jaxreplay._src.mixture.shares import divide, most_rows
+from jaxreplay._src.views.base import View
+
+Shares = tuple[float, ...] | None
+# For each buffer: its batch, its mass on each device, and any arrival times.
+Drawn = tuple[list[Batch], list[Array], list[Array]]
+
+
+@pytree
+class Member:
+    name: str = static()
+    engine: Engine
+    state: State
+
+    def total_mass(self, view: View | None) -> Array:
+        """One entry for each of its devices."""
+        return self.engine.run(summaries.total_mass, self.state, (view, None))
+
+
+def index_of(index: Index, source: int) -> Index:
+    """Returns an index into one buffer, in which the rows of the others are invalid."""
+    return Index(jnp.where(index.source == source, index.env, -1), index.t)
+
+
+def _alike(members: list[Member], batches: list[Batch]) -> list[Batch]:
+    """Checks that the batches match. `episode` is dropped unless all of them have it."""
+    if any(batch.episode is None for batch in batches):
+        batches = [dataclasses.replace(batch, episode=ABSENT) for batch in batches]
+
+    def types(batch: Batch) -> dict[str, str]:
+        leaves = jax.tree.leaves_with_path(batch)
+        return {show(path_of(keys)): array_type(leaf, skip=1) for keys, leaf in leaves}
+
+    for member, batch in zip(members, batches, strict=True):
+        found = differences(types(batches[0]), types(batch), "`{}` is {} and {}")
+        if found or structure(batch) != structure(batches[0]):
+            raise ValueError(
+                f"The batches of `{members[0].name}` and `{member.name}` can't be mixed: "
+                f"{found or 'their steps are in different containers'}. Give "
+                "the buffers examples and views with the same fields, shapes and dtypes."
+            )
+    return batches
+
+
+def _rescaled(
+    members: list[Member], shares: Shares, batches: list[Batch], totals: list[Array]
+) -> list[Batch]:
+    """Gives the rows their `source`, and their probability within the whole mixture."""
+    pooled, rescaled = sum(total.sum() for total in totals), []
+    for i, batch in enumerate(_alike(members, batches)):
+        # A sharded buffer has divided its probabilities by its number of devices with items.
+        on_device = batch.probability * count(totals[i] > 0).astype(jnp.float32)
+        device = jnp.maximum(batch.index.env, 0) // members[i].engine.config.num_envs
+        in_pool = take(totals[i], device) / jnp.where(pooled > 0, pooled, 1)
+        of_device = shares[i] / sum(shares) / len(totals[i]) if shares else in_pool
+        probability = on_device * of_device
+        index = dataclasses.replace(batch.index, source=i * batch.valid.astype(jnp.int32))
+        rescaled.append(dataclasses.replace(batch, index=index, probability=probability))
+    return rescaled
+
+
+def _rows(batches: list[Batch], row: Array) -> Batch:
+    """Takes rows from the batches laid end to end."""
+    return jax.tree.map(lambda *leaves: take(jnp.concatenate(leaves), row), *batches)
+
+
+@compiled(3, 4)
+def _by_shares(
+    members: list[Member], drawn: Drawn, key: Array, shares: tuple[float, ...], size: int
+) -> Batch:
+    batches, totals, _ = drawn
+    source, rank, fractions = divide(shares, size, key)
+    sizes = [len(batch.valid) for batch in batches]
+    if any(member.engine.num_shards > 1 for member in members):
+        # The devices of a buffer take turns. Its rows may not go round evenly, so a random one
+        # goes first.
+        shards = take(jnp.array([m.engine.num_shards for m in members], jnp.int32), source)
+        first = draws.below(draws.seeds(jax.random.fold_in(key, 1), 1).repeat(size, 1), shards)
+        per_device = take(jnp.array(sizes, jnp.int32), source) // shards
+        rank = (first + rank) % shards * per_device + rank // shards
+    starts = jnp.asarray(np.cumsum([0, *sizes]), jnp.int32)
+    return _rows(_rescaled(members, fractions, batches, totals), take(starts, source) + rank)
+
+
+@compiled()
+def _from_pool(members: list[Member], drawn: Drawn, key: Array) -> Batch:
+    """Every device of every buffer has drawn a whole batch, and counts as a source of its own."""
+    batches, totals, arrivals = drawn
+    batches, total = _rescaled(members, None, batches, totals), jnp.concatenate(totals)
+    size = len(batches[0].valid) // len(totals[0])
+    if not arrivals:
+        device = jax.random.categorical(key, jnp.log(total), shape=(size,)).astype(jnp.int32)
+        return _rows(batches, device * size + arange(size))
+    # Without replacement, successive draws from the pool are the rows that arrive first.
+    valid = jnp.concatenate([batch.valid for batch in batches])
+    time = jnp.minimum(jnp.concatenate(arrivals), jnp.finfo(jnp.float32).max)
+    return _rows(batches, jax.lax.top_k(-jnp.where(valid, time, jnp.inf), size)[1])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def sample(members: list[Member], shares: Shares, key: Array, request: Request) -> Batch:
+    *keys, own_key = jax.random.split(key, len(members) + 1)
+    size, view, beta, batches, arrivals = request.size, request.view, request.beta, [], []
+    for i, (member, key) in enumerate(zip(members, keys, strict=True)):
+        engine, state = member.engine, member.state
+        # A buffer with no share draws a spare row, so that its shapes are checked all the same.
+        rows = -(-max(most_rows(shares, size)[i], 1) // engine.num_shards) if shares else size
+        of_buffer = dataclasses.replace(request, size=rows * engine.num_shards)
+        batches.append(engine.sample(state, key, of_buffer))
+        if not (shares or request.replace):
+            arrivals.append(engine.run(reading.arrivals, state, (key, None), (request, None)))
+    args = members, (batches, [member.total_mass(view) for member in members], arrivals), own_key
+    batch = _by_shares(*args, shares, size) if shares else _from_pool(*args)
+    if beta is None:
+        samplers = (member.engine.config.sampler_for(view) for member in members)
+        beta = next((sampler.default_beta for sampler in samplers if sampler.needs_weights), 0.0)
+    weight = compiled()(importance_weights)(batch.probability, batch.valid, beta)
+    return dataclasses.replace(batch, weight=weight)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def get(members: list[Member], shares: Shares, index: Index, view: View | None) -> Batch:
+    @compiled()
+    def join(batches: list[Batch], totals: list[Array], source: Array) -> Batch:
+        # Every buffer's row is invalid for an unknown source, so any of them will do.
+        first_row = jnp.clip(source, 0, len(members) - 1) * len(source)
+        return _rows(_rescaled(members, shares, batches, totals), first_row + arange(len(source)))
+
+    assert index.source is not None
+    batches = [m.engine.get(m.state, index_of(index, i), view) for i, m in enumerate(members)]
+    return join(batches, [member.total_mass(None) for member in members], index.source)
