@@ -1,5 +1,6 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import gc
 import os
 import signal
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import compiler
 
 import jaxreplay
 from jaxreplay._src.base import platforms
@@ -25,10 +27,55 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # The suite compiles thousands of small programs, and runs each for microseconds.
-    jax.config.update("jax_disable_most_optimizations", not config.getoption("--optimize"))
+    if not config.getoption("--optimize"):
+        compile_quickly(config)
     if name := config.getoption("--form"):
         platforms.BY_NAME[jax.default_backend()] = FORMS[name]
+    # Tracing makes many small objects, and Python would spend much of its time collecting them.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+
+
+def compile_quickly(config):
+    """The suite compiles thousands of small programs, and runs each for microseconds."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    # Splitting a small program among threads takes longer than compiling it whole.
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}".strip()
+    # One cache for each worker, since JAX may read an entry that another is still writing.
+    cache = config.cache.mkdir(f"compiled-{os.environ.get('PYTEST_XDIST_WORKER', 'main')}")
+    jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.__version_info__ < (0, 11):
+        # This version still has an older code generator, which takes a third less time. XLA_FLAGS
+        # would also force it on the tests that need the compiler as users have it.
+        usual = compiler.get_compile_options
+
+        def with_older_generator(*args, env_options_overrides=None, **options):
+            if jax.config.values["jax_disable_most_optimizations"]:
+                older = {"xla_cpu_use_fusion_emitters": False}
+                env_options_overrides = older | (env_options_overrides or {})
+            return usual(*args, env_options_overrides=env_options_overrides, **options)
+
+        compiler.get_compile_options = with_older_generator
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_after_first"):
+            function = item.nodeid.partition("[")[0]
+            if function in seen:
+                item.add_marker("slow")
+            seen.add(function)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """Each holds memory mappings, and a process crashes when it has used up Linux's 65,530."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture
@@ -54,5 +101,7 @@ def optimizing_compiler(request, use_form):
     """For tests of what the compiler does in users' programs, which have their device's form."""
     use_form(jax.default_backend())
     jax.config.update("jax_disable_most_optimizations", False)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)
     yield
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_disable_most_optimizations", not request.config.getoption("--optimize"))

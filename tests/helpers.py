@@ -5,16 +5,10 @@ import dataclasses
 
 import jax
 import numpy as np
-import pytest
 
 import jaxreplay
 
 KEY = jax.random.key(0)
-
-
-def fast_for_every(n, cases):
-    """`cases`, with all but every `n`-th marked as slow, since each compiles for seconds."""
-    return [pytest.param(c, marks=pytest.mark.slow) if i % n else c for i, c in enumerate(cases)]
 
 
 def step(obs=0.0, next_obs=None, reward=0.0, end="", **extra):

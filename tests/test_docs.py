@@ -1,7 +1,11 @@
-"""Every Python block in the README and the manual runs, and every link there leads somewhere."""
+"""The manual's programs run and type-check, its links lead somewhere, and its site builds."""
 
 import inspect
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,12 +14,25 @@ import jaxreplay
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+# The manual's programs are mostly unannotated, so this one checks what mypy accepts and rejects.
+TYPED_PROGRAM = """\
+import jaxreplay
+
+def f(state: jaxreplay.State) -> jaxreplay.State:
+    buffer, step = jaxreplay.Buffer(8), {"x": 0}
+    buffer.get(state, jaxreplay.Index(env=0, t=[0, 1]))
+    buffer.add(state, step, mask="yes")
+    return buffer.add(state, step, mask=True)
+"""
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return PYTHON_BLOCK.findall(page.read_text())
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     """The blocks of a page share their names, and hold their own assertions."""
@@ -25,8 +42,37 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
 
 
+def run_module(*arguments, cwd, **environment):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    options = {"capture_output": True, "text": True, "timeout": 600}
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, **options)
+
+
+def program(page):
+    """The page with all but its Python blocks blanked, so that line numbers stay the same."""
+    parts = PYTHON_BLOCK.split(page.read_text())
+    code = [f"\n{part}" if i % 2 else "\n" * part.count("\n") for i, part in enumerate(parts)]
+    return "".join(code)
+
+
+@pytest.mark.slow
+def test_the_code_passes_mypy(tmp_path):
+    programs = {f"page_{page.stem}.py": program(page) for page in filter(blocks, PAGES)}
+    programs["typed.py"] = TYPED_PROGRAM
+    for name, text in programs.items():
+        (tmp_path / name).write_text(text)
+
+    # Errors inside the library are for its own mypy run, which has other settings.
+    flags = ["--ignore-missing-imports", "--check-untyped-defs", "--follow-imports=silent"]
+    done = run_module("mypy", "--config-file=", *flags, *programs, cwd=tmp_path, MYPYPATH=str(ROOT))
+
+    errors = [line for line in done.stdout.splitlines() if ": error: " in line]
+    assert len(errors) == 1, done.stdout + done.stderr
+    assert errors[0].startswith('typed.py:6: error: Argument "mask"')
+
+
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, *ROOT.glob("CONTRIBUTING.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name} links to {target}"
@@ -38,11 +84,59 @@ def test_links_lead_somewhere():
                 assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
 
 
-def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs/api.md").read_text()
-    names = [*jaxreplay.__all__, *jaxreplay.datasets.__all__, *jaxreplay.plot.__all__]
-    for owner in (jaxreplay.Buffer, jaxreplay.Stateful, jaxreplay.Mixture, jaxreplay.Archive):
-        names += [
-            name for name, _ in inspect.getmembers(owner, inspect.isroutine) if name[0] != "_"
-        ]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
+def public_names():
+    """The full name of every public class and function."""
+    return [
+        f"{module.__name__}.{name}"
+        for module in (jaxreplay, jaxreplay.datasets, jaxreplay.plot)
+        for name in module.__all__
+        if name != "__version__" and not inspect.ismodule(getattr(module, name))
+    ]
+
+
+def public_methods():
+    return [
+        f"jaxreplay.{owner.__name__}.{name}"
+        for owner in (jaxreplay.Buffer, jaxreplay.Stateful, jaxreplay.Mixture, jaxreplay.Archive)
+        for name, _ in inspect.getmembers(owner, inspect.isroutine)
+        if name[0] != "_"
+    ]
+
+
+def test_the_overview_names_everything_public():
+    overview = (ROOT / "docs/api.md").read_text()
+    names = [name.rpartition(".")[2] for name in public_names() + public_methods()]
+    names += [*jaxreplay.__all__, "__version__"]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", overview)] == []
+
+
+def test_the_reference_has_an_entry_for_everything_public():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert sorted(re.findall(r"^::: (.*)", reference, re.MULTILINE)) == sorted(public_names())
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_the_public_api_and_no_more(tmp_path):
+    pytest.importorskip("mkdocs", reason="needs the `docs` extra")
+    done = run_module("mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+
+    reference = (tmp_path / "reference.html").read_text()
+    documented = set(re.findall(r'<h\d id="(jaxreplay\.[\w.]+)"', reference))
+    assert documented == {*public_names(), *public_methods(), "jaxreplay.Stateful.state"}
+
+
+@pytest.mark.slow
+def test_broken_links_fail_the_site_build(tmp_path):
+    pytest.importorskip("mkdocs", reason="needs the `docs` extra")
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copy(ROOT / "mkdocs.yml", tmp_path)
+    (tmp_path / "jaxreplay").mkdir()
+    (tmp_path / "CONTRIBUTING.md").touch()
+    (tmp_path / "docs/reference.md").write_text("")
+    (tmp_path / "README.md").write_text("[file](missing.py), [anchor](docs/faq.md#missing)")
+
+    done = run_module("mkdocs", "build", "--strict", cwd=tmp_path)
+    assert done.returncode != 0
+    assert re.search(r"WARNING.*'missing\.py'", done.stderr), done.stderr
+    assert re.search(r"WARNING.*'faq\.md#missing'", done.stderr), done.stderr

@@ -47,6 +47,7 @@ def test_a_changed_signature_is_noticed(now):
         assert_accepts_the_same_calls("f", now, ["a", "b=1", "*c=2"])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_files_of_every_format_version_open(case, version):
@@ -72,6 +73,7 @@ def test_a_stateful_goes_on_with_its_keys_and_its_allowance():
         replay.sample(1)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("num_devices", [None, 2, 4])
 def test_a_sharded_buffer_opens_on_any_number_of_devices(num_devices):
     """It took 5 rows of x = 0 to 19 with priority x, and two stale updates."""

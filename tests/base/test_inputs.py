@@ -36,6 +36,7 @@ def round_trip(example, value):
     return buffer.get(state, index([0])).data["a"]["x"][0]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("dtype", "value"),
     [
@@ -108,6 +109,7 @@ def test_a_big_endian_example(dtype):
     assert round_trip(value, value).tolist() == [1, 258]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("boundary", ["cross", "pad", "drop"])
 @pytest.mark.parametrize("stride", [2**30 + 1, 2**31 - 1])
 def test_the_longest_strides(boundary, stride):
@@ -398,7 +400,16 @@ def test_the_public_names():
     assert sorted(jaxreplay.__all__) == [
         *("Archive", "Batch", "Buffer", "Cast", "Codec", "Episodes", "Fields", "FrameStack"),
         *("Hindsight", "Index", "Mixture", "Prioritized", "ReturnPriority", "Sequences"),
-        *("Sharded", "SharedNext", "Stateful", "Steps", "Transitions", "Uniform", "datasets"),
+        *(
+            "Sharded",
+            "SharedNext",
+            "State",
+            "Stateful",
+            "Steps",
+            "Transitions",
+            "Uniform",
+            "datasets",
+        ),
         *("discounted_returns", "find_copies", "n_step_returns", "plot", "restore", "save"),
     ]
     assert all(hasattr(jaxreplay, name) for name in jaxreplay.__all__)

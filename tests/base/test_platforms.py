@@ -15,6 +15,7 @@ from jaxreplay._src.rings.grids import GridSize, grid_for
 PLATFORMS = [platforms.CPU, platforms.GPU, platforms.TPU]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("width", [1, 3, 12, 37, 70, 128, 300, 8193])
 @pytest.mark.parametrize("platform", PLATFORMS, ids=str)
 def test_a_grid_holds_what_a_numpy_array_does(platform, width):
@@ -53,6 +54,7 @@ def test_running_sums_and_maxima(platform, size):
         assert_same(jax.jit(platform.running_max)(each), np.maximum.accumulate(each))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_every_dtype_keeps_its_bits():
     random, steps = np.random.default_rng(0), {}
@@ -74,6 +76,7 @@ def test_every_dtype_keeps_its_bits():
         assert_same(found, jax.tree.map(lambda x: x[2:], steps))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_a_deep_tree_follows_long_writes_that_wrap_and_updates():
     num_envs, length, random = 3, 13_001, np.random.default_rng(0)
@@ -111,6 +114,7 @@ def test_the_form_follows_the_device_or_else_the_default(kind, expected, use_for
     assert Buffer(8).init(0).ring.platform.name == expected
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("form")
 def test_a_state_is_created_on_its_device_and_stays_there(tmp_path):
     def places(tree):

@@ -23,6 +23,7 @@ def by_definition(reward, terminated, truncated, value, n_step, discount):
     return returns
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("trailing", [(), (2,)])
 @pytest.mark.parametrize("n_step", [1, 3, 50, None])
 def test_returns_follow_their_definition(n_step, trailing):
@@ -48,7 +49,7 @@ def test_returns_follow_their_definition(n_step, trailing):
 def test_edges_and_errors(function):
     assert function([1, 2, np.nan], [0, 1, 0], [0, 0, 0], discount=0.5)[:2].tolist() == [2, 2]
     assert function(np.zeros(0), [], []).shape == (0,)
-    with pytest.raises(ValueError, match="`reward` must lead with their shape"):
+    with pytest.raises(ValueError, match="`reward` must begin with their shape"):
         function(np.zeros(3), np.zeros((3, 1)), np.zeros((3, 1)))
     with pytest.raises(ValueError, match="`terminated`"):
         function(np.zeros(3), False, np.zeros(3))

@@ -258,6 +258,7 @@ def advises(words):
     return pytest.raises((ValueError, TypeError, OSError, RuntimeError, UserWarning), match=words)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("words", "mistake", "followed", "expected"),
     ADVICE,
@@ -269,6 +270,7 @@ def test_following_the_advice(words, mistake, followed, expected):
     assert followed() == expected
 
 
+@pytest.mark.slow
 def test_a_donated_state():
     buffer = Buffer(4)
     old = buffer.init(0)
@@ -282,6 +284,7 @@ def test_a_donated_state():
     assert everything(buffer, replay.state).data.tolist() == [7, 8]
 
 
+@pytest.mark.slow
 def test_a_stateful_inside_jit_and_an_index_of_a_mixture():
     buffers = {"a": Buffer(4), "b": Buffer(4)}
     replay = Stateful(buffers["a"], buffers["a"].init(0))

@@ -67,6 +67,7 @@ def test_a_time_limit_step_without_its_final_observation_is_cut_off():
     assert (pairs(batch), batch.discount.tolist()) == ([(1, 2), (10, 11)], [0.5, 0])
 
 
+@pytest.mark.slow_after_first
 @SAMPLERS
 @pytest.mark.parametrize(
     ("stride", "expected"), [(1, [[2, 3], [3, 4], [4, 5]]), (2, [[2, 3], [4, 5]])]
@@ -76,6 +77,7 @@ def test_no_window_crosses_the_cursor(stride, expected, sampler):
     assert observations(buffer, filled(buffer, [step(x) for x in range(6)])) == expected
 
 
+@pytest.mark.slow_after_first
 @SAMPLERS
 def test_extending_by_the_capacity_by_more_and_by_nothing(sampler):
     buffer = Buffer(4, sampler=sampler)
@@ -85,6 +87,7 @@ def test_extending_by_the_capacity_by_more_and_by_nothing(sampler):
     assert observations(buffer, buffer.extend(state, {"obs": []})) == [10, 11, 12, 13]
 
 
+@pytest.mark.slow
 def test_a_late_update_revives_no_window():
     buffer = Buffer(4, view=Transitions(2), sampler=PROPORTIONAL)
     state = buffer.update_priorities(filled(buffer, [step(x) for x in range(5)]), index([0]), [100])
@@ -96,6 +99,7 @@ def test_a_late_update_revives_no_window():
     )
 
 
+@pytest.mark.slow
 def test_a_huge_priority_leaves_no_trace():
     buffer = Buffer(4, sampler=PROPORTIONAL)
     state = filled(buffer, [step(x) for x in range(4)], priority=[1, 1, 0, 0])
@@ -105,6 +109,7 @@ def test_a_huge_priority_leaves_no_trace():
     assert set(buffer.sample(state, KEY, 10_000).data["obs"].tolist()) == {0, 1}
 
 
+@pytest.mark.slow
 def test_bad_priorities_are_skipped_and_counted():
     buffer = Buffer(4, sampler=PROPORTIONAL)
     state = filled(buffer, [step(x) for x in range(3)], priority=[2, 5, 9])
@@ -127,6 +132,7 @@ def test_the_exponent_is_applied_once_to_the_default_priority():
     np.testing.assert_array_max_ulp(everything(buffer, state).probability, np.float32([0.5, 0.5]))
 
 
+@pytest.mark.slow_after_first
 @SAMPLERS
 @pytest.mark.parametrize("start", [2**31 - 4, 2**32 - 4])
 def test_counters_wrap_without_harm(start, sampler):
@@ -157,12 +163,14 @@ def test_counts_saturate():
     assert buffer.stats(buffer.extend(state, np.arange(9)))["dropped_steps"] == 2**31 - 1
 
 
+@pytest.mark.slow
 def test_a_priority_makes_no_window_across_episodes():
     buffer = Buffer(8, view=Sequences(3, boundary="drop"), sampler=Prioritized())
     state = buffer.update_priorities(filled(buffer, episodes([1, 2], [3, 4, 5])), index([1]), [1e9])
     assert observations(buffer, state) == [[3, 4, 5]]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("view", "expected"),
     [(Sequences(2, boundary="drop"), [[4, 5], [5, 6]]), (Episodes(3), [[4, 5, 6]])],
@@ -172,6 +180,7 @@ def test_a_half_overwritten_episode(view, expected):
     assert observations(buffer, filled(buffer, episodes([1, 2, 3], [4, 5, 6]))) == expected
 
 
+@pytest.mark.slow
 def test_episodes_that_end_on_the_last_slot():
     buffer = Buffer(4, view=Episodes(4))
     state = buffer.init(step())
@@ -195,6 +204,7 @@ def stacked_steps(frames, size, end):
     ]
 
 
+@pytest.mark.slow
 def test_no_stack_reaches_across_a_truncation():
     buffer = Buffer(8, view=Transitions(), codecs={"obs": FrameStack(2)})
     steps = stacked_steps([1, 9], 2, "X") + stacked_steps([2, 3, 4], 2, "")
@@ -207,6 +217,7 @@ def test_padding_makes_no_phantom_steps():
     assert batch.data["terminated"].tolist() == [False] * 6 + [True]
 
 
+@pytest.mark.slow_after_first
 @SAMPLERS
 @pytest.mark.parametrize("view", [Transitions(1), Sequences(1), Episodes(1)])
 def test_the_smallest_settings(view, sampler):
@@ -228,6 +239,7 @@ def test_a_full_queue_refuses_steps_and_no_return_spans_the_gap():
     assert (pairs(second), second.discount.item()) == ([(2, 3)], 0.5)
 
 
+@pytest.mark.slow
 def test_an_epoch_gives_each_item_once_and_is_traced_once():
     buffer, traces = Buffer(8), []
 

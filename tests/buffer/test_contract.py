@@ -3,7 +3,6 @@
 import jax
 import pytest
 from contract import CALLS, CODECS, ORIGINS, QUICK, SAMPLERS, VIEWS, Case, Harness
-from helpers import fast_for_every
 from hypothesis import given
 
 # Every view meets a uniform and a prioritized sampler, plain and shared storage, and a full queue.
@@ -52,13 +51,12 @@ def test_no_option_is_left_out():
         assert {case.sampler == "uniform" for case in cases} == {True, False}
         assert {case.overwrite for case in cases} == {True, False}
         assert {CODECS[case.codecs][1] is None for case in cases} == {True, False}
-    fast = CASES[::2]
-    assert {case.view for case in fast} == set(VIEWS)
-    assert {case.sampler for case in fast} == set(SAMPLERS)
-    assert {case.codecs for case in fast} == set(CODECS)
+    assert {case.sampler for case in CASES} == set(SAMPLERS)
+    assert {case.codecs for case in CASES} == set(CODECS)
 
 
-@pytest.mark.parametrize("case", fast_for_every(2, CASES), ids=str)
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("case", [CASES[5], *CASES[:5], *CASES[6:]], ids=str)
 @QUICK
 @given(calls=CALLS, origin=ORIGINS)
 def test_buffer_agrees_with_the_list_model(case, calls, origin):
@@ -68,6 +66,7 @@ def test_buffer_agrees_with_the_list_model(case, calls, origin):
         harness.check_epoch(jax.random.key(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "case"), [("gpu", CASES[18]), ("tpu", CASES[5])], ids=str)
 def test_the_accelerators_forms_keep_the_contract(form, case, use_form):
     """A quick sample. With `--form`, all the tests in this file run in one of those forms."""
@@ -77,6 +76,7 @@ def test_the_accelerators_forms_keep_the_contract(form, case, use_form):
     harness.run(scripted("extend", "update", "add", "pop", "write_back", "truncate", "add"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stride", "length"), [(1, 90), (1, 38), (16, 90)])
 def test_long_windows_with_return_priorities(stride, length, monkeypatch):
     view = {"kind": "Sequences", "length": 38, "stride": stride, "boundary": "pad"}
@@ -90,9 +90,10 @@ def test_long_windows_with_return_priorities(stride, length, monkeypatch):
             harness.check(i)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    fast_for_every(2, [Case("3-step", "max", "plain", 3), Case("episodes", "uniform", "frames")]),
+    [Case("3-step", "max", "plain", 3), Case("episodes", "uniform", "frames")],
     ids=str,
 )
 @QUICK

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from helpers import KEY
 
 from jaxreplay import Buffer, Cast, Prioritized, Transitions
@@ -25,6 +26,7 @@ def test_a_buffer():
     ]
 
 
+@pytest.mark.slow
 def test_a_state_shows_its_fill_its_memory_and_what_went_wrong():
     assert repr(half_full()).splitlines() == [
         "State: 500 of 1,000 steps (50%), 1.01 MB",

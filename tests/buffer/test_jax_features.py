@@ -16,7 +16,6 @@ from helpers import (
     assert_same,
     episodes,
     everything,
-    fast_for_every,
     filled,
     index,
     rows,
@@ -29,6 +28,7 @@ import jaxreplay
 from jaxreplay import Buffer, Codec, FrameStack, Mixture, Prioritized, Sharded, Transitions
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 @pytest.mark.parametrize("shape", [(), (1,), (3,)])
 def test_the_gradient_passes_through_add_and_sample(shape):
@@ -42,6 +42,7 @@ def test_the_gradient_passes_through_add_and_sample(shape):
     np.testing.assert_allclose(jax.grad(loss)(jnp.full(shape, 3.0)), np.full(shape, 5 * 6 + 5))
 
 
+@pytest.mark.slow
 def test_gradients_follow_steps_that_are_overwritten_and_written_back():
     buffer = Buffer(2)
 
@@ -69,6 +70,7 @@ def test_the_gradient_of_a_gradient_of_a_scan():
     assert jax.grad(jax.grad(loss))(2.0) == (1 + 2**3) * 6 * 2
 
 
+@pytest.mark.slow
 def test_the_gradient_under_shard_map():
     buffer, mesh = Buffer(2), jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
 
@@ -90,6 +92,7 @@ def test_the_gradient_of_float64(name, use_form):
         assert gradient(jnp.float64(3)) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_the_gradient_of_an_n_step_return_and_of_shared_frames(sharded):
     buffer = Buffer(8, num_envs=2, view=Transitions(3, discount=0.5), codecs={"obs": FrameStack(1)})
@@ -123,6 +126,7 @@ def test_a_field_that_is_stored_as_bits_warns_and_one_decoded_to_bfloat16_does_n
     assert gradient(Buffer(4, codecs={"x": as_float32}), {"x": jnp.bfloat16(3)}) == {"x": 5}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("n_step", [2, 12])
 def test_the_gradient_by_the_discount_at_zero(n_step):
     rewards = np.arange(2.0, 14)
@@ -145,7 +149,8 @@ def split(tree, *axes):
     return jax.device_put(tree, NamedSharding(jax.make_mesh((2,), ("x",)), PartitionSpec(*axes)))
 
 
-@pytest.mark.parametrize("case", fast_for_every(3, CASES[::-1]), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES[::-1], ids=str)
 def test_vmap_over_seeds_on_an_explicit_axis_with_init_inside(case):
     buffer = case.buffer()
     inputs = split(stack([script(case, seed) for seed in (0, 1)]), "x")
@@ -155,6 +160,7 @@ def test_vmap_over_seeds_on_an_explicit_axis_with_init_inside(case):
     assert_close(jax.device_get(found), stack([plain(case, seed) for seed in (0, 1)]))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("form")
 def test_the_same_without_a_mesh_being_set():
     buffer, keys = Buffer(4, sampler=Prioritized()), jax.random.split(KEY)
@@ -168,6 +174,7 @@ def test_the_same_without_a_mesh_being_set():
     np.testing.assert_allclose(found, [[jax.random.normal(key)] for key in keys], 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_sharded_steps_and_errors_go_into_a_plain_buffer(wrap):
     buffer = Buffer(8, num_envs=2, sampler=Prioritized(1.0, eps=0.0))
@@ -217,6 +224,7 @@ def test_returns_under_disable_jit(n_step):
     assert returns.tolist() == [n_step, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("no_jit", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_method_under_the_debug_flags(no_jit):
     case = Case("3-step", "max", "frames")
@@ -250,6 +258,7 @@ def training(buffer, steps):
     return Training.create(apply_fn=None, params={"w": 1.0}, tx=optax.identity(), **parts)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_flax_writes_and_reads_a_train_state():
     buffer = Buffer(8, view=Transitions(2, discount=0.5), sampler=Prioritized())

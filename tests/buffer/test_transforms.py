@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract import EXAMPLE, Case, Harness
-from helpers import KEY, assert_same, episodes, fast_for_every, filled, index, rows, stack, step
+from helpers import KEY, assert_same, episodes, filled, index, rows, stack, step
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxreplay import Buffer, Prioritized, Transitions
@@ -63,7 +63,8 @@ def assert_close(found, expected):
     chex.assert_trees_all_equal_dtypes(found, expected)
 
 
-@pytest.mark.parametrize("case", fast_for_every(len(CASES), CASES), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_jit_scan_cond_vmap_and_shard_map_with_x64_and_strict_promotion(case):
     """One program nests them all, since compiling is what takes the time."""
     buffer, seeds = case.buffer(), [0, 1, 1, 0]
@@ -80,6 +81,7 @@ def test_jit_scan_cond_vmap_and_shard_map_with_x64_and_strict_promotion(case):
     assert_close(jax.device_get(found), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replace", [True, False])
 @pytest.mark.parametrize("case", [Case("3-step", "max"), Case("episodes", "uniform")], ids=str)
 def test_a_replicated_state_sampled_with_each_devices_own_key(case, replace):
@@ -164,6 +166,7 @@ def test_alpha_is_fixed_by_init():
     assert second.get(state, index([0, 1])).probability.tolist() == [0.25, 0.75]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_a_loss_that_samples_can_be_differentiated_and_an_empty_buffer_gives_no_nan():
     buffer = Buffer(4, view=Transitions(2), sampler=Prioritized())
@@ -179,6 +182,7 @@ def test_a_loss_that_samples_can_be_differentiated_and_an_empty_buffer_gives_no_
         assert gradient(2.0, filled(buffer, episodes([3])))[0] == 3
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     "case", [Case("3-step", "max", "frames"), Case("episodes", "uniform")], ids=str

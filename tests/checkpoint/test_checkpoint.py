@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract import EXAMPLE, Case, Harness
-from helpers import KEY, assert_same, everything, fast_for_every, index, step
+from helpers import KEY, assert_same, everything, index, step
 
 import jaxreplay
 from jaxreplay import Buffer, FrameStack, Prioritized, Stateful, Transitions, restore, save
@@ -45,7 +45,8 @@ def small_chunks(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("case", fast_for_every(3, CASES), ids=str)
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_resumed_run_draws_what_the_unbroken_one_does(case, tmp_path):
     unbroken, resumed = played(case), played(case)
     save(tmp_path, resumed.buffer, resumed.state)
@@ -74,6 +75,7 @@ def test_a_committed_file_passes_through_every_platforms_form(case, use_form, tm
         save(path := tmp_path / form, harness.buffer, harness.state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [Case("3-step", "max", "frames"), CASES[2]], ids=str)
 def test_restoring_into_a_larger_capacity(case, tmp_path):
     harness = played(case)
@@ -107,6 +109,7 @@ def test_other_files_in_the_directory_stay(tmp_path, monkeypatch):
     assert everything(buffer, restore(tmp_path, buffer, 0)).data.tolist() == [5]
 
 
+@pytest.mark.slow
 def test_fields_are_found_by_name_in_any_container(tmp_path):
     pair = collections.namedtuple("Pair", ["b", "a"])
     buffer = Buffer(4, codecs={"obs": jaxreplay.SharedNext()})
@@ -120,6 +123,7 @@ def test_fields_are_found_by_name_in_any_container(tmp_path):
     assert buffer.stats(state)["unshared_steps"] == 0
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_an_empty_buffer_and_odd_fields(tmp_path):
     example = {
@@ -138,6 +142,7 @@ def test_an_empty_buffer_and_odd_fields(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_stateful_resumes_its_draws_and_its_limit(tmp_path):
     buffer = Buffer(50, sampler=Prioritized())
     replay = Stateful(buffer, buffer.init(0), seed=3, samples_per_step=1)
@@ -151,6 +156,7 @@ def test_stateful_resumes_its_draws_and_its_limit(tmp_path):
         resumed.sample(1)
 
 
+@pytest.mark.slow
 def test_frames_stay_shared_on_disk_and_no_chunk_is_large(tmp_path, monkeypatch):
     frames = np.random.default_rng(0).integers(0, 256, (3004, 64, 64), np.uint8)
     stacks = np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, 4, 0), -1, 1)
@@ -229,6 +235,7 @@ def test_newer_missing_and_edited_manifests(copy):
         restore(copy, SAVED, step())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("x64_later", [False, True])
 def test_64_bit_mode_may_differ(x64, x64_later, tmp_path):
@@ -241,6 +248,7 @@ def test_64_bit_mode_may_differ(x64, x64_later, tmp_path):
     assert (batch.data.tolist(), batch.probability.tolist()) == ([7, 8], [0.25, 0.75])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_a_state_on_the_host_can_be_saved(tmp_path):
     buffer = Buffer(4, sampler=Prioritized())
@@ -259,7 +267,7 @@ def test_a_file_that_lacks_a_counter_and_a_setting_gets_their_defaults(tmp_path,
             return {name: x for name, x in arrays.items() if name != "dropped_steps"}, oldest
 
         older.setattr(api, "_head", without_counter)
-        older.setitem(matching.KINDS, Prioritized, ("Prioritized", "initial"))
+        older.setattr(Prioritized, "saved_as", ("Prioritized", "initial"))
         save(tmp_path, buffer, state)
     assert "stratified" not in (tmp_path / "jaxreplay.json").read_text()
     state = restore(tmp_path, buffer, 0)
@@ -271,15 +279,18 @@ def test_a_file_that_lacks_a_counter_and_a_setting_gets_their_defaults(tmp_path,
 
 def test_every_option_and_its_static_settings_have_names_in_files():
     exported = (getattr(jaxreplay, name) for name in jaxreplay.__all__)
-    not_settings = (jaxreplay.Batch, jaxreplay.Index, jaxreplay.Mixture, jaxreplay.Sharded)
+    not_settings = (jaxreplay.Batch, jaxreplay.Index, jaxreplay.State)
+    not_settings += (jaxreplay.Mixture, jaxreplay.Sharded)
     options = {c for c in exported if dataclasses.is_dataclass(c) and c not in not_settings}
-    assert options == set(matching.KINDS)
     functions = {"encode", "decode", "reward_fn"}
-    for option, (_, *names) in matching.KINDS.items():
+    for option in options:
+        kind, *names = matching.KINDS.get(option) or vars(option)["saved_as"]
+        assert kind == option.__name__
         static = {f.name for f in dataclasses.fields(option) if f.metadata.get("static")}
         assert static - functions <= set(names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_a_terminal_gets_a_progress_bar(is_terminal, tmp_path, monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)

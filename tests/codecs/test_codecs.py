@@ -48,6 +48,7 @@ def gymnasium_envs(padding):
     return gymnasium.vector.SyncVectorEnv([make] * 2)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "make_envs",
     [ale_envs, lambda: gymnasium_envs("reset"), lambda: gymnasium_envs("zero")],
@@ -108,6 +109,7 @@ def stacks(count, axis, newest_first, episode_length=10**9):
     return steps
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("with_next", [True, False])
 @pytest.mark.parametrize(("axis", "newest_first"), [(0, True), (1, False), (-1, False), (-1, True)])
 def test_any_axis_and_order(axis, newest_first, with_next):
@@ -120,6 +122,7 @@ def test_any_axis_and_order(axis, newest_first, with_next):
     assert buffer.stats(state)["unshared_steps"] == 0
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("frame", "axis", "newest_first"),
     [((3, 6, 6), 0, False), ((6, 6, 3), -1, True), ((2, 5), 0, True), ((17,), 0, False)],
@@ -163,6 +166,7 @@ def test_sharing_compares_bits_and_not_values():
     assert buffer.stats(state)["unshared_steps"] == 2
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("dtype", "added", "expected"),
     [

@@ -179,7 +179,7 @@ def test_no_return_spans_two_loads_added_in_chunks():
         (CLEAN, {"rename": ["obs"]}, "`rename` must map"),
         (CLEAN | {"obs/x": OBS}, {}, "`obs` is both an array and the group of `obs.x`"),
         (CLEAN | {"reward": REWARD[1:]}, {}, "one row for each step.*'reward': 7"),
-        (CLEAN | {"reward": 1.0}, {}, "`reward` must lead with a time axis"),
+        (CLEAN | {"reward": 1.0}, {}, "`reward` must have a leading time axis"),
         (D4RL | {"observations": WITH_FINALS[1:]}, {}, "`obs` has 11 rows for 8 steps in 4"),
         (CLEAN | {"next_obs": OBS[:, :1]}, {}, "`obs` and `next_obs` must have the same shapes"),
         (CLEAN | {"terminated": OBS}, {}, r"`terminated` must have shape \[T\].*one at a time"),

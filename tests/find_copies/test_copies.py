@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract import EXAMPLE, Case
-from helpers import KEY, fast_for_every, step
+from helpers import KEY, step
 
 import jaxreplay
 from jaxreplay import Buffer, Prioritized, Transitions, find_copies
@@ -87,12 +87,14 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [None, 2], ids=["alone", "vmapped"])
-@pytest.mark.parametrize("case", fast_for_every(3, CASES), ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_usual_cycle_is_in_place(case, copies):
     assert_in_place(usual, case.buffer(), EXAMPLE, copies)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("case", CASES[:4], ids=str)
 def test_sampling_before_adding_is_in_place(case):
     assert_in_place(sample_first, case.buffer(), EXAMPLE)
@@ -104,6 +106,7 @@ def test_any_order_of_calls_is_in_place(case):
     assert_in_place(everything_at_once, case.buffer(), EXAMPLE)
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_wider_than_the_trees_upper_levels_is_in_place():
     def body(buffer, state, steps, key):
         state = buffer.add(state, steps)
@@ -113,6 +116,7 @@ def test_a_batch_that_is_wider_than_the_trees_upper_levels_is_in_place():
     assert_in_place(body, Buffer(8, num_envs=2, sampler=Prioritized()), step())
 
 
+@pytest.mark.slow
 def test_temporary_memory_is_the_same_at_any_capacity():
     sizes = {
         temporary_bytes(
@@ -134,6 +138,7 @@ def test_no_dtype_makes_a_pass_over_the_storage(dtype):
     assert find_copies(buffer.add, buffer.init(example), per_env(buffer, example)) == []
 
 
+@pytest.mark.slow
 def test_waiting_for_reads_changes_no_value_and_leaks_no_tracer():
     buffer = Case("3-step", "max").buffer()
     steps, state = per_env(buffer, EXAMPLE), buffer.init(EXAMPLE)
@@ -169,10 +174,12 @@ class TestFindCopies:
         assert bool(found) == (temporary_bytes(loop, arguments) > 100_000)
         return {copy.field: copy for copy in found}
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("body", [usual, sample_first])
     def test_clean_steps(self, body):
         assert self.copied(body) == {}
 
+    @pytest.mark.slow_after_first
     @pytest.mark.parametrize("is_late", [False, True])
     def test_a_hidden_read_names_the_field_that_was_read(self, is_late):
         def body(buffer, state, steps, key):
@@ -199,6 +206,7 @@ class TestFindCopies:
 
         assert list(self.copied(body)) == ["priorities"]
 
+    @pytest.mark.slow
     def test_a_write_under_a_vmapped_cond_and_its_cure(self):
         def branching(buffer, state, steps, key):
             add = jax.random.bernoulli(key)
@@ -222,6 +230,7 @@ class TestFindCopies:
         assert all("not donated" in copy.cure for copy in found)
         assert self.buffer.num_items(carry["replay"]) == 0
 
+    @pytest.mark.slow_after_first
     @pytest.mark.parametrize("copies", [False, True])
     @pytest.mark.parametrize("extra", ["constant", "print", "ref", "key", "stratified"])
     def test_other_inputs_hide_no_copy(self, extra, copies):
@@ -266,6 +275,7 @@ class TestFindCopies:
             kept = [copy.field for copy in found if "not donated" in copy.cure]
             assert kept == [copied, "episode flags"]
 
+    @pytest.mark.slow
     def test_a_state_that_is_rebuilt_between_a_read_and_a_write_and_its_cure(self):
         def rebuilt(buffer, state, steps, key):
             obs = buffer.sample(state, key, 8).data["obs"]
@@ -279,6 +289,7 @@ class TestFindCopies:
         assert found == {} if ORDERS_HIDDEN_READS else "rebuild the state" in found["obs"].cure
         assert self.copied(rebuilt_later) == {}
 
+    @pytest.mark.slow_after_first
     @pytest.mark.parametrize(
         "garble",
         [
@@ -304,6 +315,7 @@ class TestFindCopies:
             find_copies(jnp.sin, 1.0)
 
 
+@pytest.mark.slow
 def test_a_bare_add_on_a_large_state_warns_once(monkeypatch, recwarn):
     monkeypatch.setattr("jaxreplay._src.buffer.checks._has_warned_of_copy", False)
     small, large = Buffer(10), Buffer(300_000)

@@ -32,6 +32,7 @@ def assert_rows_have(batch, chances, beta):
     np.testing.assert_array_equal(batch.index.source, batch.data < 10)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("sampler", "beta"), [(Uniform(), 0), (PROPORTIONAL, 0.4)])
 def test_one_pool(sampler, beta):
     mixture, states = mixed(sampler)
@@ -43,6 +44,7 @@ def test_one_pool(sampler, beta):
     assert mixture.num_items(states) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [Uniform(), PROPORTIONAL])
 def test_one_pool_without_replacement(sampler):
     mixture, states = mixed(sampler)
@@ -78,6 +80,7 @@ def test_halves_fill_the_batch_and_each_half_is_fair():
     assert_rows_have(jax.tree.map(lambda x: x[0], batches), chances, 1)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("shares", "size", "counts"),
     [((1, 1, 1), 64, [22, 21, 21]), ((0.7, 0, 0.3), 5, [3, 0, 2])],
@@ -94,6 +97,7 @@ def test_shares_are_rounded_to_the_full_batch(shares, size, counts):
     assert (batch.weight == 1).all()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("shares", "size"), [((9, 1, 1), 1), ((0.02, 0.53, 0.45), 4)])
 def test_a_share_too_small_for_a_row_is_met_on_average(shares, size):
     items = dict.fromkeys("abc", ITEMS["online"])
@@ -108,6 +112,7 @@ def test_a_share_too_small_for_a_row_is_met_on_average(shares, size):
     np.testing.assert_allclose(batches.probability, parts[source] / 3, 1e-6)
 
 
+@pytest.mark.slow
 def test_one_huge_priority_does_not_skew_the_later_distinct_draws():
     items = {"online": {10: 1e10, 11: 1.0, 12: 1.0, 13: 1.0}, "demos": {1: 2.0, 2: 1.0}}
     mixture, states = mixed(PROPORTIONAL, items=items)
@@ -117,6 +122,7 @@ def test_one_huge_priority_does_not_skew_the_later_distinct_draws():
     assert_distributed(drawn[:, 1].tolist(), {11: 1, 12: 1, 13: 1, 1: 2, 2: 1})
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("shares", "valid"), [(None, 8), ({"online": 3, "demos": 1}, 2)])
 def test_an_empty_member(shares, valid):
     mixture, states = mixed(PROPORTIONAL, shares, ITEMS | {"online": {}})

@@ -234,7 +234,7 @@ def test_errors(state):
         plot.rings(BUFFER, state, envs=[2])
     with pytest.raises(ValueError, match="outside `jit`"):
         jax.jit(plot.priorities)(BUFFER, state)
-    with pytest.raises(ValueError, match="never taken in"):
+    with pytest.raises(ValueError, match="never added to this state"):
         plot.ages(BUFFER, state, batch=one_row(FRAMES))
     with pytest.raises(ValueError, match="needs the field `reward`"):
         plot.returns(jaxreplay.Buffer(4), jaxreplay.Buffer(4).init({"x": 0}))

@@ -27,6 +27,7 @@ def many(buffer, state, repeats, size, **options):
     return np.asarray(jax.vmap(lambda key: buffer.sample(state, key, size, **options).data)(keys))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "view", [jaxreplay.Transitions(2), jaxreplay.Sequences(2, boundary="drop")]
 )
@@ -43,6 +44,7 @@ def test_uniform_over_envs_that_advance_unevenly(view):
     assert_distributed(drawn, dict.fromkeys(items, 1))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("stratified", [False, True])
 @pytest.mark.usefixtures("form")
 def test_prioritized_follows_the_masses(stratified):
@@ -51,12 +53,14 @@ def test_prioritized_follows_the_masses(stratified):
     assert_distributed(many(buffer, state, 2000, 50).ravel(), dict(enumerate(priority**0.5)))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized()])
 def test_rows_of_a_batch_are_independent(sampler):
     drawn = many(*numbered(sampler, np.ones(20)), 2000, 20).reshape(-1, 2)
     assert_distributed(map(tuple, drawn), dict.fromkeys(itertools.product(range(20), repeat=2), 1))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_stratified_covers_the_mass_and_any_row_is_fair():
     drawn = many(*numbered(Prioritized(stratified=True), np.ones(200)), 4000, 20)
@@ -65,6 +69,7 @@ def test_stratified_covers_the_mass_and_any_row_is_fair():
         assert_distributed(drawn[:, row], dict.fromkeys(range(200), 1))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized(1.0, eps=0.0)])
 def test_without_replacement_is_successive_draws(sampler):
@@ -92,6 +97,7 @@ def test_without_replacement_gets_past_an_overwhelming_mass():
     assert_distributed(map(tuple, drawn), {(0, 1, 2): 1, (0, 2, 1): 3})
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("platform", [platforms.CPU, platforms.GPU, platforms.TPU], ids=str)
 def test_neighbouring_slots_of_a_huge_tree_are_equally_likely(platform):
     """One float32 a draw could reach only every other one of 2^24 slots."""
@@ -116,6 +122,7 @@ def test_integers_are_the_top_word_of_an_exact_product(bound):
     assert draws.below(jnp.asarray(seed), jnp.int32(bound)).tolist() == expected
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_probabilities_do_not_drift_as_priorities_decay():
     buffer = Buffer(4096, sampler=Prioritized(1.0, eps=0.0))
@@ -140,6 +147,7 @@ def test_probabilities_do_not_drift_as_priorities_decay():
     assert batch.index.t.max() < 1000
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_an_epoch_is_a_uniform_shuffle():
     from scipy import stats  # `benchmarks/on_gpu.py` runs other tests of this file without it.
@@ -157,6 +165,7 @@ def test_an_epoch_is_a_uniform_shuffle():
     assert stats.spearmanr(order, np.arange(10_007)).pvalue > 1e-3
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized()])
 @pytest.mark.parametrize(("strategy", "horizon"), [("future", 3), ("future", 25), ("final", 25)])
 def test_hindsight_goals(strategy, horizon, sampler):

@@ -70,6 +70,7 @@ class ShardedHarness(Harness):
         self.check_chances(batch, chances, 0.5)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("case", "mesh"),
     [
@@ -106,7 +107,7 @@ def uneven(sampler):
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized(1.0, eps=0.0)])
 def test_weights_undo_uneven_devices(sampler):
     buffer, state, values, mask = uneven(sampler)
-    masses = mask * (values if sampler.uses_priorities else 1)
+    masses = mask * (values if sampler.takes_priorities else 1)
     chances = dict(
         zip(values[mask], (masses / np.maximum(masses.sum(0), 1) / 3)[mask], strict=True)
     )
@@ -160,6 +161,7 @@ COLLECTIVE = re.compile(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimizing_compiler")
 @pytest.mark.parametrize(
     ("mesh", "adds_first"), [("explicit", True), ("auto", True), ("further axes", False)]
@@ -208,6 +210,7 @@ def test_axes_of_size_one_cause_no_copy(num_envs):
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**18
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.usefixtures("optimizing_compiler")
 @pytest.mark.parametrize("mesh", ["explicit", "auto"])
 def test_global_reads_before_a_write_copy_nothing(mesh):
@@ -246,6 +249,7 @@ def test_restoring_onto_other_numbers_of_devices(tmp_path):
         jaxreplay.save(tmp_path, other.buffer, other.state)
 
 
+@pytest.mark.slow
 def test_stateful_and_an_archive_take_a_sharded_buffer(tmp_path):
     buffer = Sharded(
         Buffer(8, num_envs=2, sampler=Prioritized(), overwrite=False), *MESHES["explicit"]()
@@ -274,7 +278,7 @@ def test_sizes_that_do_not_divide_and_other_mistakes():
     buffer = Sharded(Buffer(8, num_envs=4), mesh, "data")
     with pytest.raises(ValueError, match=r"`batch_size` must be a multiple of 4.*Make it 32"):
         buffer.sample(buffer.init(0), KEY, 30)
-    with pytest.raises(ValueError, match="shards=None"):
+    with pytest.raises(ValueError, match="shards=absent"):
         buffer.add(buffer.buffer.init(0), jnp.arange(4))
     assert buffer.spec(0, 8).nbytes == sum(leaf.nbytes for leaf in jax.tree.leaves(buffer.init(0)))
 

@@ -67,7 +67,7 @@ def test_writes_are_in_place_and_state_is_a_copy():
     copy = replay.state
     replay.extend(numbers(2, 9))
     replay.truncate()
-    assert replay._owner.state.arrays.records[0].unsafe_buffer_pointer() == address
+    assert replay._owner.states[""].arrays.records[0].unsafe_buffer_pointer() == address
     assert (buffer.num_items(copy), replay.num_items()) == (1, 8)
 
 
@@ -98,6 +98,7 @@ def test_arrays_may_be_reused_as_soon_as_a_call_returns(method):
     np.testing.assert_allclose(batch.probability, expected / expected.sum() / 2, 1e-5)
 
 
+@pytest.mark.slow
 def test_writes_that_are_put_off_take_effect_in_their_order():
     replay = Stateful(*counting(2, sampler=Prioritized(1.0, eps=0.0)))
     priority = np.float32([4])
@@ -283,6 +284,7 @@ def test_prefilled_steps_allow_no_samples():
         replay.sample(1)
 
 
+@pytest.mark.slow
 def test_many_writers_and_readers_lose_and_tear_nothing():
     buffer = Buffer(4 * 50, num_envs=4, view=Sequences(3), sampler=Prioritized())
     replay = Stateful(buffer, buffer.init({"x": 0, "copy": np.zeros(64)}))
