@@ -1,0 +1,66 @@
+site_name: jaxreplay
+site_description: Replay buffers for reinforcement learning, native to JAX
+
+nav:
+  - Home: index.md # The README: see docs/hooks.py.
+  - concepts.md
+  - recipes.md
+  - host.md
+  - data.md
+  - scaling.md
+  - performance.md
+  - plots.md
+  - migrating.md
+  - faq.md
+  - limits.md
+  - api.md
+  - reference.md
+  - Contributing: repository/CONTRIBUTING.md
+  - architecture.md
+
+hooks: [docs/hooks.py]
+exclude_docs: |
+  /hooks.py
+  __pycache__/
+watch: [README.md, CONTRIBUTING.md, jaxreplay]
+use_directory_urls: false # So that the built pages also open without a server.
+
+validation: # With --strict, each warning fails the build.
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # Web fonts would need the network.
+  features: [content.code.copy, navigation.footer, toc.follow]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: ["docs/hooks.py:ConstructorSignatures"]
+            docstring_style: google
+            docstring_section_style: list
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+            filters: ["!^_"]
+            heading_level: 3
+            members: false # docs/reference.md names the classes whose methods are public.
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
