@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import overload
 
@@ -16,13 +15,13 @@ from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.buffer import Buffer, Engine, State, engine_of
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
 from jaxreplay._src.host import disk, interrupts
+from jaxreplay._src.host.progress import progress_bar
 from jaxreplay._src.mixture import mixture
 from jaxreplay._src.mixture.mixture import Mixture, Replay, States
 from jaxreplay._src.sharded.sharded import Sharded
 
 # Saving holds one chunk beside the state. Below some size, more chunks would only cost time.
 _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22
-_LEAST_FOR_A_BAR = 2**25  # Bytes.
 
 
 @jax.jit
@@ -61,20 +60,6 @@ def _unsharded(buffer: Buffer | Sharded) -> Buffer:
     return buffer.buffer if isinstance(buffer, Sharded) else buffer
 
 
-@contextlib.contextmanager
-def _progress(verb: str, num_chunks: int, chunk_bytes: int) -> Iterator[Callable[[], object]]:
-    """A function to call after each chunk, which moves a bar on a terminal or in a notebook."""
-    is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
-    total = num_chunks * chunk_bytes
-    if not is_watched or total < _LEAST_FOR_A_BAR or jax.process_index():
-        yield lambda: None
-        return
-    from tqdm.auto import tqdm  # In a notebook this loads the widgets, which is slow.
-
-    with tqdm(desc=verb, total=total, unit="B", unit_scale=True, leave=False) as bar:
-        yield lambda: bar.update(chunk_bytes)
-
-
 def _write_group(path: Path, arrays: logical.Arrays, sharding: Sharding) -> None:
     interrupts.stop_on_ctrl_c()
     groups.write(path, arrays, sharding)
@@ -90,13 +75,13 @@ def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state
     per_age = nbytes(_chunk_of.eval_shape(engine, state, np.int32(0), 1))
     width = max(-(-oldest // _NUM_CHUNKS), min(oldest, _SMALLEST_CHUNK // per_age), 1)
     num_chunks = -(-oldest // width)
-    with _progress("Saving", num_chunks, width * per_age) as advance:
+    with progress_bar("Saving", num_chunks * width * per_age) as advance:
         hosts.on_all(_write_group, generation / f"{prefix}head", head, sharding)
         for chunk in range(num_chunks):
             arrays = jax.block_until_ready(_chunk_of(engine, state, np.int32(chunk), width))
             hosts.on_all(_write_group, generation / f"{prefix}chunk-{chunk}", arrays, sharding)
             del arrays
-            advance()
+            advance(width * per_age)
     ranges = groups.env_ranges(sharding, engine.num_envs).values()
     return matching.description(_unsharded(buffer), state.schema, head) | {
         "head": groups.forms_of(head),
@@ -154,12 +139,12 @@ def _read_buffer(
 
     head = hosts.on_all(_read_group, files / f"{prefix}head", manifest, "head", sharding)
     state = _with_head(engine, state, head)
-    with _progress("Restoring", manifest["num_chunks"], nbytes(specs)) as advance:
+    with progress_bar("Restoring", manifest["num_chunks"] * nbytes(specs)) as advance:
         for chunk in reversed(range(manifest["num_chunks"])):
             group = files / f"{prefix}chunk-{chunk}"
             arrays = hosts.on_all(_read_group, group, manifest, "chunk", sharding)
             state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
-            advance()
+            advance(nbytes(specs))
     return state
 
 
