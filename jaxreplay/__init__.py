@@ -3,8 +3,8 @@
 from jaxreplay import datasets, plot
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.base.batch import Batch, Index
+from jaxreplay._src.base.fields import Fields
 from jaxreplay._src.base.returns import discounted_returns, n_step_returns
-from jaxreplay._src.base.schema import Fields
 from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.checkpoint.api import restore, save

@@ -101,6 +101,52 @@ CODECS = {
 }
 
 
+def _brax_fields(step):
+    timed_out = step["truncated"] & ~step["terminated"]
+    return {
+        "done": np.float32(step["terminated"] | step["truncated"]),
+        "info": {"truncation": np.float32(timed_out), "log_prob": -np.float32(step["id"])},
+    }
+
+
+def _signed_discount(step):
+    return {"gamma": np.float32([1, -1, 0.5, 0, -0.25][step["id"] % 5])}
+
+
+def _agents_fields(step):
+    dead = np.array([step["terminated"] | (step["id"] % 2 == 0), step["terminated"]])
+    return {"dead": dead} | _signed_discount(step)
+
+
+# Ways to lay out a step. Each has its `Fields`, the fields that it adds to the standard ones, and
+# what the model must know: those that it leaves out, and those that are read where the flags are.
+STYLES = {
+    "standard": (jaxreplay.Fields(), lambda step: {}, {}),
+    "brax": (
+        jaxreplay.Fields(
+            next_obs=None,
+            terminated=lambda step: step["done"] * (1 - step["info"]["truncation"]),
+            truncated=lambda step: step["info"]["truncation"],
+        ),
+        _brax_fields,
+        {
+            "unseen": ("next_obs", "terminated", "truncated"),
+            "with_flags": (("done", None), ("info", "truncation")),
+        },
+    ),
+    "agents": (
+        jaxreplay.Fields(terminated=lambda step: step["dead"].all(), discount="gamma"),
+        _agents_fields,
+        {"unseen": ("terminated",), "with_flags": (("dead", None),), "discount": "gamma"},
+    ),
+    "board": (
+        jaxreplay.Fields(next_obs=None, discount="gamma"),
+        _signed_discount,
+        {"unseen": ("next_obs",), "discount": "gamma"},
+    ),
+}
+
+
 def build_view(view):
     return getattr(jaxreplay, view["kind"])(**{k: v for k, v in view.items() if k != "kind"})
 
@@ -113,10 +159,18 @@ class Case:
     num_envs: int | None = 2
     length: int = 7
     overwrite: bool = True
+    style: str = "standard"
 
     def __str__(self):
         queue = "" if self.overwrite else "-queue"
-        return f"{self.view}-{self.sampler}-{self.codecs}-{self.num_envs}x{self.length}{queue}"
+        size = f"{self.num_envs}x{self.length}"
+        style = "" if self.style == "standard" else f"-{self.style}"
+        return f"{self.view}-{self.sampler}-{self.codecs}-{size}{queue}{style}"
+
+    def example(self):
+        _, extras, facts = STYLES[self.style]
+        step = EXAMPLE | extras(EXAMPLE)
+        return {name: x for name, x in step.items() if name not in facts.get("unseen", ())}
 
     def buffer(self):
         sampler = SAMPLERS[self.sampler]
@@ -128,6 +182,7 @@ class Case:
             view=build_view(VIEWS[self.view]),
             sampler=jaxreplay.Prioritized(**sampler) if sampler else jaxreplay.Uniform(),
             codecs=CODECS[self.codecs][0],
+            fields=STYLES[self.style][0],
             overwrite=self.overwrite,
         )
 
@@ -219,10 +274,11 @@ class Harness:
         self.case, self.origin = case, origin
         self.buffer = buffer or case.buffer()
         self.first_episode = origin and 2**29 - 2
-        self.state = fast_forward(self.buffer.init(EXAMPLE), origin, self.first_episode)
+        self.state = fast_forward(self.buffer.init(case.example()), origin, self.first_episode)
         self.num_envs = case.num_envs or 1
         parts = VIEWS[case.view], SAMPLERS[case.sampler], CODECS[case.codecs][1]
-        self.model = ListModel(case.length, self.num_envs, *parts, case.overwrite, origin)
+        _, self.extras, style = STYLES[case.style]
+        self.model = ListModel(case.length, self.num_envs, *parts, case.overwrite, origin, style)
         ids = itertools.count(1)
         self.actors = [Actor(ids) for _ in range(self.num_envs)]
 
@@ -258,12 +314,13 @@ class Harness:
             )
             for actor in self.actors
         ]
+        steps = [step | self.extras(step) for step in steps]
         mask = random.random(size) < (call["kept"] if options else 1)
         truncate = random.random(size) < call["ends"] / 2 * options
         priority = random.choice(PRIORITIES, size)
         self.model.add(steps, mask, truncate, priority if options else None)
         given = {"mask": mask, "truncate": truncate, "priority": priority} if options else {}
-        return self.per_env((stack(steps), given))
+        return self.per_env((stack(list(map(self.model.seen, steps))), given))
 
     def add(self, random, call):
         step, options = self.row(random, call)

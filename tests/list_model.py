@@ -29,6 +29,7 @@ def same(a, b):
 
 
 def ends(step):
+    """Every step here has both flags and a `next_obs`, even if the buffer isn't shown them."""
     return bool(step["terminated"] or step["truncated"])
 
 
@@ -55,7 +56,10 @@ class Env:
 
 
 class ListModel:
-    def __init__(self, length, num_envs, view, sampler, sharing, overwrite, origin=0):
+    def __init__(self, length, num_envs, view, sampler, sharing, overwrite, origin, style):
+        self.unseen, self.step_discount = style.get("unseen", ()), style.get("discount")
+        self.with_flags = style.get("with_flags", ())
+        self.has_next_obs = "next_obs" not in self.unseen
         self.length, self.view, self.sampler = length, view, sampler
         self.sharing, self.overwrite, self.origin = sharing, overwrite, origin
         self.envs = [Env() for _ in range(num_envs)]
@@ -93,6 +97,12 @@ class ListModel:
             kind, view.get("n_step", 1)
         )
         found = env.run(t, limit)
+        if kind in ("Transitions", "Hindsight") and not self.has_next_obs:
+            if found[-1]["terminated"]:
+                return found
+            if found[-1]["truncated"]:
+                return found[:-1] or None
+            return found if t + limit < len(env.steps) else "waiting"
         if ends(found[-1]):
             return None if view.get("boundary") == "drop" and len(found) < limit else found
         needed = limit + bool(view.get("next_fields"))
@@ -120,8 +130,19 @@ class ListModel:
 
     # What an item holds.
 
+    def seen(self, step):
+        return {name: value for name, value in step.items() if name not in self.unseen}
+
     def item(self, e, t, view=None, goal=None):
-        env, view = self.envs[e], view or self.view
+        found = self.whole_item(e, t, view or self.view, goal)
+        return found | {"data": self.seen(found["data"])}
+
+    def achieved(self, env, t):
+        step = env.steps[t]["next_obs"] if self.has_next_obs else env.steps[t + 1]["obs"]
+        return step["achieved_goal"]
+
+    def whole_item(self, e, t, view, goal):
+        env = self.envs[e]
         steps = copy.deepcopy(self.window(env, t, view))
         found = {"episode": sum(map(ends, env.steps[:t]))}
         if view["kind"] == "Steps":
@@ -132,15 +153,22 @@ class ListModel:
         if goal is not None:
             for step in steps + following:
                 step["obs"]["desired_goal"] = step["next_obs"]["desired_goal"] = goal
-                step["reward"] = view["reward_fn"](step["next_obs"]["achieved_goal"], goal)
-        last, discount = steps[-1], view["discount"]
+            for i, step in enumerate(steps):
+                step["reward"] = view["reward_fn"](self.achieved(env, t + i), goal)
+        last, total, factor = steps[-1], 0.0, 1.0
+        for step in steps:
+            total += factor * step["reward"]
+            factor *= view["discount"] * (step[self.step_discount] if self.step_discount else 1)
         from_last = ["next_obs", "terminated", "truncated", *view.get("last_fields", ())]
         found["data"] = steps[0] | {name: last[name] for name in from_last}
-        found["data"]["reward"] = sum(discount**i * s["reward"] for i, s in enumerate(steps))
-        found["discount"] = 0.0 if last["terminated"] else discount ** len(steps)
-        if view.get("next_fields"):
+        for name, part in self.with_flags:
+            value = last[name]
+            found["data"][name] = steps[0][name] | {part: value[part]} if part else value
+        found["data"]["reward"] = total
+        found["discount"] = 0.0 if last["terminated"] else factor
+        if next_fields := [*view.get("next_fields", ()), *([] if self.has_next_obs else ["obs"])]:
             after = zeros_like(last) if ends(last) else following[0]
-            found["next"] = {name: after[name] for name in view["next_fields"]}
+            found["next"] = {name: after[name] for name in next_fields}
             found["has_next"] = not ends(last)
         return found
 
@@ -163,9 +191,14 @@ class ListModel:
         """Every form in which a draw may give the item at `t`."""
         if self.view["kind"] != "Hindsight":
             return [self.item(e, t)]
-        reach = self.envs[e].run(t, self.view["horizon"])
+        env = self.envs[e]
+        reach = range(t, t + len(env.run(t, self.view["horizon"])))
+        if not self.has_next_obs:
+            if self.window(env, t, self.view)[-1]["terminated"]:
+                return [self.item(e, t)]
+            reach = [s for s in reach if s + 1 < len(env.steps) and not ends(env.steps[s])]
         reach = reach[-1:] if self.view.get("strategy") == "final" else reach
-        relabelled = [self.item(e, t, goal=s["next_obs"]["achieved_goal"]) for s in reach]
+        relabelled = [self.item(e, t, goal=self.achieved(env, s)) for s in reach]
         return relabelled + ([] if self.view.get("ratio") == 1 else [self.item(e, t)])
 
     # Writes.
@@ -180,18 +213,24 @@ class ListModel:
         if self.sharing is None or env.oldest == len(env.steps):
             return False
         in_use = env.num_frames - env.frames[env.oldest]
-        return in_use + 2 * self.sharing["num_frames"] > self.frame_room()
+        return in_use + (1 + self.has_next_obs) * self.sharing["num_frames"] > self.frame_room()
 
     def share_frames(self, env, step):
         stack, part = self.sharing["num_frames"], self.sharing["part"]
         obs, next_obs = part(step["obs"]), part(step["next_obs"])
-        continues = bool(env.steps) and same(part(env.steps[-1]["next_obs"]), obs)
-        shifts = stack == 1 or same(obs[1:], next_obs[:-1])
-        env.num_frames += 0 if continues else stack
-        env.frames.append(env.num_frames - stack)
-        env.num_frames += 1 if shifts else stack
         is_first = not env.steps or ends(env.steps[-1])
-        self.counts["unshared_steps"] += not shifts or not (continues or is_first)
+        if self.has_next_obs:
+            continues = bool(env.steps) and same(part(env.steps[-1]["next_obs"]), obs)
+            shifts = stack == 1 or same(obs[1:], next_obs[:-1])
+            env.num_frames += 0 if continues else stack
+            env.frames.append(env.num_frames - stack)
+            env.num_frames += 1 if shifts else stack
+            self.counts["unshared_steps"] += not shifts or not (continues or is_first)
+        else:
+            shifts = bool(env.steps) and same(part(env.steps[-1]["obs"])[1:], obs[:-1])
+            env.num_frames += 1 if shifts else stack
+            env.frames.append(env.num_frames - stack)
+            self.counts["unshared_steps"] += not (shifts or is_first)
         while env.num_frames - env.frames[env.oldest] > self.frame_room():
             env.oldest += 1
 

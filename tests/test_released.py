@@ -12,9 +12,17 @@ from checkpoint.test_checkpoint import CASES, FIXTURES, play, played
 from contract import EXAMPLE
 from helpers import everything
 
+import jaxreplay
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore
 
 BY_PRIORITY = Prioritized(1.0, eps=0.0)
+
+
+def current_form(parameter):
+    """A default such as `Fields()` is printed with all its settings, including any added since."""
+    name, _, default = parameter.partition("=")
+    is_ours = default.partition("(")[0] in jaxreplay.__all__
+    return f"{name}={eval(default, vars(jaxreplay))!r}" if is_ours else parameter
 
 
 def assert_accepts_the_same_calls(name, now, released):
@@ -35,7 +43,7 @@ def assert_accepts_the_same_calls(name, now, released):
 def test_every_released_name_argument_and_flag_is_still_there(release):
     now = signatures.offered()
     for name, released in json.loads(release.read_text()).items():
-        assert_accepts_the_same_calls(name, now[name], released)
+        assert_accepts_the_same_calls(name, now[name], list(map(current_form, released)))
 
 
 @pytest.mark.parametrize(

@@ -151,11 +151,11 @@ ADVICE = [
                    fields=Fields(reward="pay")), [1.5, 1]),
     ("pass None for a flag", lambda: Fields(terminated="done", truncated="done"),
      lambda: discounts(BRAX, fields=Fields(terminated="done", truncated=None)), [0.5, 0]),
-    ("Add a field `terminated`, true where `done` is and `truncation` is not, and pass "
-     '`Fields\\(truncated="truncation"\\)`',
+    (re.escape('`terminated=lambda step: (step["done"] != 0) & (step["truncation"] == 0)`'),
      lambda: discounts(BRAX, fields=Fields(terminated="done", truncated="truncation")),
-     lambda: discounts([s | {"terminated": s["done"] & ~s["truncation"]} for s in BRAX],
-                       fields=Fields(truncated="truncation")), [0.5, 0.5]),
+     lambda: discounts(BRAX, fields=Fields(
+         terminated=lambda step: (step["done"] != 0) & (step["truncation"] == 0),
+         truncated="truncation")), [0.5, 0.5]),
     ("Pass `last_fields=\\('next_critic',\\)`", lambda: items(CRITIC, view=Transitions(3)),
      lambda: items(CRITIC, "next_critic", view=Transitions(3, last_fields=("next_critic",))),
      [3, 3]),

@@ -2,7 +2,7 @@
 
 import jax
 import pytest
-from contract import CALLS, CODECS, ORIGINS, QUICK, SAMPLERS, VIEWS, Case, Harness
+from contract import CALLS, CODECS, ORIGINS, QUICK, SAMPLERS, STYLES, VIEWS, Case, Harness
 from hypothesis import given
 
 # Every view meets a uniform and a prioritized sampler, plain and shared storage, and a full queue.
@@ -37,6 +37,15 @@ CASES = [
     Case("future", "max", "shared"),
     Case("final", "uniform", "frames"),
     Case("final", "fixed", "cast", overwrite=False),
+    Case("3-step", "max", "frames", style="brax"),
+    Case("1-step", "uniform", "plain", None, 2, overwrite=False, style="brax"),
+    Case("future", "fixed", "plain", style="brax"),
+    Case("episodes", "uniform", "cast", style="brax"),
+    Case("3-step", "return", "shared", style="agents"),
+    Case("future", "uniform", "plain", overwrite=False, style="agents"),
+    Case("pad", "uniform", "plain", style="agents"),
+    Case("sarsa", "return", "chain", overwrite=False, style="board"),
+    Case("final", "uniform", "cast", style="board"),
 ]
 
 
@@ -53,6 +62,8 @@ def test_no_option_is_left_out():
         assert {CODECS[case.codecs][1] is None for case in cases} == {True, False}
     assert {case.sampler for case in CASES} == set(SAMPLERS)
     assert {case.codecs for case in CASES} == set(CODECS)
+    for kind in ("Transitions", "Hindsight"):
+        assert {case.style for case in CASES if VIEWS[case.view]["kind"] == kind} == set(STYLES)
 
 
 @pytest.mark.slow_after_first
@@ -93,7 +104,11 @@ def test_long_windows_with_return_priorities(stride, length, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    [Case("3-step", "max", "plain", 3), Case("episodes", "uniform", "frames")],
+    [
+        Case("3-step", "max", "plain", 3),
+        Case("episodes", "uniform", "frames"),
+        Case("steps", "uniform", style="brax"),
+    ],
     ids=str,
 )
 @QUICK

@@ -83,6 +83,8 @@ class ShardedHarness(Harness):
         ),
         pytest.param(Case("future", "fixed", "cast", 4, 4), "two axes", marks=pytest.mark.slow),
         (Case("steps", "uniform", "plain", 2, 3), "mixed"),
+        pytest.param(Case("3-step", "max", style="brax"), "explicit", marks=pytest.mark.slow),
+        pytest.param(Case("sarsa", "uniform", style="board"), "auto", marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -1,11 +1,15 @@
 """Copies stored steps from a buffer's state to the host, through the buffer's public methods."""
 
+import dataclasses
+import functools
+
 import jax
 import numpy as np
 
-from jaxreplay._src.archive.shard import Layout, Leaf, Rows
+from jaxreplay._src.archive.shard import COMPUTED_FLAGS, Layout, Leaf, Rows
 from jaxreplay._src.base import AnyArray, Array, Index
 from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.base.fields import FLAGS, functions_of
 from jaxreplay._src.base.schema import children
 from jaxreplay._src.buffer import Buffer, State
 from jaxreplay._src.sharded.sharded import Sharded
@@ -40,6 +44,8 @@ class Source:
                 "Call it from Python, between chunks of the compiled loop."
             )
         self._oldest, self._end = (np.asarray(part, np.int64).reshape(-1) for part in span)
+        self._computed = {role: COMPUTED_FLAGS[role] for role in functions_of(state.schema.fields)}
+        self._paths = (*state.schema.paths, *((name,) for name in self._computed.values()))
         step_bytes = nbytes(state.schema.leaves)
         self.most = max(n for n in _SIZES if n == _SIZES[0] or n * step_bytes <= _LARGEST_READ)
 
@@ -70,13 +76,18 @@ class Source:
                 return np.asarray(leaf) * held.reshape(-1, *(1,) * (leaf.ndim - 1))
 
             data = self._state.schema.step(children(data)[0] | jax.tree.map(blank, starts.start))
-        return jax.tree.leaves(data), batch.episode
+        leaves = jax.tree.leaves(data)
+        return [*leaves, *(self._flag(role, leaves) for role in self._computed)], batch.episode
+
+    def _flag(self, role: str, leaves: list[Array]) -> Array:
+        schema = dataclasses.replace(self._state.schema, fields=self.settings.fields)
+        return jax.vmap(functools.partial(schema.computed_flag, role))(leaves)
 
     def layout(self) -> Layout:
         """Takes shapes and dtypes from a real batch, since a codec may decode to others."""
         schema, nothing = self._state.schema, np.zeros(0, np.int64)
         leaves = []
-        for path, leaf in zip(schema.paths, self._get(nothing, nothing)[0], strict=True):
+        for path, leaf in zip(self._paths, self._get(nothing, nothing)[0], strict=True):
             data = _head(leaf, 0)
             leaves.append(Leaf(path, data.shape[1:], data.dtype.name, _key_impl(leaf)))
         fields = schema.fields
@@ -87,8 +98,13 @@ class Source:
             "terminated": fields.terminated,
             "truncated": fields.truncated,
         }
-        roles = {role: name for role, name in names.items() if name in schema.numbered}
-        is_flagless = schema.knows_episodes and not schema.flags
+        roles = {
+            role: name
+            for role, name in names.items()
+            if isinstance(name, str) and name in schema.numbered
+        }
+        roles |= self._computed
+        is_flagless = schema.knows_episodes and not roles.keys() & FLAGS
         return Layout(len(self._end), roles, tuple(leaves), is_flagless)
 
     def rows(self, env: np.ndarray, t: np.ndarray) -> Rows:
@@ -96,7 +112,7 @@ class Source:
         leaves, episode = self._get(env, t)
         values = (_head(leaf, len(t)) for leaf in leaves)
         numbers = np.zeros(len(t), np.int32) if episode is None else _head(episode, len(t))
-        return Rows(env, t, numbers, dict(zip(self._state.schema.paths, values, strict=True)))
+        return Rows(env, t, numbers, dict(zip(self._paths, values, strict=True)))
 
 
 def places(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

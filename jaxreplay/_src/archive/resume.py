@@ -13,7 +13,7 @@ from jaxreplay._src.archive import shard
 from jaxreplay._src.archive.reading import Source, places
 from jaxreplay._src.archive.shard import Layout, Rows
 from jaxreplay._src.base import Path
-from jaxreplay._src.base.schema import FLAGS
+from jaxreplay._src.base.fields import FLAGS
 
 # After a long stretch of matching steps, all earlier steps are assumed to match too. Small steps
 # can match by chance, as under a converged policy, and are cheap, so many more are compared.

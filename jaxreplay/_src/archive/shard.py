@@ -24,6 +24,8 @@ from jaxreplay._src.base.schema import show
 from jaxreplay._src.host import disk
 
 FORMAT, VERSION = "jaxreplay.archive", 1
+# The names of the extra leaves that hold the flags which `Fields` gives as functions.
+COMPUTED_FLAGS = {"terminated": "terminated()", "truncated": "truncated()"}
 _MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 2**24
 

@@ -51,10 +51,10 @@ class Batch(Summarized):
         the largest in the batch. It is 1 with `Uniform`, and from `get`, `pop` and `epoch`.
       episode: int32 `[B]`, which of its env's episodes the first step is in, from 0. It is `None`
         if the steps have no episode flags.
-      discount: float `[B]`, what to multiply the value of `next_obs` by (`Transitions`).
+      discount: float `[B]`, what to multiply the value of the next observation by (`Transitions`).
       next: a dict of the `next_fields` of the step after the n-step window, with leading shape
-        `[B]`.
-      has_next: bool `[B]`, false where the episode ended before that step.
+        `[B]`. With `Fields(next_obs=None)`, it has that step's `obs` too.
+      has_next: bool `[B]`, false where the episode ended before that step, which is then zeros.
       mask: bool `[B, L]`, true on real steps and false on padding (`Sequences`, `Episodes`).
       first: bool `[B, L]`, true on an episode's first step (`Sequences`, `Episodes`).
       start: a dict of the `start_fields`, with leading shape `[B]` (`Sequences`).

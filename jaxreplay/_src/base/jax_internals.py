@@ -7,10 +7,11 @@ import dataclasses
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.extend
+from jax.interpreters import partial_eval
 
 # Older versions drop a custom derivative when they take the gradient of a gradient of a `scan`.
 KEEPS_CUSTOM_DERIVATIVES = jax.__version_info__ >= (0, 12, 1)
@@ -49,6 +50,14 @@ def is_of_innermost_transform(array: object) -> bool:
             stacklevel=2,
         )
     return getattr(array, _TRACE_ATTRIBUTE, None) is jax.extend.core.find_top_trace(())
+
+
+def inputs_used(
+    function: Callable[..., jax.Array], specs: Sequence[jax.ShapeDtypeStruct]
+) -> set[int]:
+    """Returns the positions of the arrays in `specs` that the result of `function(specs)` needs."""
+    _, is_used = partial_eval.dce_jaxpr(jax.make_jaxpr(function)(specs).jaxpr, [True])
+    return {i for i, used in enumerate(is_used) if used}
 
 
 def has_host_callback(lowered: jax.stages.Lowered) -> bool:

@@ -30,13 +30,25 @@ def powers(discount: Scalar, number: int, dtype: DType) -> Array:
 
 def window_sum(rewards: Array, length: Array, discount: Scalar) -> Array:
     """Returns the discounted sums of the first `length` `[B]` of the `[B, n, ...]` rewards."""
+    factors = powers(discount, rewards.shape[1], return_dtype(rewards.dtype))
+    return weighted_sum(rewards, length, factors[None])
+
+
+def weighted_sum(rewards: Array, length: Array, factors: Array) -> Array:
+    """Like `window_sum`, given `[B, n]` or `[1, n]` factors, of which the first is 1."""
     chex.assert_shape(length, rewards.shape[:1])
-    dtype, n = return_dtype(rewards.dtype), rewards.shape[1]
-    rewards = rewards.astype(dtype)
+    rewards, n = rewards.astype(return_dtype(rewards.dtype)), rewards.shape[1]
     if n == 1:
         return rewards[:, 0]
-    terms = rewards * leading(powers(discount, n, dtype)[None], rewards)
+    terms = rewards * leading(factors.astype(rewards.dtype), rewards)
     return zeroed(arange(n)[None] < length[:, None], terms).sum(1)
+
+
+def running_products(discounts: Array, length: Array) -> Array:
+    """Returns `[B, n + 1]` products of the `[B, n]` discounts, from 1. They stop at `length`."""
+    inside = arange(discounts.shape[1])[None] < length[:, None]
+    factors = jnp.pad(jnp.where(inside, discounts, 1), ((0, 0), (1, 0)), constant_values=1)
+    return lax.associative_scan(jnp.multiply, factors, axis=1)
 
 
 def _checked(
@@ -44,7 +56,7 @@ def _checked(
     terminated: ArrayLike,
     truncated: ArrayLike,
     next_value: ArrayLike | None,
-    discount: Scalar,
+    discount: ArrayLike,
     axis: int,
 ) -> tuple[PyTree, ...]:
     """Returns the same arguments as arrays, with the axis made non-negative."""
@@ -61,7 +73,10 @@ def _checked(
     if value is not None:
         spec = jax.ShapeDtypeStruct(reward.shape, dtype)
         value = jnp.asarray(inputs.array_like("next_value", value, spec, ()))
-    factor = inputs.scalar("discount", real_number("discount", discount, 1), dtype)
+    if inputs.ndim("discount", discount):
+        factor = inputs.array_like("discount", discount, jax.ShapeDtypeStruct((), dtype), shape)
+    else:
+        factor = inputs.scalar("discount", real_number("discount", discount, 1), dtype)
     return reward.astype(dtype), *flags, value, factor, int(axis) % len(shape)
 
 
@@ -83,7 +98,7 @@ def _to_the_end(reward: Array, stops: Array, value: Array, factor: Array) -> Arr
         return total, scale * later[1], stopped | later[2]
 
     own = reward + factor * jnp.where(stops, value, 0)
-    parts = (own, jnp.full_like(own, factor), jnp.broadcast_to(stops, own.shape))
+    parts = (own, jnp.broadcast_to(factor, own.shape), jnp.broadcast_to(stops, own.shape))
     return lax.associative_scan(join, parts, reverse=True)[0]
 
 
@@ -100,6 +115,8 @@ def _returns(
     value = jnp.zeros_like(reward) if value is None else zeroed(~terminated, value)
     ends = terminated | truncated
     reward, ends, value = (jnp.moveaxis(x, axis, 0) for x in (reward, ends, value))
+    if factor.ndim:
+        factor = leading(jnp.moveaxis(factor, axis, 0), reward)
     arrays = reward, leading(ends.at[-1:].set(True), reward), value, factor
     returns = _to_the_end(*arrays) if n_step is None else _n_step(n_step, *arrays)
     return jnp.moveaxis(returns, 0, axis)
@@ -111,7 +128,7 @@ def n_step_returns(
     truncated: ArrayLike,
     *,
     n_step: int,
-    discount: Scalar = 0.99,
+    discount: ArrayLike = 0.99,
     next_value: ArrayLike | None = None,
     axis: int = 0,
 ) -> Array:
@@ -128,7 +145,8 @@ def n_step_returns(
       terminated: `[T, ...]`, true where the episode reached a terminal state.
       truncated: `[T, ...]`, true where the episode was cut short, as by a time limit.
       n_step: the most rewards in one sum.
-      discount: a scalar from 0 to 1.
+      discount: a scalar from 0 to 1, or an array with the shape of the flags. Each step's entry, of
+        any sign, then multiplies all that follows that step.
       next_value: the value of each step's `next_obs`, with the shape of `reward`. Zero by default.
       axis: the time axis of the flags. Use 1 for the `[B, L]` of a batch of sequences.
 
@@ -148,7 +166,7 @@ def discounted_returns(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    discount: Scalar = 0.99,
+    discount: ArrayLike = 0.99,
     next_value: ArrayLike | None = None,
     axis: int = 0,
 ) -> Array:
@@ -160,7 +178,8 @@ def discounted_returns(
       reward: `[T, ...]`. It may have more trailing axes than the flags.
       terminated: `[T, ...]`, true where the episode reached a terminal state.
       truncated: `[T, ...]`, true where the episode was cut short, as by a time limit.
-      discount: a scalar from 0 to 1.
+      discount: a scalar from 0 to 1, or an array with the shape of the flags. Each step's entry, of
+        any sign, then multiplies all that follows that step.
       next_value: the value of each step's `next_obs`, with the shape of `reward`. A return
         bootstraps from it at a truncation and at the array's end. Zero by default.
       axis: the time axis of the flags.

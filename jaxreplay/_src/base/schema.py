@@ -3,59 +3,21 @@
 import dataclasses
 import difflib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base.settings import settings, static
-from jaxreplay._src.base.types import PyTree, PyTreeDef
+from jaxreplay._src.base.display import array_type
+from jaxreplay._src.base.fields import FLAGS, Fields, functions_of, names_of
+from jaxreplay._src.base.jax_internals import inputs_used
+from jaxreplay._src.base.types import Array, PyTree, PyTreeDef
 
 Path = tuple[str, ...]
 
-FLAGS = ("terminated", "truncated")
 _NAMES_FOR_ANY_END = ("done", "dones", "is_done", "last", "is_last")
-
-
-@settings
-class Fields:
-    """The names of the top-level fields that the buffer reads.
-
-    Termination and truncation are kept apart, since a time limit must not stop bootstrapping
-    ([Pardo et al., 2018](https://arxiv.org/abs/1712.00378)).
-
-    Attributes:
-      obs: the observation.
-      reward: the reward: a scalar, or an array for several agents or objectives.
-      next_obs: the next observation. At an episode's end it must be the final observation, and not
-        the one after the reset.
-      terminated: the episode reached a terminal state. `None` if that never happens.
-      truncated: the episode was cut short, as by a time limit, so values still bootstrap. `None` if
-        that never happens.
-    """
-
-    _: dataclasses.KW_ONLY
-    obs: str = static(default="obs")
-    reward: str = static(default="reward")
-    next_obs: str = static(default="next_obs")
-    terminated: str | None = static(default="terminated")
-    truncated: str | None = static(default="truncated")
-
-    def __post_init__(self) -> None:
-        roles: dict[str, str] = {}
-        for role, name in vars(self).items():
-            if name is None and role in FLAGS:
-                continue
-            if not isinstance(name, str):
-                raise ValueError(f"Fields({role}=...) must be a field's name, got {name!r}.")
-            if name in roles:
-                raise ValueError(
-                    f"Fields gives `{name}` two meanings, {roles[name]} and {role}. Name a "
-                    "different field for each, or pass None for a flag that never occurs."
-                )
-            roles[name] = role
 
 
 def path_of(keys: Sequence[object]) -> Path:
@@ -121,12 +83,46 @@ class Schema:
     @functools.cached_property
     def flags(self) -> dict[str, str]:
         """Maps the name of each episode flag in the steps to `"terminated"` or `"truncated"`."""
-        named = {getattr(self.fields, role): role for role in FLAGS}
-        return {name: role for name, role in named.items() if name in self.numbered}
+        named = names_of(self.fields).items()
+        return {name: role for role, name in named if role in FLAGS and name in self.numbered}
 
     @property
     def knows_episodes(self) -> bool:
-        return len(self.flags) == sum(getattr(self.fields, role) is not None for role in FLAGS)
+        return all(
+            name in self.flags for role, name in names_of(self.fields).items() if role in FLAGS
+        )
+
+    def computed_flag(self, role: str, leaves: Sequence[Array]) -> Array:
+        """Calls the function that gives a flag, on the leaves of one step."""
+        # Flags that are fields have become bools by now.
+        given = (
+            leaf.astype(spec.dtype) if leaf.dtype == bool else leaf
+            for leaf, spec in zip(leaves, self.leaves, strict=True)
+        )
+        try:
+            flag = jnp.asarray(functions_of(self.fields)[role](self.treedef.unflatten(given)))
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(
+                f"Fields({role}=...) failed on a step with {', '.join(map(show, self.paths))}: "
+                f"{type(error).__name__}: {reason}\nIt gets one step, as JAX arrays, and must "
+                "return a scalar. Write `&`, `|` and `~` for `and`, `or` and `not`, and turn a "
+                "float into a flag with `!= 0`."
+            ) from error
+        if flag.shape:
+            raise ValueError(
+                f"Fields({role}=...) must return a scalar, got shape {flag.shape}. It gets one "
+                "step of one env, and an env has one flag for all its agents: use `.all()`."
+            )
+        return flag.astype(bool)
+
+    @functools.cached_property
+    def read_for_flags(self) -> frozenset[int]:
+        """The numbers of the leaves that the flags' functions read."""
+        functions = (
+            functools.partial(self.computed_flag, role) for role in functions_of(self.fields)
+        )
+        return frozenset().union(*(inputs_used(function, self.leaves) for function in functions))
 
     def step(self, fields: dict[str, PyTree]) -> PyTree:
         """Builds the user's own pytree from its top-level fields."""
@@ -155,40 +151,60 @@ class Schema:
     def require(self, role: str, wanted_by: str) -> PyTree:
         """Checks for the field with a `role` such as `"reward"`, and returns its spec."""
         fix = f'Add it, or give its name with `fields=Fields({role}="...")`.'
+        if role == "next_obs":
+            fix += " To use the following step's observation, pass `Fields(next_obs=None)`."
         if role in FLAGS:
             fix += (
                 f" If episodes are never {role}, pass `Fields({role}=None)`. A `done` that "
-                "includes time limits is not `terminated`: split it into the two flags."
+                "includes time limits is not `terminated`: give it as a function of the step."
             )
         return self.spec(self.find((getattr(self.fields, role),), wanted_by, fix))
 
     def require_flags(self, wanted_by: str) -> None:
         for role in FLAGS:
-            if getattr(self.fields, role) is None:
+            if (name := names_of(self.fields).get(role)) is None:
                 continue
             spec = self.require(role, wanted_by)
             if getattr(spec, "shape", None) != ():
                 raise ValueError(
-                    f"`{getattr(self.fields, role)}` must be a scalar, got "
+                    f"`{name}` must be a scalar, got "
                     f"{jax.tree.map(np.shape, spec)}. The example is one step of one env, "
-                    "without an env axis, and an env has one flag for all its agents."
+                    "without an env axis. If each agent has a flag, pass a function: "
+                    f"`Fields({role}=lambda step: {self.access(name)}.all())`."
                 )
+
+    def access(self, name: str) -> str:
+        """Returns the code that reads a top-level field from `step`, for messages."""
+        is_dict = isinstance(self.treedef.unflatten(self.leaves), Mapping)
+        return f'step["{name}"]' if is_dict else f"step.{name}"
 
     def likely_mistakes(self) -> Iterator[str]:
         """Yields a warning for each thing that is allowed, but is probably not meant."""
         done, truncated = self.fields.terminated, self.fields.truncated
-        if done and truncated and done.lower() in _NAMES_FOR_ANY_END:
+        if isinstance(done, str) and truncated and done.lower() in _NAMES_FOR_ANY_END:
+            timeout = self.access(truncated) if isinstance(truncated, str) else "truncated(step)"
             yield (
                 f"`{done}` is read as `terminated`. If it is also set at a time limit, as in Brax, "
-                "those steps get a discount of 0 where they should bootstrap. Add "
-                f"a field `terminated`, true where `{done}` is and `{truncated}` is not, and "
-                f'pass `Fields(truncated="{truncated}")`.'
+                "those steps get a discount of 0 where they should bootstrap. In `Fields`, pass "
+                f"`terminated=lambda step: ({self.access(done)} != 0) & ({timeout} == 0)`."
             )
 
     def _check_names(self) -> None:
-        for role, name in vars(self.fields).items():
-            if name not in (role, None):
+        for role, name in names_of(self.fields).items():
+            if name != role or role == "discount":
                 self.require(role, f"Fields({role}={name!r})")
-        if self.flags:
+        for role in functions_of(self.fields):
+            jax.eval_shape(functools.partial(self.computed_flag, role), self.leaves)
+        if self.flags or functions_of(self.fields):
             # If a step has only one of the two flags, the other is most likely misnamed.
             self.require_flags("A step with episode flags")
+        if self.fields.discount is not None:
+            spec = self.spec(self.numbered[self.fields.discount])
+            if getattr(spec, "shape", None) != () or jnp.issubdtype(
+                spec.dtype, jnp.complexfloating
+            ):
+                raise ValueError(
+                    f"`{self.fields.discount}` must be a real scalar, got "
+                    f"{jax.tree.map(array_type, spec)}. A step has one discount for all its "
+                    "rewards: add a field that holds it, and name that one in `Fields(discount=)`."
+                )

@@ -38,7 +38,7 @@ class Buffer(FrontEnd, Summarized):
       sampler: how items are sampled: `Uniform` or `Prioritized`.
       codecs: maps a field's name, or a path such as `("obs", "pixels")`, to a codec or a tuple of
         codecs, which encode from left to right. A codec on `obs` covers `next_obs` too.
-      fields: the names of the fields that the buffer reads.
+      fields: where the buffer finds the reward, the episode flags and so on in your steps.
       overwrite: if false, a full ring refuses new steps and counts them. It also ends that env's
         episode, so that no return spans the gap.
 
@@ -75,7 +75,7 @@ class Buffer(FrontEnd, Summarized):
             )
         if not isinstance(self.fields, Fields):
             raise ValueError(f"`fields` must be a `Fields(...)`, got {self.fields!r}.")
-        checks.ring_holds(self.view, self.view.starts.length, length, rings)
+        checks.ring_holds(self.view, self.view.starts(self.fields).length, length, rings)
         self.sampler.check_window(self.view.window)
         codecs = parse_codecs(self.codecs) or None
         normalize(self, capacity=length * rings, num_envs=num_envs, codecs=codecs)
@@ -84,11 +84,11 @@ class Buffer(FrontEnd, Summarized):
     def _engine(self) -> Engine:
         rings, codecs = self.num_envs or 1, parse_codecs(self.codecs)
         length = self.capacity // rings
-        config = Config(self.view, self.sampler, codecs, rings, length, self.overwrite)
+        config = Config(self.view, self.sampler, codecs, self.fields, rings, length, self.overwrite)
         names = (field.name for field in dataclasses.fields(self))
         signature = tuple((name, describe(as_data(getattr(self, name)))) for name in names)
         env_shape = (rings,) if self.num_envs else ()
-        return Engine(config, signature, self.fields, env_shape, mesh=None, num_shards=1)
+        return Engine(config, signature, env_shape, mesh=None, num_shards=1)
 
     def _summary(self) -> tuple[str, list[Row]]:
         config, title = self._engine.config, f"Buffer: {self.capacity:,} steps"

@@ -65,7 +65,7 @@ def warn_if_copied(value: State) -> None:
 
 
 def schema_of(engine: Engine, example: PyTree) -> Schema:
-    schema = Schema.of(example, engine.fields)
+    schema = Schema.of(example, engine.config.fields)
     for mistake in (*schema.likely_mistakes(), *engine.config.view.likely_mistakes(schema)):
         warnings.warn(mistake, stacklevel=3)
     return schema
@@ -125,14 +125,15 @@ def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bo
     if view is None:
         return
     is_view(view)
-    view.check(value.schema)
-    for mistake in view.likely_mistakes(value.schema):
+    schema = engine.config.storage(value).schema
+    view.check(schema)
+    for mistake in view.likely_mistakes(schema):
         warnings.warn(mistake, stacklevel=3)
-    starts = view.starts
+    starts = view.starts(schema.fields)
     ring_holds(view, starts.shortest, engine.config.length, engine.num_envs)
     for name, stride in engine.config.view.sparse_fields.items():
         is_off_stride = to_sample and starts.stride % stride and name in view.start_names
-        if name in view.step_names(value.schema) or is_off_stride:
+        if name in view.step_names(schema) or is_off_stride:
             raise ValueError(
                 f"{view} reads `{name}` at steps that don't hold it: it is one of the buffer's "
                 f"`start_fields`, stored every {stride} steps. Remove it from one of the views."
@@ -140,8 +141,9 @@ def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bo
     if to_sample and not starts.evenly_spaced:
         raise ValueError(
             f"`sample` can't draw through {view}, whose starts only a buffer built with it keeps "
-            "track of. Build the buffer with it, or draw through `Steps`, `Transitions`, or "
-            '`Sequences` with `boundary="cross"` or, at stride 1, `"pad"`.'
+            "track of. Build the buffer with it, or draw through `Steps`, `Transitions` if the "
+            'steps have a `next_obs`, or `Sequences` with `boundary="cross"` or, at stride 1, '
+            '`"pad"`.'
         )
 
 

@@ -6,10 +6,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, MeshAxes, Platform, Schema, pytree
+from jaxreplay._src.base import Array, Fields, MeshAxes, Platform, Schema, pytree
+from jaxreplay._src.base.fields import without_functions
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.buffer.state import COUNTERS, Signature, State
-from jaxreplay._src.rings import GridSize, Items, Ring, StartList
+from jaxreplay._src.rings import GridSize, Items, Ring, StartList, Starts
 from jaxreplay._src.rings.items import items_of
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
@@ -25,10 +26,15 @@ class Config:
     view: View
     sampler: Sampler
     codecs: Codecs = static()
+    fields: Fields = static()
     num_envs: int = static()
     length: int = static()  # The slots in each env's ring.
     overwrite: bool = static()
     mesh_axes: MeshAxes = static(default=None)
+
+    @property
+    def starts(self) -> Starts:
+        return self.view.starts(self.fields)
 
     def storage(self, state: State) -> Storage:
         return self._storage_for(state.schema, state.ring.platform)
@@ -36,7 +42,9 @@ class Config:
     def _storage_for(self, schema: Schema, platform: Platform) -> Storage:
         sparse, time_major = tuple(self.view.sparse_fields.items()), not self.view.reads_runs
         size = GridSize(self.num_envs, self.length, platform)
-        return _storage(schema, self.codecs, sparse, size, time_major, jax.enable_x64.value)
+        return _storage(
+            schema, self.fields, self.codecs, sparse, size, time_major, jax.enable_x64.value
+        )
 
     def steps(self, state: State) -> StoredSteps:
         """Returns the stored steps for reading, after checking that these settings can be used."""
@@ -53,7 +61,7 @@ class Config:
     def items(self, state: State, view: View | None = None) -> Items:
         """Returns the drawable items, or those of another view with evenly spaced starts."""
         state = state.unpacked()
-        return items_of((view or self.view).starts, state.ring, state.listed)
+        return items_of((view or self.view).starts(self.fields), state.ring, state.listed)
 
     def sampler_for(self, view: View | None) -> Sampler:
         """Priorities belong to the buffer's own items, so any other view is sampled uniformly."""
@@ -68,9 +76,10 @@ class Config:
         self.sampler.check(schema)
         ring = Ring.empty(self.num_envs, self.length, platform)
         storage = self._storage_for(schema, platform)
-        listed = None if self.view.starts.evenly_spaced else StartList.empty(ring)
+        listed = None if self.starts.evenly_spaced else StartList.empty(ring)
         arrays, sampler_state = storage.init(), self.sampler.init(ring, self.mesh_axes)
         counters = {name: jnp.zeros((), jnp.int32) for name in COUNTERS}
+        schema = dataclasses.replace(schema, fields=without_functions(self.fields))
         state = State(ring, arrays, listed, sampler_state, counters, None, schema, signature)
         self.steps(state)
 
@@ -85,10 +94,12 @@ class Config:
 @functools.lru_cache(maxsize=64)
 def _storage(
     schema: Schema,
+    fields: Fields,
     codecs: Codecs,
     sparse: tuple[tuple[str, int], ...],
     size: GridSize,
     time_major: bool,
     x64: bool,  # Part of the cache's key, since it changes the dtypes that codecs return.
 ) -> Storage:
+    schema = dataclasses.replace(schema, fields=fields)
     return Storage(schema, columns_of(schema, codecs, dict(sparse), size), size, time_major)

@@ -6,7 +6,7 @@ from typing import TypeVar
 import jax
 from jax.sharding import Mesh, make_single_device_sharding
 
-from jaxreplay._src.base import AnyArray, Array, Batch, Fields, Index, PyTree, Schema, Shape, pytree
+from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Schema, Shape, pytree
 from jaxreplay._src.base.compiling import on_current_mesh, with_nans_unchecked
 from jaxreplay._src.base.inputs import Rows, detached
 from jaxreplay._src.base.platforms import platform_of
@@ -28,7 +28,6 @@ class Engine:
 
     config: Config
     signature: Signature = static()
-    fields: Fields = static()
     env_shape: Shape = static()  # `(num_envs,)` of the whole buffer, or `()` without an env axis.
     mesh: Mesh | None = static()
     num_shards: int = static()
@@ -40,7 +39,7 @@ class Engine:
     def most_items(self, view: View | None = None) -> int:
         """An upper bound on the number of drawable items, of the buffer's view or of another."""
         length = self.config.length
-        return self.num_envs * (length if view else self.config.view.starts.most_items(length))
+        return self.num_envs * (length if view else self.config.starts.most_items(length))
 
     @property
     def sharding(self) -> jax.sharding.Sharding | None:

@@ -125,8 +125,8 @@ class FrontEnd(abc.ABC):
             traced, for annealing.
           replace: if false, samples without replacement, as successive draws would. Rows beyond
             the number of items are then invalid.
-          view: another view to sample, uniformly: `Steps`, `Transitions`, or `Sequences` with
-            `boundary="cross"` or, at stride 1, `boundary="pad"`.
+          view: another view to sample, uniformly: `Steps`, `Transitions` if the steps have a
+            `next_obs`, or `Sequences` with `boundary="cross"` or, at stride 1, `"pad"`.
 
         Returns:
           A `Batch`. If there is nothing to sample, `batch.valid` is false and the weights are 0.

@@ -15,6 +15,7 @@ from jax import lax
 from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Rows
 from jaxreplay._src.base.arrays import arange, count, int32, put_distinct
 from jaxreplay._src.base.compiling import REPLICATED, compiled
+from jaxreplay._src.base.fields import FLAGS
 from jaxreplay._src.base.ordering import after
 from jaxreplay._src.buffer.config import Config
 from jaxreplay._src.buffer.reading import batch_at
@@ -26,7 +27,7 @@ _compiled_write = compiled(out_specs=lambda config, state, *_: state)
 
 def _after_storing(config: Config, state: State, plan: WritePlan, priority: Array | None) -> State:
     """Updates the cursors, the list of starts and the sampler, once the steps are stored."""
-    starts = config.view.starts
+    starts = config.starts
     state = dataclasses.replace(state, ring=plan.after)
     steps = config.steps(state)
     completed = starts.completed(plan)
@@ -52,7 +53,8 @@ def _with_both_axes(config: Config, state: State, rows: Rows) -> PyTree:
 
 
 def _refused(config: Config, state: State, leaves: list[Array], keep: Array) -> Array:
-    plan = WritePlan.plan(state.ring, keep, jnp.zeros_like(keep), None, config.view.starts.stride)
+    never = jnp.zeros_like(keep)
+    plan = WritePlan.plan(state.ring, keep, config.starts.stride, never, never)
     return keep & ~config.storage(state).has_room(state.arrays, leaves, plan)
 
 
@@ -63,7 +65,7 @@ def refused(config: Config, state: State, rows: Rows) -> tuple[Array, Array]:
     Returns those as `[T, E]` flags, and `[1, E]` flags for the envs where `pop` can't make room.
     """
     state, (leaves, mask, _, _) = state.unpacked(), _with_both_axes(config, state, rows)
-    is_all_waiting = config.view.starts.oldest_waiting(state.ring) == state.ring.size
+    is_all_waiting = config.starts.oldest_waiting(state.ring) == state.ring.size
     is_stuck = is_all_waiting & (config.items(state).counts == 0)
     return _refused(config, state, leaves, mask), is_stuck[None]
 
@@ -78,8 +80,8 @@ def extend(config: Config, state: State, reads: PyTree, rows: Rows) -> State:
         no_room = _refused(config, state, leaves, keep)
         keep, truncate = keep & ~no_room, no_room if truncate is None else truncate | no_room
         state = state.counted(dropped_steps=count(no_room))
-    done = storage.flag(leaves, "terminated", keep) | storage.flag(leaves, "truncated", keep)
-    plan = WritePlan.plan(state.ring, keep, done, truncate, config.view.starts.stride)
+    flags = (storage.flag(leaves, role, keep) for role in FLAGS)
+    plan = WritePlan.plan(state.ring, keep, config.starts.stride, *flags, truncate=truncate)
     arrays, plan, unshared = storage.write(state.arrays, leaves, plan)
     state = dataclasses.replace(state, arrays=arrays).counted(unshared_steps=unshared)
     return _after_storing(config, state, plan, priority)
@@ -90,7 +92,7 @@ def truncate(config: Config, state: State, reads: PyTree, mask: AnyArray | None)
     state = state.unpacked()
     cut = after(reads, jnp.broadcast_to(True if mask is None else mask, (1, config.num_envs)))
     no_step = after(reads, jnp.zeros_like(cut))
-    plan = WritePlan.plan(state.ring, no_step, no_step, cut, config.view.starts.stride)
+    plan = WritePlan.plan(state.ring, no_step, config.starts.stride, no_step, no_step, truncate=cut)
     arrays = config.storage(state).mark_cuts(state.arrays, plan)
     return _after_storing(config, dataclasses.replace(state, arrays=arrays), plan, None)
 
@@ -162,7 +164,7 @@ def pop(config: Config, state: State, reads: PyTree) -> tuple[State, Batch]:
     # Even if there was no item, steps that can no longer start one are freed. Otherwise they could
     # fill a queue for good.
     next_start = items.age(env, jnp.ones_like(env))
-    size = jnp.where(items.counts > 1, next_start, config.view.starts.oldest_waiting(ring))
+    size = jnp.where(items.counts > 1, next_start, config.starts.oldest_waiting(ring))
     removed = after((reads, probability), has_item)
     state = dataclasses.replace(
         state,

@@ -131,7 +131,9 @@ def _read_buffer(
     path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, device: jax.Device | None
 ) -> State:
     engine, files, prefix = engine_of(buffer), path / manifest["generation"], manifest["prefix"]
-    matching.check_buffer(path, manifest, _unsharded(buffer), Schema.of(example, engine.fields))
+    matching.check_buffer(
+        path, manifest, _unsharded(buffer), Schema.of(example, engine.config.fields)
+    )
     state = buffer.init(example, device=device)
     specs = _chunk_of.eval_shape(engine, state, np.int32(0), manifest["chunk_width"])
     matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)

@@ -19,7 +19,7 @@ from jaxreplay._src.samplers.base import Sampler
 # Each view, sampler and codec lists its own as `saved_as`.
 KINDS: dict[type, tuple[str, ...]] = {
     Buffer: ("Buffer", "capacity", "num_envs", "view", "sampler", "codecs", "fields", "overwrite"),
-    Fields: ("Fields", "obs", "reward", "next_obs", "terminated", "truncated"),
+    Fields: ("Fields", "obs", "reward", "next_obs", "terminated", "truncated", "discount"),
 }
 _MISMATCH = "`{}` is {} in the file and {} here"
 _SAME_SETTINGS = "Build the buffer with the saved settings. Only `capacity` may be larger."
@@ -30,6 +30,8 @@ _OF_FIELDS = ("values", "entries", "entry_age")
 def _settings(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_settings(part) for part in value]
+    if callable(value):  # Functions can't be compared.
+        return "<function>"
     if not (saved_as := KINDS.get(type(value)) or vars(type(value)).get("saved_as")):
         return as_data(value)
     # Floats are left out, since they may change between a save and a restore.

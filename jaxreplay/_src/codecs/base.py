@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Mapping
 
-from jaxreplay._src.base import PyTree
+from jaxreplay._src.base import PyTree, Schema
 from jaxreplay._src.storage.columns import Column
 from jaxreplay._src.storage.layout import Codecs
 
@@ -13,6 +13,10 @@ class BaseCodec(abc.ABC):
 
     # Whether it needs `obs` and `next_obs` in one column. Otherwise each gets its own.
     joins_next = False
+
+    def next_field_of(self, schema: Schema, name: str) -> str | None:
+        """Returns the field that holds the next value of the field `name`, if this codec knows."""
+        return None
 
     @abc.abstractmethod
     def apply(self, column: Column) -> Column:

@@ -2,7 +2,9 @@
 
 import dataclasses
 
-from jaxreplay._src.base.schema import show
+import jax
+
+from jaxreplay._src.base import Schema
 from jaxreplay._src.base.settings import settings, static, whole_number
 from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
@@ -17,9 +19,14 @@ class SharedNext(BaseCodec):
     observation is kept. Where that happens inside an episode, `stats(state)["unshared_steps"]`
     counts it.
 
+    It serves any other such pair too, such as `critic_obs` and `next_critic_obs`. With n-step
+    returns, also list the second of those in the view's `last_fields`.
+
     Attributes:
       episode_length: the buffer holds its full capacity while episodes average at least this many
         steps. With shorter ones, the oldest steps are evicted early.
+      next_field: the field that holds the next value. By default it is `Fields.next_obs` for the
+        observation, and `next_<name>` for any other field.
 
     Examples:
       >>> buffer = jaxreplay.Buffer(1000, codecs={"obs": jaxreplay.SharedNext()})
@@ -29,17 +36,29 @@ class SharedNext(BaseCodec):
 
     _: dataclasses.KW_ONLY
     episode_length: int = static(whole_number, default=100)
+    next_field: str | None = static(default=None)
 
     joins_next = True
-    saved_as = ("SharedNext", "episode_length")
+    saved_as = ("SharedNext", "episode_length", "next_field")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.next_field, str | None):
+            raise ValueError(f"`next_field` must be a field's name, got {self.next_field!r}.")
+
+    def next_field_of(self, schema: Schema, name: str) -> str:
+        fields = schema.fields
+        if name == fields.next_obs:
+            raise ValueError(f"SharedNext belongs on `{fields.obs}`, got it on `{name}`. Move it.")
+        ahead = self.next_field or (name == fields.obs and fields.next_obs) or f"next_{name}"
+        fix = (
+            f"Name the field that holds the next `{name}` with `SharedNext(next_field=...)`. If "
+            "there is none, each value is stored once already: remove the codec."
+        )
+        if ahead in (name, *schema.flags) or not jax.tree.leaves(
+            schema.find((ahead,), f"SharedNext on `{name}`", fix)
+        ):
+            raise ValueError(f"SharedNext can't pair `{name}` with `{ahead}`. {fix}")
+        return ahead
 
     def apply(self, column: Column) -> Column:
-        schema, path = column.schema, column.paths[0]
-        schema.require("obs", "SharedNext")
-        schema.require("next_obs", "SharedNext")
-        if path[0] != schema.fields.obs:
-            raise ValueError(
-                f"SharedNext belongs on `{schema.fields.obs}`, got it on `{show(path)}`. Move it, "
-                f'or pass `fields=Fields(obs="{path[0]}")` if that is the observation.'
-            )
         return FrameStream.on(column, Stacking(), self.episode_length)

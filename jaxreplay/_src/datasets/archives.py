@@ -10,10 +10,12 @@ from jaxreplay._src.archive import shard as shard_files
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget
 from jaxreplay._src.archive.shard import Layout, Rows
 from jaxreplay._src.base import AnyArray, Path, PathLike, PyTree
-from jaxreplay._src.base.schema import FLAGS, children, path_of, show
+from jaxreplay._src.base.fields import FLAGS
+from jaxreplay._src.base.schema import children, path_of, show
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.datasets.common import existing_directory, format_numbers, nested
 
+_COMPUTED_TRUNCATION = shard_files.COMPUTED_FLAGS["truncated"]
 _MAX_SHARDS_CHECKED = 10**6  # Bounds the search for gaps if a stray file has a huge number.
 
 
@@ -26,6 +28,8 @@ def _flags(layout: Layout, rows: Rows) -> dict[str, np.ndarray]:
     if not stored and not layout.flagless_episodes:
         return {}
     flags = {role: stored.get(role, np.zeros(len(rows.t), bool)) for role in FLAGS}
+    if layout.roles.get("truncated") == _COMPUTED_TRUNCATION:
+        flags["truncated"] = flags["truncated"].copy()  # The caller compares it with the original.
     ends = rows.run_ends()
     # If `truncate` flagged a step after it was archived, only the episode number shows it.
     ends[:-1] |= rows.episode[1:] != rows.episode[:-1]
@@ -88,7 +92,7 @@ def load_archive(
       env: the one env to load. By default all are loaded.
       example: a step, or some of its fields. The result then has the same containers and names.
         Without it, containers become dicts, and fields renamed by `Fields` get their standard
-        names.
+        names. Flags that it gives as functions are then in `terminated` and `truncated`.
       max_bytes: the most memory that the loaded steps may take. The default is 16 GiB.
 
     Returns:
@@ -132,7 +136,9 @@ def load_archive(
     if example is None:
         return _as_dicts(layout, values, flags)
     values = {(role,): flag for role, flag in flags.items()} | values
-    needs_flag = "truncated" not in layout.roles and flags and flags["truncated"][:-1].any()
+    is_field = layout.roles.get("truncated") not in (None, _COMPUTED_TRUNCATION)
+    in_steps = rows.values.get((_COMPUTED_TRUNCATION,), np.False_)
+    needs_flag = not is_field and flags and (flags["truncated"] & ~in_steps)[:-1].any()
     if needs_flag and "truncated" not in children(example)[0]:
         warnings.warn(
             "These steps hold truncated episodes, or several envs, and no flag marks where one "

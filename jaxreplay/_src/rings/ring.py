@@ -106,6 +106,8 @@ class WritePlan:
     before: Ring
     after: Ring
     keep: Array  # Whether this row's step is added, and not masked out.
+    terminated: Array  # The flags of this row's step, whether it is added or not.
+    truncated: Array
     added: Array  # How many steps are added, up to and including this row.
     episode: Array
     episode_length: Array  # The length of the row's episode so far, including this row.
@@ -115,11 +117,18 @@ class WritePlan:
 
     @classmethod
     def plan(
-        cls, ring: Ring, keep: Array, done: Array, truncate: Array | None, stride: int
+        cls,
+        ring: Ring,
+        keep: Array,
+        stride: int,
+        terminated: Array,
+        truncated: Array,
+        *,
+        truncate: Array | None = None,
     ) -> "WritePlan":
-        """Plans to add the rows in `keep`. Episodes end at kept `done` rows, and at `truncate`."""
-        chex.assert_shape([keep, done], (len(keep), ring.num_envs))
-        done &= keep
+        """Plans to add the rows in `keep`. Episodes end at their flags, and at `truncate`."""
+        chex.assert_shape([keep, terminated, truncated], (len(keep), ring.num_envs))
+        done = (terminated | truncated) & keep
         closes = done if truncate is None else done | truncate
         added = ring.platform.running_sum(keep)
         began = ring.platform.running_max(jnp.where(closes, added, -ring.open[None]))
@@ -144,7 +153,9 @@ class WritePlan:
         )
         episode = ring.episode[None] + ended - int32(ends)
         cut = None if truncate is None else ends & ~done
-        return cls(ring, after, keep, added, episode, episode_length, ends, cut)
+        return cls(
+            ring, after, keep, terminated, truncated, added, episode, episode_length, ends, cut
+        )
 
     @property
     def num_rows(self) -> int:

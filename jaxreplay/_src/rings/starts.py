@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array
-from jaxreplay._src.base.arrays import arange, count, int32
+from jaxreplay._src.base.arrays import arange, count, int32, take
 from jaxreplay._src.rings.ring import Ring, WritePlan
 
 
@@ -140,6 +140,26 @@ class PaddedWindows(_WindowsInEpisodes):
 
     def youngest(self, ring: Ring) -> Array:
         return jnp.minimum(ring.open, self.length - 1) + 1
+
+
+class BootstrappedWindows(PaddedWindows):
+    """Padded windows of 2 steps or more, whose last step only provides the next observation.
+
+    A truncated episode's last step has none after it to bootstrap from, so it starts no item.
+    """
+
+    @property
+    def evenly_spaced(self) -> bool:
+        return False
+
+    def completed(self, plan: WritePlan) -> CompletedStarts:
+        completed = super().completed(plan)
+        # An episode's last step is always completed by the row that ends the episode.
+        is_truncation = plan.ends & ~(plan.keep & plan.terminated)
+        left_out = jnp.where(is_truncation, plan.offset, plan.num_rows)
+        if plan.num_rows > 1:
+            left_out = take(left_out, (completed.row, plan.at(completed.offset).env))
+        return completed._replace(mask=completed.mask & (completed.offset != left_out))
 
 
 class FullWindows(_WindowsInEpisodes):

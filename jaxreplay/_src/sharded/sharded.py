@@ -66,4 +66,4 @@ class Sharded(FrontEnd):
         num_envs = local.num_envs // size
         config = dataclasses.replace(local.config, num_envs=num_envs, mesh_axes=self._axes)
         signature = *local.signature, ("shards", f"{size} on {self._axes}")
-        return ShardedEngine(config, signature, local.fields, local.env_shape, self.mesh, size)
+        return ShardedEngine(config, signature, local.env_shape, self.mesh, size)

@@ -16,9 +16,11 @@ from jaxreplay._src.storage.holders import AtStarts, Holder
 
 
 class ColumnCodec(Hashable, Protocol):
-    """What the layout needs of a codec. `codecs/base.py` explains both members."""
+    """What the layout needs of a codec. `codecs/base.py` explains each member."""
 
     joins_next: bool
+
+    def next_field_of(self, schema: Schema, name: str) -> str | None: ...
 
     def apply(self, column: Column) -> Column: ...
 
@@ -41,8 +43,10 @@ def _coded(schema: Schema, codecs: Codecs) -> Iterator[tuple[tuple[Path, ...], C
         if not jax.tree.leaves(numbered(schema, path)):
             continue
         paths = [path]
-        if path[0] == fields.obs and jax.tree.leaves(schema.numbered.get(fields.next_obs)):
-            paths.append((fields.next_obs, *path[1:]))
+        paired = (codec.next_field_of(schema, path[0]) for codec in chain)
+        ahead = next(filter(None, paired), fields.next_obs if path[0] == fields.obs else None)
+        if ahead and jax.tree.leaves(schema.numbered.get(ahead)):
+            paths.append((ahead, *path[1:]))
         if any(codec.joins_next for codec in chain):
             yield tuple(paths), chain
         else:
@@ -89,7 +93,7 @@ def columns_of(
             if leaves & covered:
                 raise ValueError(
                     f"Two entries of `codecs` cover `{show(schema.paths[min(leaves & covered)])}` "
-                    f"(a codec on `{schema.fields.obs}` covers `{schema.fields.next_obs}` too). "
+                    "(a codec on an observation covers the next observation too). "
                     "Give each part one entry, with a tuple of codecs if it needs several."
                 )
             covered |= leaves

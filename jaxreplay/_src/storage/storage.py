@@ -116,7 +116,10 @@ class Storage:
         return structure(spec).unflatten(leaves)
 
     def flag(self, leaves: list[Array], role: str, like: Array) -> Array:
+        """Returns a flag of `[T, E]` steps, which is false if they don't have it."""
         name = getattr(self.schema.fields, role)
+        if callable(name):
+            return jax.vmap(jax.vmap(functools.partial(self.schema.computed_flag, role)))(leaves)
         is_given = name in self.schema.flags
         return leaves[self.schema.numbered[name]] if is_given else jnp.zeros_like(like, bool)
 
@@ -160,8 +163,7 @@ class Storage:
         Returns the new arrays, the plan without the steps evicted early, and the number of steps
         whose observation could not share frames with the one before.
         """
-        terminated, truncated = (self.flag(leaves, role, plan.keep) for role in Marks._fields[:2])
-        marks = Marks(terminated, truncated, plan.episode_length == 1, plan.episode)
+        marks = Marks(plan.terminated, plan.truncated, plan.episode_length == 1, plan.episode)
         entries = {MARKS: marks.packed()}
         held, unshared = [], jnp.zeros_like(plan.keep)
         for i, column in enumerate(self.columns):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, PyTree, Schema
+from jaxreplay._src.base import Array, Fields, PyTree, Schema
 from jaxreplay._src.base.arrays import arange, zeroed
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.storage.storage import StoredSteps
@@ -28,15 +28,14 @@ class View(abc.ABC):
 
     reads_runs = False  # Whether an item holds every field of consecutive steps.
 
-    @property
     @abc.abstractmethod
-    def starts(self) -> Starts:
-        """The rule for which steps start an item."""
+    def starts(self, fields: Fields) -> Starts:
+        """Returns the rule for which steps start an item."""
 
     @property
     def window(self) -> int:
         """The most steps in one item."""
-        return self.starts.length
+        return self.starts(Fields()).length
 
     @property
     def batch_kind(self) -> str:

@@ -1,6 +1,6 @@
 """The view in which an item is a whole episode."""
 
-from jaxreplay._src.base import Array
+from jaxreplay._src.base import Array, Fields
 from jaxreplay._src.base.settings import settings, static, whole_number
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import WholeEpisodes
@@ -38,8 +38,7 @@ class Episodes(View):
     reads_runs = True
     saved_as = ("Episodes", "max_length")
 
-    @property
-    def starts(self) -> Starts:
+    def starts(self, fields: Fields) -> Starts:
         return WholeEpisodes(self.max_length)
 
     @property

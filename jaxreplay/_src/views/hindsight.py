@@ -29,8 +29,12 @@ Strategy = Literal["future", "final"]
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
 
 
-def _achieved(obs: PyTree) -> PyTree:
-    return children(obs)[0][_ACHIEVED]
+def _achieved_by(steps: StoredSteps, at: Position) -> PyTree:
+    """Returns the goals that the steps `at` lead to."""
+    names = steps.schema.fields
+    if names.next_obs is None:
+        return children(steps.field(names.obs, steps.ring.later(at, 1)))[0][_ACHIEVED]
+    return children(steps.field(names.next_obs, at))[0][_ACHIEVED]
 
 
 def _with_goal(obs: PyTree, goal: PyTree, mask: Array) -> PyTree:
@@ -48,6 +52,9 @@ class Hindsight(NStepView):
     `achieved_goal` in the `next_obs` of this step or a later one of its episode, and every reward
     in the n-step window is recomputed. The episode flags stay as they were stored. `get` and `pop`
     don't relabel.
+
+    With `Fields(next_obs=None)`, the goals come from the following steps' `obs`. What a terminated
+    step achieved is then unknown, so a window that includes one is never relabelled.
 
     Attributes:
       reward_fn: `reward_fn(achieved_goal, desired_goal)` returns the reward of one step, given the
@@ -91,7 +98,7 @@ class Hindsight(NStepView):
         schema.require("obs", "Hindsight")
         goals = {
             f"{name}.{goal}": schema.spec(schema.find((name, goal), "Hindsight"))
-            for name in (schema.fields.obs, schema.fields.next_obs)
+            for name in filter(None, (schema.fields.obs, schema.fields.next_obs))
             for goal in (_ACHIEVED, _DESIRED)
         }
         goal = next(iter(goals.values()))
@@ -105,7 +112,7 @@ class Hindsight(NStepView):
         """Returns the `[B, n]` rewards of `window`, recomputed for `goal` where `mask` is true."""
         names = steps.schema.fields
         stored = steps.field(names.reward, window)
-        achieved = _achieved(steps.field(names.next_obs, window))
+        achieved = _achieved_by(steps, window)
         computed = jax.vmap(jax.vmap(self.reward_fn, (0, None)))(achieved, goal)
         wanted, found = (jax.tree.map(lambda x: x.shape[2:], tree) for tree in (stored, computed))
         if found != wanted:
@@ -126,14 +133,19 @@ class Hindsight(NStepView):
             return self.transitions(steps, at, steps.field(names.reward, window))
         coin, choice = jnp.split(draws.seeds(key, 2 * len(at.env)), 2, axis=1)
         relabel = draws.unit(coin[0]) < jnp.asarray(self.ratio, jnp.float32)
-        reach = steps.run_length(at, self.horizon)
+        if names.next_obs is None:
+            reach = jnp.maximum(steps.run_length(at, self.horizon + 1) - 1, 1)
+            last = steps.ring.later(at, steps.run_length(at, self.n_step) - 1)
+            relabel &= ~steps.marks(last).terminated
+        else:
+            reach = steps.run_length(at, self.horizon)
         ahead = reach - 1 if self.strategy == "final" else draws.below(choice, reach)
-        goal = _achieved(steps.field(names.next_obs, steps.ring.later(at, ahead)))
+        goal = _achieved_by(steps, steps.ring.later(at, ahead))
 
         item = self.transitions(steps, at, self._rewards(steps, window, goal, relabel))
-        for name in (names.obs, names.next_obs):
+        for name in filter(None, (names.obs, names.next_obs)):
             item.data[name] = _with_goal(item.data[name], goal, relabel)
-            if name in self.next_fields:
+            if name in item.extras.get("next", ()):
                 following = _with_goal(item.extras["next"][name], goal, relabel)
                 item.extras["next"][name] = zeroed(item.extras["has_next"], following)
         return item

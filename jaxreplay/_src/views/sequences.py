@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from jaxreplay._src.base import Array, Schema
+from jaxreplay._src.base import Array, Fields, Schema
 from jaxreplay._src.base.arrays import INT32_MAX
 from jaxreplay._src.base.settings import field_names, one_of, settings, static, whole_number
 from jaxreplay._src.rings import Position, Starts
@@ -53,8 +53,7 @@ class Sequences(View):
     reads_runs = True
     saved_as = ("Sequences", "length", "stride", "boundary", "start_fields")
 
-    @property
-    def starts(self) -> Starts:
+    def starts(self, fields: Fields) -> Starts:
         return _RULES[self.boundary](self.length, self.stride)
 
     @property

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Schema
+from jaxreplay._src.base import Array, Fields, Schema
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import CrossingWindows
@@ -23,8 +23,7 @@ class Steps(View):
 
     saved_as = ("Steps",)
 
-    @property
-    def starts(self) -> Starts:
+    def starts(self, fields: Fields) -> Starts:
         return CrossingWindows(1)
 
     @property

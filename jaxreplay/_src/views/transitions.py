@@ -6,14 +6,32 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, PyTree, Scalar, Schema
-from jaxreplay._src.base.arrays import take, zeroed
-from jaxreplay._src.base.returns import powers, return_dtype, window_sum
+from jaxreplay._src.base import Array, Fields, PyTree, Scalar, Schema
+from jaxreplay._src.base.arrays import int32, take, zeroed
+from jaxreplay._src.base.fields import names_of
+from jaxreplay._src.base.returns import (
+    powers,
+    return_dtype,
+    running_products,
+    weighted_sum,
+    window_sum,
+)
 from jaxreplay._src.base.settings import field_names, settings, static, traceable, whole_number
 from jaxreplay._src.rings import Position, Starts
-from jaxreplay._src.rings.starts import PaddedWindows
+from jaxreplay._src.rings.starts import BootstrappedWindows, PaddedWindows
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
+
+# These belong to a transition's first step, even if a flag is worked out from them.
+_ACTIONS = ("action", "actions")
+
+
+def _flag_inputs(schema: Schema) -> list[str]:
+    """Returns the top-level fields in which some leaves go with the flags, to the last step."""
+    read = dict.fromkeys(schema.paths[i][0] for i in sorted(schema.read_for_flags))
+    return [
+        name for name in read if name not in (schema.fields.obs, schema.fields.reward, *_ACTIONS)
+    ]
 
 
 class NStepView(View):
@@ -24,8 +42,9 @@ class NStepView(View):
     last_fields: tuple[str, ...]
     next_fields: tuple[str, ...]
 
-    @property
-    def starts(self) -> Starts:
+    def starts(self, fields: Fields) -> Starts:
+        if fields.next_obs is None:
+            return BootstrappedWindows(self.n_step + 1)
         return PaddedWindows(self.n_step + bool(self.next_fields))
 
     @property
@@ -37,12 +56,14 @@ class NStepView(View):
         return f"Transitions with next_fields={sorted(self.next_fields)}"
 
     def step_names(self, schema: Schema) -> tuple[str, ...]:
-        return schema.fields.reward, schema.fields.next_obs, *self.last_fields, *self.next_fields
+        names = schema.fields
+        read = names.reward, names.next_obs or names.obs, names.discount, *_flag_inputs(schema)
+        return *filter(None, read), *self.last_fields, *self.next_fields
 
     def check(self, schema: Schema) -> None:
         super().check(schema)
         schema.require("reward", type(self).__name__)
-        schema.require("next_obs", type(self).__name__)
+        schema.require("next_obs" if schema.fields.next_obs else "obs", type(self).__name__)
         for setting in ("last_fields", "next_fields"):
             for name in getattr(self, setting):
                 schema.find((name,), f"`{setting}`")
@@ -53,11 +74,17 @@ class NStepView(View):
             )
 
     def likely_mistakes(self, schema: Schema) -> Iterator[str]:
-        others = schema.numbered.keys() - {*vars(schema.fields).values(), *self.last_fields}
-        ahead = sorted(name for name in others if "next" in name.lower().split("_"))
+        others = schema.numbered.keys() - {*names_of(schema.fields).values(), *self.last_fields}
+        ahead = sorted(
+            name
+            for name in others
+            if "next" in name.lower().split("_")
+            and not schema.read_for_flags.issuperset(jax.tree.leaves(schema.numbered[name]))
+        )
         if ahead and self.n_step > 1:
+            next_obs = schema.fields.next_obs or "batch.next"
             yield (
-                f"`{'`, `'.join(ahead)}` will be one step ahead, where `{schema.fields.next_obs}` "
+                f"`{'`, `'.join(ahead)}` will be one step ahead, where `{next_obs}` "
                 f"is up to {self.n_step} ahead. Pass `last_fields={(*self.last_fields, *ahead)}` "
                 "to take both from the window's last step. If one step ahead is right, rename it."
             )
@@ -66,26 +93,56 @@ class NStepView(View):
         """Returns `[B, n]` positions, where `n` is `n_step` or, if less, the ring's length."""
         return steps.ring.window(at, min(self.n_step, steps.ring.length))
 
+    def _length(self, steps: StoredSteps, at: Position) -> Array:
+        """Counts the stored steps of each window. It is 0 for a step that starts no item."""
+        if steps.schema.fields.next_obs is not None:
+            return steps.run_length(at, self.n_step)
+        run = steps.run_length(at, self.n_step + 1)
+        # The run's last step is there to bootstrap from, unless it is terminated.
+        is_terminated = steps.marks(steps.ring.later(at, run - 1)).terminated
+        return jnp.minimum(run - int32(~is_terminated), self.n_step)
+
+    def _discounted(
+        self, steps: StoredSteps, at: Position, rewards: PyTree, length: Array
+    ) -> tuple[PyTree, Array]:
+        """Returns each window's sum of rewards, and the discount for what follows the window."""
+        dtype = return_dtype(*(leaf.dtype for leaf in jax.tree.leaves(rewards)))
+        if (name := steps.schema.fields.discount) is None:
+            factors = powers(self.discount, min(self.n_step, steps.ring.length) + 1, dtype)
+            sums = jax.tree.map(lambda x: window_sum(x, length, self.discount), rewards)
+            return sums, take(factors, length)
+        of_steps = steps.field(name, self.window_of(steps, at)).astype(dtype)
+        factors = running_products(of_steps * jnp.asarray(self.discount, dtype), length)
+        sums = jax.tree.map(lambda x: weighted_sum(x, length, factors[:, :-1]), rewards)
+        return sums, factors[:, -1]
+
     def transitions(self, steps: StoredSteps, at: Position, rewards: PyTree) -> Item:
         """Reads the items that start at `at`, given the `[B, n]` rewards of their windows."""
-        names, ring = steps.schema.fields, steps.ring
-        length = steps.run_length(at, self.n_step)
+        schema, names, ring = steps.schema, steps.schema.fields, steps.ring
+        length = self._length(steps, at)
         last = at if self.n_step == 1 else ring.later(at, length - 1)
-        marks = steps.marks(last)
-
-        data = steps.fields(at)
-        for name in (names.next_obs, *steps.schema.flags, *self.last_fields):
+        marks, data = steps.marks(last), steps.fields(at)
+        for name in filter(lambda name: name not in steps.hidden, _flag_inputs(schema)):
+            data[name] = jax.tree.map(
+                lambda i, of_first, of_last: of_last if i in schema.read_for_flags else of_first,
+                schema.numbered[name],
+                data[name],
+                steps.field(name, last),
+            )
+        for name in filter(None, (names.next_obs, *schema.flags, *self.last_fields)):
             data[name] = steps.field(name, last)
-        data[names.reward] = jax.tree.map(lambda x: window_sum(x, length, self.discount), rewards)
-        dtype = return_dtype(*(leaf.dtype for leaf in jax.tree.leaves(rewards)))
-        factor = take(powers(self.discount, min(self.n_step, ring.length) + 1, dtype), length)
+        data[names.reward], factor = self._discounted(steps, at, rewards, length)
         extras: dict[str, PyTree] = {"discount": jnp.where(marks.terminated, 0, factor)}
 
-        if self.next_fields:
-            after = ring.later(last, 1)
-            following = {name: steps.field(name, after) for name in self.next_fields}
+        next_fields = self.next_fields if names.next_obs else (names.obs, *self.next_fields)
+        after = ring.later(last, 1)
+        if next_fields:
+            following = {name: steps.field(name, after) for name in next_fields}
             extras |= {"next": zeroed(~marks.done, following), "has_next": ~marks.done}
-        return Item(data, marks.done | (at.age >= min(self.starts.length, ring.length + 1)), extras)
+        complete = marks.done | (at.age >= min(self.starts(names).length, ring.length + 1))
+        if names.next_obs is None:
+            complete = (length > 0) & (complete | steps.marks(after).done)
+        return Item(data, complete, extras)
 
 
 @settings
@@ -100,6 +157,10 @@ class Transitions(NStepView):
 
     so the TD target is `reward + batch.discount * value(next_obs)`. There is no off-policy
     correction; see [Fedus et al., 2020](https://arxiv.org/abs/2007.06700).
+
+    With `Fields(next_obs=None)`, bootstrap from the `obs` in `batch.next`. With
+    `Fields(discount=)`, each step's own discount multiplies `discount`. The arrays that a flag's
+    function reads come from the last step, unless they are in `obs`, `reward` or `action`.
 
     Attributes:
       n_step: the most steps in a window.
