@@ -12,13 +12,21 @@ from jax._src import compiler
 
 import jaxreplay
 from jaxreplay._src.base import platforms
+from jaxreplay._src.sharded import sharded
 
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-jax.config.update("jax_num_cpu_devices", 4)
+if hasattr(jax.config, "jax_num_cpu_devices"):
+    jax.config.update("jax_num_cpu_devices", 4)
+else:
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
 FORMS = dict(platforms.BY_NAME)
+
+HAS_SHARDED = jax.__version_info__ >= (0, 8, 2)
+if not HAS_SHARDED:
+    collect_ignore_glob = ["tests/*/test_sharded*.py", "jaxreplay/_src/sharded/*"]
 
 
 def pytest_addoption(parser):
@@ -39,6 +47,8 @@ def pytest_configure(config):
 def compile_quickly(config):
     """The suite compiles thousands of small programs, and runs each for microseconds."""
     jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 10):  # The rest needs a recent compiler.
+        return
     # Splitting a small program among threads takes longer than compiling it whole.
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}".strip()
@@ -76,6 +86,12 @@ def _free_compiled_programs():
     """Each holds memory mappings, and a process crashes when it has used up Linux's 65,530."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _skip_sharded_on_old_jax(monkeypatch):
+    if not HAS_SHARDED:
+        monkeypatch.setattr(sharded, "require_meshes", lambda _: pytest.skip("needs a newer JAX"))
 
 
 @pytest.fixture

@@ -4,11 +4,16 @@ import collections
 import dataclasses
 
 import jax
+import jax.experimental
 import numpy as np
+import pytest
 
 import jaxreplay
 
 KEY = jax.random.key(0)
+
+enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+needs_meshes = pytest.mark.skipif(jax.__version_info__ < (0, 8, 2), reason="needs a newer JAX")
 
 
 def step(obs=0.0, next_obs=None, reward=0.0, end="", **extra):

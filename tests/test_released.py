@@ -10,7 +10,7 @@ import pytest
 import signatures
 from checkpoint.test_checkpoint import CASES, FIXTURES, play, played
 from contract import EXAMPLE
-from helpers import everything
+from helpers import enable_x64, everything
 
 import jaxreplay
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore
@@ -101,7 +101,7 @@ def test_a_sharded_buffer_opens_on_any_number_of_devices(num_devices):
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_save_that_orbax_left_unmerged_opens_under_any_path(folder, x64, tmp_path):
     path, buffer = shutil.copytree(FIXTURES / "v1/unmerged", tmp_path / folder), Buffer(4)
-    with jax.enable_x64(x64):
+    with enable_x64(x64):
         assert everything(buffer, restore(path, buffer, np.int32(0))).data.tolist() == [7, 8]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_distributed, assert_same, index
+from helpers import KEY, assert_distributed, assert_same, enable_x64, index
 
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore, save
 from jaxreplay._src.base import platforms
@@ -69,7 +69,7 @@ def test_every_dtype_keeps_its_bits():
         "key": jax.random.split(KEY, 6),
         "empty": np.zeros((6, 0), np.float32),
     }
-    with jax.enable_x64():
+    with enable_x64():
         buffer = Buffer(4)
         state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
         found = buffer.get(state, index([2, 3, 4, 5])).data

@@ -14,6 +14,7 @@ from flax.training.train_state import TrainState
 from helpers import (
     KEY,
     assert_same,
+    enable_x64,
     episodes,
     everything,
     filled,
@@ -85,7 +86,7 @@ def test_the_gradient_under_shard_map():
 def test_the_gradient_of_float64(name, use_form):
     use_form(name)
     buffer = Buffer(4)
-    with jax.enable_x64():
+    with enable_x64():
         gradient = jax.grad(
             lambda x: buffer.sample(buffer.add(buffer.init(x), x), KEY, 5).data.sum()
         )

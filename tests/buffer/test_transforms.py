@@ -8,8 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract import EXAMPLE, Case, Harness
-from helpers import KEY, assert_same, episodes, filled, index, rows, stack, step
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from helpers import (
+    KEY,
+    assert_same,
+    enable_x64,
+    episodes,
+    filled,
+    index,
+    rows,
+    stack,
+    step,
+)
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay import Buffer, Prioritized, Transitions
 
@@ -70,10 +80,10 @@ def test_jit_scan_cond_vmap_and_shard_map_with_x64_and_strict_promotion(case):
     buffer, seeds = case.buffer(), [0, 1, 1, 0]
     expected = stack([plain(case, seed) for seed in seeds])
     inputs = stack([script(case, seed) for seed in seeds])
-    kind = AxisType.Auto if case is CASES[0] else AxisType.Explicit
+    kind = jax.sharding.AxisType.Auto if case is CASES[0] else jax.sharding.AxisType.Explicit
     mesh, split = jax.make_mesh((2,), ("x",), (kind,)), PartitionSpec("x")
 
-    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+    with enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         states = jax.vmap(lambda _: buffer.init(EXAMPLE))(np.arange(4))
         run = jax.vmap(functools.partial(scanned, buffer))
         run = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=split, out_specs=split))
@@ -87,7 +97,10 @@ def test_jit_scan_cond_vmap_and_shard_map_with_x64_and_strict_promotion(case):
 def test_a_replicated_state_sampled_with_each_devices_own_key(case, replace):
     harness = Harness(case)
     harness.extend(np.random.default_rng(1), CALL)
-    keys, mesh = jax.random.split(KEY, 2), jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    keys, mesh = (
+        jax.random.split(KEY, 2),
+        jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)),
+    )
 
     def sample(state, keys):
         return jax.vmap(lambda key: harness.buffer.sample(state, key, 3, replace=replace))(keys)
@@ -99,7 +112,7 @@ def test_a_replicated_state_sampled_with_each_devices_own_key(case, replace):
 
 @pytest.mark.usefixtures("form")
 def test_64_bit_fields_keep_their_bits():
-    with jax.enable_x64():
+    with enable_x64():
         buffer = Buffer(4, view=Transitions(2, discount=0.1))
         steps = [step(id=np.int64(2**40 + 1)) | {"reward": np.float64(1 + 1e-12)}] * 2
         batch = buffer.get(filled(buffer, steps), index([0]))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract import EXAMPLE, Case, Harness
-from helpers import KEY, assert_same, everything, index, step
+from helpers import KEY, assert_same, enable_x64, everything, index, step
 
 import jaxreplay
 from jaxreplay import Buffer, FrameStack, Prioritized, Stateful, Transitions, restore, save
@@ -240,10 +240,10 @@ def test_newer_missing_and_edited_manifests(copy):
 @pytest.mark.parametrize("x64_later", [False, True])
 def test_64_bit_mode_may_differ(x64, x64_later, tmp_path):
     buffer = Buffer(4, sampler=Prioritized(1.0, eps=0.0))
-    with jax.enable_x64(x64):
+    with enable_x64(x64):
         state = buffer.extend(buffer.init(np.float32(0)), np.float32([7, 8]), priority=[1, 3])
         save(tmp_path, buffer, state)
-    with jax.enable_x64(x64_later):
+    with enable_x64(x64_later):
         batch = everything(buffer, restore(tmp_path, buffer, np.float32(0)))
     assert (batch.data.tolist(), batch.probability.tolist()) == ([7, 8], [0.25, 0.75])
 

@@ -31,7 +31,9 @@ def mean_return(monkeypatch, capsys):
 
 def test_dqn_learns_on_the_gpus_form(mean_return, use_form):
     use_form("gpu")
-    assert "words" in str(jax.tree.leaves_with_path(jax.eval_shape(dqn.start, jax.random.key(0))))
+    assert "words" in str(
+        jax.tree_util.tree_leaves_with_path(jax.eval_shape(dqn.start, jax.random.key(0)))
+    )
     assert mean_return(dqn) >= 475
 
 

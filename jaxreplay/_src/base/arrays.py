@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreplay._src.base.jax_internals import NO_WRAPPING, bits_of, wrap_key_data
 from jaxreplay._src.base.types import AnyArray, Array, DType, PyTree, PyTreeDef, Shape
 
 Indices = Array | tuple[Array | slice, ...]
@@ -52,12 +53,12 @@ def wrap(position: Array, length: int) -> Array:
 
 def take(array: Array, index: Indices) -> Array:
     """Returns `array[index]`, for indices that are known to be in bounds."""
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return array.at[index].get(mode="promise_in_bounds", **NO_WRAPPING)
 
 
 def put(array: Array, index: Indices, values: jax.typing.ArrayLike) -> Array:
     """Sets `array[index]`, skipping indices past the end. An index may appear twice."""
-    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+    return array.at[index].set(values, mode="drop", **NO_WRAPPING)
 
 
 def put_distinct(
@@ -71,7 +72,7 @@ def put_distinct(
     shape = jnp.broadcast_shapes(*(x.shape for x in (*index, mask) if not isinstance(x, slice)))
     past_the_end = len(array) + arange(math.prod(shape)).reshape(shape)
     place = array.at[(jnp.where(mask, index[0], past_the_end), *index[1:])]
-    return place.set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    return place.set(values, mode="drop", unique_indices=True, **NO_WRAPPING)
 
 
 def structure(tree: PyTree) -> PyTreeDef:
@@ -114,14 +115,14 @@ def to_bits(values: Array) -> Array:
         return jax.random.key_data(values)
     if jnp.iscomplexobj(values):
         return to_bits(jnp.stack([values.real, values.imag], axis=-1))
-    if values.dtype == jnp.bool_ or jax.dtypes.itemsize_bits(values.dtype) < 8:
+    if values.dtype == jnp.bool_ or bits_of(values.dtype) < 8:
         return values
     return lax.bitcast_convert_type(values, jnp.dtype(f"uint{8 * values.dtype.itemsize}"))
 
 
 def from_bits(bits: Array, dtype: Any) -> Array:
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(bits, dtype=dtype)
+        return wrap_key_data(bits, dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):
         parts = from_bits(bits, jnp.finfo(dtype).dtype)
         return lax.complex(parts[..., 0], parts[..., 1])
@@ -153,7 +154,7 @@ def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
 
     def pick(a: Array, b: Array) -> Array:
         picked = jnp.where(leading(mask, a), a, b)
-        if jnp.issubdtype(a.dtype, jnp.floating) and jax.dtypes.itemsize_bits(a.dtype) in (8, 16):
+        if jnp.issubdtype(a.dtype, jnp.floating) and bits_of(a.dtype) in (8, 16):
             # XLA would convert these to float32 to select them, which is slow and alters NaNs.
             bits = f"uint{8 * a.dtype.itemsize}"
             exact = pick(a.view(bits), b.view(bits)).view(a.dtype)

@@ -78,7 +78,7 @@ class Batch(Summarized):
     def _summary(self) -> tuple[str, list[Row]]:
         valid = known(self.valid)
         title = "Batch" if valid is None else f"Batch: {valid.sum()} of {valid.size} rows valid"
-        leaves = jax.tree.leaves_with_path(self)
+        leaves = jax.tree_util.tree_leaves_with_path(self)
         return title, [(show(path_of(keys)), array_type(leaf)) for keys, leaf in leaves]
 
 

@@ -6,9 +6,10 @@ from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jaxreplay._src.base.arrays import structure
+from jaxreplay._src.base.jax_internals import explicit_mesh
 from jaxreplay._src.base.types import Array, PyTree
 
 F = TypeVar("F", bound=Callable[..., PyTree])
@@ -20,9 +21,7 @@ def _with_automatic_axes(function: F, out_specs: Callable[..., PyTree], *args: P
     """Explicit axes need a sharding for each gather's result. This lets the compiler choose."""
     leaves, treedef = jax.tree.leaves(args), structure(args)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
-    meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
-    mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
-    if mesh is None:
+    if (mesh := explicit_mesh(arrays.values())) is None:
         return function(*args)
 
     def of_arrays(arrays: dict[int, Array]) -> PyTree:
@@ -59,8 +58,7 @@ def compiled(
 
 def on_current_mesh(tree: PyTree) -> PyTree:
     """Replicates `tree` on an explicit mesh. Otherwise `scan` couldn't carry it under `vmap`."""
-    is_explicit = AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types
-    return jax.reshard(tree, REPLICATED) if is_explicit else tree
+    return tree if explicit_mesh() is None else jax.reshard(tree, REPLICATED)
 
 
 def with_nans_unchecked(compute: Callable[[], dict[str, PyTree]]) -> dict[str, PyTree]:

@@ -4,21 +4,42 @@ When a new JAX breaks something, look here first.
 """
 
 import dataclasses
+import importlib
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
-import jax.extend
-from jax.interpreters import partial_eval
+import jax.extend.core
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, partial_eval
 
+from jaxreplay._src.base.types import DType
+
+VERSION = jax.__version_info__
 # Older versions drop a custom derivative when they take the gradient of a gradient of a `scan`.
-KEEPS_CUSTOM_DERIVATIVES = jax.__version_info__ >= (0, 12, 1)
-_TRACE_ATTRIBUTE = "_trace"
+KEEPS_CUSTOM_DERIVATIVES = VERSION >= (0, 12, 1)
+# Keyword arguments of `.at[]` that skip its check for negative indices.
+NO_WRAPPING: dict[str, Any] = {"wrap_negative_indices": False} if VERSION >= (0, 7) else {}
+# Explicit mesh axes, `jax.shard_map` and layout constraints all work from here on.
+_FIRST_WITH_MESHES = (0, 8, 2)
+HAS_MESHES = VERSION >= _FIRST_WITH_MESHES
+_TRACE_ATTRIBUTE, _GENERATOR_ATTRIBUTE = "_trace", "_impl"
 
+on_one_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
+_find_top_trace = (jax.extend.core if VERSION >= (0, 10) else jax.core).find_top_trace
 with jax.core.eval_context():
-    _NO_TRANSFORM = jax.extend.core.find_top_trace(())
+    _NO_TRANSFORM = _find_top_trace(())
+
+if VERSION < (0, 5, 3):
+    # The barrier changes no value, but these versions can't differentiate it, nor all `vmap` it.
+    _barrier = importlib.import_module("jax._src.lax.lax").optimization_barrier_p
+    for _rules in (ad.primitive_jvps, batching.primitive_batchers):
+        _rules[_barrier] = lambda values, unchanged: (_barrier.bind(*values), unchanged)
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)$")
@@ -38,7 +59,9 @@ NO_WORK = {
 
 def is_inside_transform() -> bool:
     """Whether `jit`, `scan`, `vmap` or another transform is tracing the calling code."""
-    return jax.extend.core.find_top_trace(()) is not _NO_TRANSFORM
+    if VERSION < (0, 4, 36):
+        return not importlib.import_module("jax._src.core").trace_state_clean()
+    return _find_top_trace(()) is not _NO_TRANSFORM
 
 
 def is_of_innermost_transform(array: object) -> bool:
@@ -49,7 +72,65 @@ def is_of_innermost_transform(array: object) -> bool:
             "step may copy the whole buffer. Upgrade jaxreplay, or check with `find_copies`.",
             stacklevel=2,
         )
-    return getattr(array, _TRACE_ATTRIBUTE, None) is jax.extend.core.find_top_trace(())
+    trace = getattr(array, _TRACE_ATTRIBUTE, None)
+    if VERSION < (0, 4, 36):  # These keep a stack of transforms, and make a new trace for each use.
+        stack = importlib.import_module("jax._src.core").thread_local_state.trace_state.trace_stack
+        return getattr(trace, "main", None) is stack.stack[-1]
+    return trace is _find_top_trace(())
+
+
+def require_meshes(wanted_by: str) -> None:
+    if not HAS_MESHES:
+        raise RuntimeError(
+            f"{wanted_by} needs JAX {'.'.join(map(str, _FIRST_WITH_MESHES))} or newer, and this is "
+            f"{jax.__version__}. Upgrade JAX, or keep a `Buffer` on each device with `jax.pmap`."
+        )
+
+
+def explicit_mesh(arrays: Iterable[jax.Array] | None = None) -> Any:
+    """Returns the mesh of `arrays`, or else the current one, if it has explicit axes, or None."""
+    if not HAS_MESHES:
+        return None
+    meshes = (
+        [jax.sharding.get_abstract_mesh()]
+        if arrays is None
+        else [jax.typeof(array).sharding.mesh for array in arrays]
+    )
+    return next(
+        (mesh for mesh in meshes if jax.sharding.AxisType.Explicit in mesh.axis_types), None
+    )
+
+
+def key_name(key: object) -> str:
+    """Returns one entry of a pytree's key path as a plain name, without brackets or a dot."""
+    names = (
+        getattr(key, attribute) for attribute in ("key", "name", "idx") if hasattr(key, attribute)
+    )
+    return str(next(names, key))
+
+
+def bits_of(dtype: DType) -> int:
+    """Returns how many bits a value takes. For int4 and the like, `itemsize` rounds that up."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).bits)
+    return (
+        int(jnp.finfo(dtype).bits)
+        if jnp.issubdtype(dtype, jnp.floating)
+        else 8 * jnp.dtype(dtype).itemsize
+    )
+
+
+def generator_of(key: jax.Array) -> str:
+    """Returns the name by which every version knows a key's generator, such as `threefry2x32`."""
+    if VERSION < (0, 4, 38):  # Here `key_impl` prints only an abbreviation.
+        return str(getattr(key.dtype, _GENERATOR_ATTRIBUTE).name)
+    return str(jax.random.key_impl(key))
+
+
+def wrap_key_data(bits: jax.Array, key_dtype: Any) -> jax.Array:
+    if VERSION < (0, 10):
+        return jax.random.wrap_key_data(bits, impl=getattr(key_dtype, _GENERATOR_ATTRIBUTE).name)
+    return jax.random.wrap_key_data(bits, dtype=key_dtype)
 
 
 def inputs_used(

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreplay._src.base.display import array_type
 from jaxreplay._src.base.fields import FLAGS, Fields, functions_of, names_of
-from jaxreplay._src.base.jax_internals import inputs_used
+from jaxreplay._src.base.jax_internals import inputs_used, key_name
 from jaxreplay._src.base.types import Array, PyTree, PyTreeDef
 
 Path = tuple[str, ...]
@@ -22,7 +22,7 @@ _NAMES_FOR_ANY_END = ("done", "dones", "is_done", "last", "is_last")
 
 def path_of(keys: Sequence[object]) -> Path:
     """Turns a JAX key path into names, the same for dicts, named tuples and dataclasses."""
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+    return tuple(map(key_name, keys))
 
 
 def show(path: Path) -> str:
@@ -31,9 +31,7 @@ def show(path: Path) -> str:
 
 def children(tree: PyTree) -> tuple[dict[str, PyTree], PyTreeDef]:
     """Returns the direct children of `tree` by name, and the treedef that joins them again."""
-    # The root is the first node visited, and the only one that isn't a leaf here.
-    visits = iter([False])
-    pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda _: next(visits, True))
+    pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, lambda node: node is not tree)
     return {"".join(path_of(keys)): child for keys, child in pairs}, treedef
 
 
@@ -63,7 +61,7 @@ class Schema:
 
     @classmethod
     def of(cls, example: PyTree, fields: Fields) -> "Schema":
-        pairs, treedef = jax.tree.flatten_with_path(example)
+        pairs, treedef = jax.tree_util.tree_flatten_with_path(example)
         if not pairs:
             raise ValueError("The example holds no arrays. Pass one step of one env.")
         paths = tuple(path_of(keys) for keys, _ in pairs)

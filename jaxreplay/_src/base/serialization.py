@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 
+from jaxreplay._src.base.jax_internals import key_name
 from jaxreplay._src.base.types import PyTree, PyTreeDef
 
 _HAS_FLAX = importlib.util.find_spec("flax") is not None
@@ -17,8 +18,8 @@ def register(cls: type, layout: Callable[[PyTree], int] | None = None) -> None:
     import flax.serialization
 
     def to_dict(value: PyTree) -> dict[str, PyTree]:
-        pairs = jax.tree.leaves_with_path(value)
-        named = {jax.tree_util.keystr(keys, simple=True, separator="."): x for keys, x in pairs}
+        pairs = jax.tree_util.tree_leaves_with_path(value)
+        named = {".".join(map(key_name, keys)): x for keys, x in pairs}
         return named | ({} if layout is None else {"layout": layout(value)})
 
     def from_dict(target: PyTree, saved: PyTree) -> PyTree:

@@ -44,7 +44,11 @@ def _frozen(cls: type[T]) -> type[T]:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
     """Makes a frozen dataclass of arrays that is a pytree."""
-    return jax.tree_util.register_dataclass(_frozen(cls))
+    frozen: Any = _frozen(cls)
+    fixed = [field.name for field in dataclasses.fields(frozen) if field.metadata.get("static")]
+    leaves = [field.name for field in dataclasses.fields(frozen) if field.name not in fixed]
+    jax.tree_util.register_dataclass(frozen, data_fields=leaves, meta_fields=fixed)
+    return cls
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, traceable))

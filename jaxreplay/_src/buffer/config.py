@@ -43,12 +43,18 @@ class Config:
         sparse, time_major = tuple(self.view.sparse_fields.items()), not self.view.reads_runs
         size = GridSize(self.num_envs, self.length, platform)
         return _storage(
-            schema, self.fields, self.codecs, sparse, size, time_major, jax.enable_x64.value
+            schema,
+            self.fields,
+            self.codecs,
+            sparse,
+            size,
+            time_major,
+            jax.config.values["jax_enable_x64"],
         )
 
     def steps(self, state: State) -> StoredSteps:
         """Returns the stored steps for reading, after checking that these settings can be used."""
-        for keys, leaf in jax.tree.leaves_with_path(self):
+        for keys, leaf in jax.tree_util.tree_leaves_with_path(self):
             if jnp.ndim(leaf):
                 raise ValueError(
                     f"`{jax.tree_util.keystr(keys)[1:]}` must be a scalar, got shape "
@@ -86,7 +92,7 @@ class Config:
         names = {id(array): name for name, array in storage.large_arrays(arrays)}
         names |= {id(array): "priorities" for array in self.sampler.large_arrays(sampler_state)}
         names |= {id(array): "starts" for array in jax.tree.leaves(listed) if array.ndim > 1}
-        leaves = jax.tree.leaves_with_path(state)
+        leaves = jax.tree_util.tree_leaves_with_path(state)
         large = ((jax.tree_util.keystr(keys), names[id(x)]) for keys, x in leaves if id(x) in names)
         return dataclasses.replace(state, large_names=tuple(large)).packed()
 

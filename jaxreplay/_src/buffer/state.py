@@ -96,7 +96,9 @@ class State(Summarized):
 
     def large_arrays(self) -> Iterator[tuple[str, PyTree]]:
         """The leaves that grow with the capacity, each with a name that a user would know."""
-        leaves = {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(self)}
+        leaves = {
+            jax.tree_util.keystr(keys): x for keys, x in jax.tree_util.tree_leaves_with_path(self)
+        }
         return ((name, leaves[path]) for path, name in self.large_names)
 
     def counted(self, **more: Array | None) -> "State":

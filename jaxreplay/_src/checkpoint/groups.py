@@ -81,7 +81,10 @@ def read(group: Path, specs: Specs, envs: range) -> HostArrays:
     import zstandard
 
     path, label = _file(group, envs)
-    rows = {name: spec.update(shape=(len(envs), *spec.shape[1:])) for name, spec in specs.items()}
+    rows = {
+        name: jax.ShapeDtypeStruct((len(envs), *spec.shape[1:]), spec.dtype)
+        for name, spec in specs.items()
+    }
     try:
         packed = path.read_bytes()
         if zstandard.frame_content_size(packed) != len(label) + nbytes(rows):

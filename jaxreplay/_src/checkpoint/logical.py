@@ -40,12 +40,12 @@ def _name(keys: PyTree) -> str:
 
 
 def _named(saved: ByPath) -> Arrays:
-    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(saved)}
+    return {_name(keys): leaf for keys, leaf in jax.tree_util.tree_leaves_with_path(saved)}
 
 
 def _filled(empty: ByPath, arrays: Arrays) -> ByPath:
     """The inverse of `_named`. What an older file lacks keeps its value in `empty`."""
-    return jax.tree.map_with_path(lambda keys, leaf: arrays.get(_name(keys), leaf), empty)
+    return jax.tree_util.tree_map_with_path(lambda keys, leaf: arrays.get(_name(keys), leaf), empty)
 
 
 def _positions(ring: Ring, chunk: Array, width: int) -> Position:

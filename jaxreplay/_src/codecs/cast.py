@@ -81,7 +81,7 @@ class Cast(BaseCodec):
 
     def apply(self, column: Column) -> Column:
         added, dtype = column.holder.spec, jax.dtypes.canonicalize_dtype(self.dtype)
-        for keys, leaf in jax.tree.leaves_with_path(added):
+        for keys, leaf in jax.tree_util.tree_leaves_with_path(added):
             if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
                 raise TypeError(
                     f"`{show(column.paths[0] + path_of(keys))}` is a random key, which can't be "

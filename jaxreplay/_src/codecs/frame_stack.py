@@ -67,7 +67,7 @@ class FrameStack(BaseCodec):
         )
 
     def apply(self, column: Column) -> Column:
-        leaves = jax.tree.leaves_with_path(column.transform.spec)
+        leaves = jax.tree_util.tree_leaves_with_path(column.transform.spec)
         for keys, leaf in leaves:
             self._check(show(column.paths[0] + path_of(keys)), leaf.shape, len(leaves) == 1)
         stacking = Stacking(self.num_frames, self.axis, self.newest_first)

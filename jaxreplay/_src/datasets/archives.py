@@ -39,7 +39,7 @@ def _flags(layout: Layout, rows: Rows) -> dict[str, np.ndarray]:
 
 def _like_example(example: PyTree, values: dict[Path, AnyArray]) -> PyTree:
     """Arranges `values` in the containers of `example`."""
-    pairs, treedef = jax.tree.flatten_with_path(example)
+    pairs, treedef = jax.tree_util.tree_flatten_with_path(example)
     paths = [path_of(keys) for keys, _ in pairs]
     if unknown := [show(path) for path in paths if path not in values]:
         raise ValueError(

@@ -15,7 +15,7 @@ from jaxreplay._src.datasets.names import ROLES
 def _length(name: str, field: PyTree) -> int:
     """Checks a standard field, and returns the length of the time axis that its leaves share."""
     lengths = {}
-    for keys, leaf in jax.tree.leaves_with_path(field):
+    for keys, leaf in jax.tree_util.tree_leaves_with_path(field):
         shown = show((name, *path_of(keys)))
         if name != "episode" and not is_numeric(leaf):
             raise TypeError(
@@ -74,7 +74,9 @@ def _extras(data: dict[str, PyTree], rows: dict[int, slice | np.ndarray]) -> dic
     `rows` maps each acceptable length of a field to the rows that are kept from it.
     """
     kept, skipped = {}, []
-    for keys, leaf in jax.tree.leaves_with_path({k: v for k, v in data.items() if k not in ROLES}):
+    for keys, leaf in jax.tree_util.tree_leaves_with_path(
+        {k: v for k, v in data.items() if k not in ROLES}
+    ):
         path = path_of(keys)
         if leaf.ndim and is_numeric(leaf) and len(leaf) in rows:
             kept[path] = leaf[rows[len(leaf)]]

@@ -49,7 +49,7 @@ def _alike(members: list[Member], batches: list[Batch]) -> list[Batch]:
         batches = [dataclasses.replace(batch, episode=ABSENT) for batch in batches]
 
     def types(batch: Batch) -> dict[str, str]:
-        leaves = jax.tree.leaves_with_path(batch)
+        leaves = jax.tree_util.tree_leaves_with_path(batch)
         return {show(path_of(keys)): array_type(leaf, skip=1) for keys, leaf in leaves}
 
     for member, batch in zip(members, batches, strict=True):

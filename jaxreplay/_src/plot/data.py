@@ -107,7 +107,7 @@ def episode_returns(engine: Engine, state: State) -> Returns:
     newer = open_[:, None] + np.cumsum(lengths, 1) - lengths
     t = (end.astype(np.uint32).astype(np.int64)[:, None] - newer - 1)[is_whole]
     order, series = np.argsort(t, kind="stable"), {}
-    for keys, leaf in jax.tree.leaves_with_path(totals):
+    for keys, leaf in jax.tree_util.tree_leaves_with_path(totals):
         name, values = show((state.schema.fields.reward, *path_of(keys))), leaf[is_whole][order]
         for position in np.ndindex(leaf.shape[2:]):
             series[f"{name}{list(position) or ''}"] = values[:, *position]

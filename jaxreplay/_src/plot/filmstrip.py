@@ -100,7 +100,9 @@ def _valid_row(batch: Batch, row: int) -> int:
 
 
 def _leaf(batch: Batch, name: str) -> AnyArray:
-    leaves = {show(path_of(keys)): leaf for keys, leaf in jax.tree.leaves_with_path(batch.data)}
+    leaves = {
+        show(path_of(keys)): leaf for keys, leaf in jax.tree_util.tree_leaves_with_path(batch.data)
+    }
     if show(()) in leaves:  # The step is a single array.
         return batch.data
     if name not in leaves:

@@ -10,8 +10,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout, with_layout_constraint
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreplay._src.base import AnyArray, Array, Batch, Index, MeshAxes, PyTree, Schema, pytree
 from jaxreplay._src.base.platforms import platform_of
@@ -28,6 +27,9 @@ def _spec(mesh_axes: MeshAxes, split: Split) -> PartitionSpec:
 
 def _stacked(part: PyTree) -> PyTree:
     """Gives a device's state its device axis, and leaves anything else as it is."""
+
+    # Not at the top, since the oldest versions of JAX that import this module don't have them.
+    from jax.experimental.layout import Layout, with_layout_constraint
 
     def with_device_axis(leaf: Array) -> Array:
         if part.ring.platform.tile_width:  # A TPU chooses the order of its own arrays' axes.
@@ -92,9 +94,11 @@ class ShardedEngine(Engine):
     def _resharded(self, tree: PyTree, split: Split) -> PyTree:
         """`shard_map` moves its arguments along automatic axes, but not along explicit ones."""
         types = dict(zip(self.mesh.axis_names, self.mesh.axis_types, strict=True))
-        if AxisType.Explicit not in types.values():
+        if jax.sharding.AxisType.Explicit not in types.values():
             return tree
-        explicit = tuple(n for n in self.config.mesh_axes or () if types[n] == AxisType.Explicit)
+        explicit = tuple(
+            n for n in self.config.mesh_axes or () if types[n] == jax.sharding.AxisType.Explicit
+        )
         return jax.reshard(tree, NamedSharding(self.mesh, _spec(explicit, split)))
 
     def split_of(self, index: Index) -> Split:

@@ -6,6 +6,7 @@ import math
 
 from jax.sharding import Mesh
 
+from jaxreplay._src.base.jax_internals import require_meshes
 from jaxreplay._src.base.settings import settings, static
 from jaxreplay._src.buffer import Buffer, engine_of
 from jaxreplay._src.buffer.front_end import FrontEnd
@@ -48,6 +49,7 @@ class Sharded(FrontEnd):
     axis: str | tuple[str, ...] = static()
 
     def __post_init__(self) -> None:
+        require_meshes("`Sharded`")
         if not isinstance(self.buffer, Buffer):
             raise ValueError(f"`buffer` must be a `Buffer`, got {self.buffer!r:.80}.")
         if not isinstance(self.mesh, Mesh):

@@ -55,7 +55,7 @@ def _storable(values: Array, platform: Platform) -> Array:
     # A TPU has arrays of 8, 16 and 32 bits. It converts any other array in every call.
     if bits.dtype == jnp.bool_:
         return bits.astype(jnp.uint8)
-    if (size := jax.dtypes.itemsize_bits(bits.dtype)) < 8:
+    if (size := jax_internals.bits_of(bits.dtype)) < 8:
         return lax.bitcast_convert_type(bits, jnp.dtype(f"uint{size}")).astype(jnp.uint8)
     return lax.bitcast_convert_type(bits, jnp.uint32) if size == 64 else bits
 
@@ -65,7 +65,7 @@ def _from_storable(stored: Array, dtype: np.dtype, platform: Platform) -> Array:
         bits = jax.eval_shape(to_bits, jax.ShapeDtypeStruct((), dtype)).dtype
         if bits == jnp.bool_:
             return stored != 0
-        if (size := jax.dtypes.itemsize_bits(bits)) < 8:
+        if (size := jax_internals.bits_of(bits)) < 8:
             stored = stored.astype(f"uint{size}")
         elif size == 64:
             stored = lax.bitcast_convert_type(stored, bits)

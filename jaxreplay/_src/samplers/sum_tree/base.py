@@ -18,6 +18,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, Platform, PyTree
 from jaxreplay._src.base.arrays import put, put_distinct, take
+from jaxreplay._src.base.jax_internals import NO_WRAPPING
 from jaxreplay._src.base.ordering import after
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.samplers.sum_tree.beam import Beam
@@ -53,7 +54,7 @@ class SumTree(abc.ABC):
         block, column = self._place(leaf)
         place = jnp.where(after(self.total, mask), block, len(self.leaves)), column
         cleared = put(self.leaves, place, HELD_BACK)
-        leaves = cleared.at[place].max(entry, mode="drop", wrap_negative_indices=False)
+        leaves = cleared.at[place].max(entry, mode="drop", **NO_WRAPPING)
         return dataclasses.replace(self, leaves=leaves)
 
     @abc.abstractmethod
