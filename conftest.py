@@ -12,6 +12,7 @@ from jax._src import compiler
 
 import jaxreplay
 from jaxreplay._src.base import platforms
+from jaxreplay._src.base.jax_internals import HAS_MESHES
 from jaxreplay._src.sharded import sharded
 
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
@@ -24,13 +25,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job sta
 
 FORMS = dict(platforms.BY_NAME)
 
-HAS_SHARDED = jax.__version_info__ >= (0, 8, 2)
-if not HAS_SHARDED:
+if not HAS_MESHES:
     collect_ignore_glob = ["tests/*/test_sharded*.py", "jaxreplay/_src/sharded/*"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--form", choices=list(FORMS), help="lay out every state as for this platform")
+    parser.addoption(
+        "--exchange", help="a folder in which runs on several versions of JAX share files"
+    )
     parser.addoption("--optimize", action="store_true", help="compile as in users' programs")
 
 
@@ -90,7 +93,7 @@ def _free_compiled_programs():
 
 @pytest.fixture(autouse=True)
 def _skip_sharded_on_old_jax(monkeypatch):
-    if not HAS_SHARDED:
+    if not HAS_MESHES:
         monkeypatch.setattr(sharded, "require_meshes", lambda _: pytest.skip("needs a newer JAX"))
 
 

@@ -12,8 +12,9 @@ import jaxreplay
 
 KEY = jax.random.key(0)
 
-enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
-needs_meshes = pytest.mark.skipif(jax.__version_info__ < (0, 8, 2), reason="needs a newer JAX")
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+HAS_MESHES = jax.__version_info__ >= (0, 8, 2)
+needs_meshes = pytest.mark.skipif(not HAS_MESHES, reason="needs a newer JAX")
 
 
 def step(obs=0.0, next_obs=None, reward=0.0, end="", **extra):

@@ -119,7 +119,7 @@ def train_step(seed: jax.Array, run: Run, time: jax.Array) -> tuple[Run, None]:
     return jax.lax.cond(is_warm, lambda: learn(run, time, keys[0]), lambda: run), None
 
 
-@jax.jit(donate_argnums=0)  # Donating `run` lets the buffer be updated in place.
+@functools.partial(jax.jit, donate_argnums=0)  # Donating `run` updates the buffer in place.
 def train_chunk(run: Run, seed: jax.Array, chunk: int) -> Run:
     times = chunk * CHUNK_STEPS + jnp.arange(CHUNK_STEPS)
     return jax.lax.scan(functools.partial(train_step, seed), run, times)[0]

@@ -148,7 +148,7 @@ def train_step(memory: bool, run: Run, key: jax.Array) -> tuple[Run, None]:
     return jax.lax.cond(is_warm, lambda: learn(run, memory, keys[0]), lambda: run), None
 
 
-@jax.jit(donate_argnums=0)  # Donating `run` lets the buffer be updated in place.
+@functools.partial(jax.jit, donate_argnums=0)  # Donating `run` updates the buffer in place.
 def train_chunk(run: Run, memory: bool, key: jax.Array) -> tuple[Run, jax.Array]:
     """Returns the updated run, and the mean return of recent episodes, exploration included."""
     keys = jax.random.split(key, CHUNK_STEPS)

@@ -6,6 +6,7 @@ python -m jaxreplay.examples.sac [--seed N]
 """
 
 import argparse
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -134,7 +135,7 @@ def train_step(run: Run, key: jax.Array) -> tuple[Run, None]:
     return jax.lax.cond(is_warm, lambda: learn(run, keys[0]), lambda: run), None
 
 
-@jax.jit(donate_argnums=0)  # Donating `run` lets the buffer be updated in place.
+@functools.partial(jax.jit, donate_argnums=0)  # Donating `run` updates the buffer in place.
 def train_chunk(run: Run, key: jax.Array) -> tuple[Run, jax.Array]:
     """Returns the updated run, and the mean return of recent episodes."""
     run, _ = jax.lax.scan(train_step, run, jax.random.split(key, CHUNK_STEPS))

@@ -65,10 +65,11 @@ def test_every_dtype_keeps_its_bits():
     steps |= {
         "bool": random.random((6, 2)) < 0.5,
         "complex": np.arange(6, dtype=np.complex64) * (1 - 2j),
-        "int4": jnp.arange(-3, 3).astype(jnp.int4),
         "key": jax.random.split(KEY, 6),
         "empty": np.zeros((6, 0), np.float32),
     }
+    if jax.__version_info__ >= (0, 6):  # Before that, JAX itself can't slice them.
+        steps["int4"] = jnp.arange(-3, 3).astype(jnp.int4)
     with enable_x64():
         buffer = Buffer(4)
         state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)

@@ -19,6 +19,7 @@ from helpers import (
     everything,
     filled,
     index,
+    needs_meshes,
     rows,
     stack,
     step,
@@ -72,6 +73,7 @@ def test_the_gradient_of_a_gradient_of_a_scan():
 
 
 @pytest.mark.slow
+@needs_meshes
 def test_the_gradient_under_shard_map():
     buffer, mesh = Buffer(2), jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
 
@@ -94,7 +96,7 @@ def test_the_gradient_of_float64(name, use_form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=needs_meshes)])
 def test_the_gradient_of_an_n_step_return_and_of_shared_frames(sharded):
     buffer = Buffer(8, num_envs=2, view=Transitions(3, discount=0.5), codecs={"obs": FrameStack(1)})
     if sharded:
@@ -152,6 +154,7 @@ def split(tree, *axes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES[::-1], ids=str)
+@needs_meshes
 def test_vmap_over_seeds_on_an_explicit_axis_with_init_inside(case):
     buffer = case.buffer()
     inputs = split(stack([script(case, seed) for seed in (0, 1)]), "x")
@@ -163,6 +166,7 @@ def test_vmap_over_seeds_on_an_explicit_axis_with_init_inside(case):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("form")
+@needs_meshes
 def test_the_same_without_a_mesh_being_set():
     buffer, keys = Buffer(4, sampler=Prioritized()), jax.random.split(KEY)
 
@@ -177,6 +181,7 @@ def test_the_same_without_a_mesh_being_set():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@needs_meshes
 def test_sharded_steps_and_errors_go_into_a_plain_buffer(wrap):
     buffer = Buffer(8, num_envs=2, sampler=Prioritized(1.0, eps=0.0))
 
@@ -194,6 +199,7 @@ def test_sharded_steps_and_errors_go_into_a_plain_buffer(wrap):
     np.testing.assert_allclose(batch.probability, np.array([5, 2, 7, 2]) / 16)
 
 
+@needs_meshes
 def test_returns_of_a_sharded_rollout():
     reward, flags = split(
         (np.float32([[1, 1], [2, 2]]), np.array([[0, 1], [0, 0]], bool)), None, "x"

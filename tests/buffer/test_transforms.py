@@ -4,17 +4,20 @@ import functools
 
 import chex
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract import EXAMPLE, Case, Harness
 from helpers import (
+    HAS_MESHES,
     KEY,
     assert_same,
     enable_x64,
     episodes,
     filled,
     index,
+    needs_meshes,
     rows,
     stack,
     step,
@@ -68,6 +71,16 @@ def plain(case, seed):
     return outputs
 
 
+def on_two_devices(function, arguments, is_explicit):
+    if not HAS_MESHES:  # Programs for those versions use `pmap`.
+        halves = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), arguments)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.pmap(function)(*halves))
+    kind = jax.sharding.AxisType.Explicit if is_explicit else jax.sharding.AxisType.Auto
+    mesh, split = jax.make_mesh((2,), ("x",), (kind,)), PartitionSpec("x")
+    run = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=split, out_specs=split))
+    return run(*jax.device_put(arguments, NamedSharding(mesh, split)))
+
+
 def assert_close(found, expected):
     chex.assert_trees_all_close(found, expected, rtol=1e-5, atol=1e-6)
     chex.assert_trees_all_equal_dtypes(found, expected)
@@ -80,17 +93,15 @@ def test_jit_scan_cond_vmap_and_shard_map_with_x64_and_strict_promotion(case):
     buffer, seeds = case.buffer(), [0, 1, 1, 0]
     expected = stack([plain(case, seed) for seed in seeds])
     inputs = stack([script(case, seed) for seed in seeds])
-    kind = jax.sharding.AxisType.Auto if case is CASES[0] else jax.sharding.AxisType.Explicit
-    mesh, split = jax.make_mesh((2,), ("x",), (kind,)), PartitionSpec("x")
 
     with enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         states = jax.vmap(lambda _: buffer.init(EXAMPLE))(np.arange(4))
         run = jax.vmap(functools.partial(scanned, buffer))
-        run = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=split, out_specs=split))
-        found = run(*jax.device_put((states, inputs), NamedSharding(mesh, split)))
+        found = on_two_devices(run, (states, inputs), is_explicit=case is not CASES[0])
     assert_close(jax.device_get(found), expected)
 
 
+@needs_meshes
 @pytest.mark.slow
 @pytest.mark.parametrize("replace", [True, False])
 @pytest.mark.parametrize("case", [Case("3-step", "max"), Case("episodes", "uniform")], ids=str)

@@ -66,7 +66,7 @@ def test_a_url_is_refused_and_nothing_is_made(url, tmp_path, monkeypatch):
 
 
 def test_the_programs_orbax_settings_have_no_effect(tmp_path):
-    orbax = pytest.importorskip("orbax.checkpoint").v1
+    orbax = pytest.importorskip("orbax.checkpoint", minversion="0.12").v1
     context = orbax.Context()
     context.array.saving.storage_options.dtype = np.float16
     with context:

@@ -214,7 +214,8 @@ def test_a_draw_whose_callback_raises_loses_no_step():
         return x
 
     def decode(x):
-        return jax.pure_callback(on_host, x, x, vmap_method="sequential")
+        one_by_one = {"vmap_method": "sequential"} if jax.__version_info__ >= (0, 4, 34) else {}
+        return jax.pure_callback(on_host, x, x, **one_by_one)
 
     replay = Stateful(*counting(codecs={"x": Codec(lambda x: x, decode)}))
     for x in range(2):
@@ -232,7 +233,7 @@ def test_a_batch_too_large_for_memory_loses_no_step():
     buffer = Buffer(2)
     replay = Stateful(buffer, buffer.init(np.zeros(2**24, np.float32)))
     replay.add(np.ones(2**24, np.float32))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)memory"):
+    with pytest.raises(RuntimeError, match=r"(?i)memory"):
         replay.sample(2**24)  # More bytes than a process can address.
     assert (replay.sample(1).data == 1).all()
 

@@ -5,6 +5,7 @@ When a new JAX breaks something, look here first.
 
 import dataclasses
 import importlib
+import itertools
 import math
 import re
 import warnings
@@ -42,7 +43,7 @@ if VERSION < (0, 5, 3):
         _rules[_barrier] = lambda values, unchanged: (_barrier.bind(*values), unchanged)
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
-_INSTRUCTION = re.compile(r"^\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)$")
+_INSTRUCTION = re.compile(r"^\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)$")
 _ASSIGNMENT = re.compile(r"^\s+(ROOT )?%\S+ = ")
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
 _ALIAS = re.compile(r"\((\d+), \{[\d,]*\}, \w+-alias\)")
@@ -144,6 +145,18 @@ def inputs_used(
 def has_host_callback(lowered: jax.stages.Lowered) -> bool:
     """Whether a program may call back into Python. Any name with that word in it counts too."""
     return "callback" in lowered.as_text()
+
+
+def input_sizes(compiled: jax.stages.Compiled) -> list[int | None]:
+    """For each leaf of `args_info`, its number of elements on one device, or None if unused."""
+    infos = jax.tree.leaves(compiled.args_info)
+    treedef: Any = jax.tree.structure(compiled.args_info)
+    try:
+        shardings = treedef.flatten_up_to(compiled.input_shardings)
+    except NotImplementedError:  # The older `pmap`, which keeps every argument.
+        return [math.prod(info.shape[1:]) for info in infos]
+    pairs = zip(infos, shardings, strict=True)
+    return [None if each is None else math.prod(each.shard_shape(x.shape)) for x, each in pairs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -257,7 +270,11 @@ def is_in_place(opcodes: set[str]) -> bool:
     return bool(opcodes & _IN_PLACE) and opcodes <= _IN_PLACE | {"reshape"}
 
 
-def _parse(computation: str, shape: str, opcode: str, operands: str, rest: str) -> Instruction:
+def _parse(computation: str, shape: str, opcode: str, text: str) -> Instruction:
+    # Older versions print each operand's type, which may have parentheses of its own.
+    depths = itertools.accumulate({"(": 1, ")": -1}.get(letter, 0) for letter in text)
+    end = next((i for i, depth in enumerate(depths) if depth < 0), len(text))
+    operands, rest = text[:end], text[end + 1 :]
     arrays = re.findall(r"\w+\[([\d,]*)\]", shape)
     number = re.match(r"(\d+)$", operands) or re.match(r", index=(\d+)", rest)
     return Instruction(

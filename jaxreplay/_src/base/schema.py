@@ -98,7 +98,9 @@ class Schema:
             for leaf, spec in zip(leaves, self.leaves, strict=True)
         )
         try:
-            flag = jnp.asarray(functions_of(self.fields)[role](self.treedef.unflatten(given)))
+            flag = jnp.logical_or(
+                functions_of(self.fields)[role](self.treedef.unflatten(given)), False
+            )
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise ValueError(
@@ -112,7 +114,7 @@ class Schema:
                 f"Fields({role}=...) must return a scalar, got shape {flag.shape}. It gets one "
                 "step of one env, and an env has one flag for all its agents: use `.all()`."
             )
-        return flag.astype(bool)
+        return flag
 
     @functools.cached_property
     def read_for_flags(self) -> frozenset[int]:

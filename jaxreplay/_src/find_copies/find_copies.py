@@ -1,7 +1,6 @@
 """Shows which of a buffer's arrays a training step would copy."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import jax
 
 from jaxreplay._src.base import PyTree
-from jaxreplay._src.base.arrays import nbytes, structure
-from jaxreplay._src.base.jax_internals import Instruction, Program, is_in_place
+from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.base.jax_internals import Instruction, Program, input_sizes, is_in_place
 from jaxreplay._src.buffer import State
 
 _DONATE = (
@@ -63,14 +62,9 @@ def _cannot_look(reason: str) -> RuntimeError:
 def _used(compiled: jax.stages.Compiled) -> list[list[tuple[jax.stages.ArgInfo, int]]]:
     """For each state, lists the arrays that the program takes, each with its size on one device."""
     infos = jax.tree.leaves(compiled.args_info)
-    found = structure(compiled.args_info).flatten_up_to(compiled.input_shardings)
-    shardings = dict(zip(map(id, infos), found, strict=True))
+    sizes = dict(zip(map(id, infos), input_sizes(compiled), strict=True))
     return [
-        [
-            (info, math.prod(shardings[id(info)].shard_shape(info.shape)))
-            for info in jax.tree.leaves(state)
-            if shardings[id(info)] is not None
-        ]
+        [(info, size) for info in jax.tree.leaves(state) if (size := sizes[id(info)]) is not None]
         for state in _states(compiled.args_info)
     ]
 
