@@ -1,7 +1,7 @@
 """Loaders for offline data.
 
 Each returns the steps in time order, as a dict of arrays with leading shape `[T]` that can be
-passed to `Buffer.extend`.
+passed to `Buffer.extend`. A Vault's have leading shape `[T, envs]`.
 """
 
 from jaxreplay._src.datasets.archives import load_archive
@@ -10,5 +10,6 @@ from jaxreplay._src.datasets.dopamine import load_dopamine
 from jaxreplay._src.datasets.minari_episodes import load_minari
 from jaxreplay._src.datasets.streaming import stream
 from jaxreplay._src.datasets.tables import load
+from jaxreplay._src.datasets.vaults import load_vault
 
-__all__ = ["chunks", "load", "load_archive", "load_dopamine", "load_minari", "stream"]
+__all__ = ["chunks", "load", "load_archive", "load_dopamine", "load_minari", "load_vault", "stream"]

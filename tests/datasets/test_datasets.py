@@ -55,7 +55,6 @@ VARIANTS = {
     "ids and timeouts": (BASE | {"episode": IDS, "timeouts": TIMEOUT}, {}),
     "ids and done": (BASE | {"episode": IDS, "don": TERMINATED}, {"ends": "terminated"}),
     "ids alone": (BASE | {"episode": IDS.astype("S1")}, {"time_limit": 3}),
-    "time limits unrecorded": (BASE | {"terminals": TERMINATED}, {}),
     "no marks at all": (BASE, {"time_limit": 3}),
     "final observations": (D4RL | {"observations": WITH_FINALS}, {}),
     "own names": (
@@ -92,6 +91,12 @@ def test_variants_give_the_clean_steps(tmp_path, variant, form):
     before = jax.tree.map(np.copy, data)
     assert_same(datasets.load(form(data, tmp_path), **options), EXPECTED)
     assert_same(data, before)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=["dict", "npz", "hdf5"])
+def test_unrecorded_time_limits_give_the_clean_steps_and_a_warning(tmp_path, form):
+    with pytest.warns(UserWarning, match="At 1 of 8 steps, first at row 4"):
+        assert_same(datasets.load(form(BASE | {"terminals": TERMINATED}, tmp_path)), EXPECTED)
 
 
 def test_an_open_npz_file_and_lists_from_a_python_loop(tmp_path):
@@ -196,7 +201,7 @@ def test_wrong_types_are_explained():
     with pytest.raises(TypeError, match="`action` must hold numbers"):
         datasets.load(CLEAN | {"action": ["left"] * 8})
     with pytest.raises(TypeError, match="`source` must be a dict"):
-        datasets.load([CLEAN])
+        datasets.load([OBS])
 
 
 def test_nothing_is_unpickled(tmp_path):
@@ -256,7 +261,8 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
 
 
 def test_public_names():
-    names = ["chunks", "load", "load_archive", "load_dopamine", "load_minari", "stream"]
+    names = ["chunks", "load", "load_archive", "load_dopamine", "load_minari", "load_vault"]
+    names += ["stream"]
     assert datasets.__all__ == [name for name in dir(datasets) if name[0] != "_"] == names
 
 

@@ -34,7 +34,7 @@ def chunks(steps: PyTree, size: int) -> Iterator[tuple[PyTree, np.ndarray]]:
     size = whole_number("size", size)
     lengths: dict[str, Shape] = {
         show(path_of(keys)): getattr(leaf, "shape", ())[:1]
-        for keys, leaf in jax.tree.leaves_with_path(steps)
+        for keys, leaf in jax.tree_util.tree_leaves_with_path(steps)
     }
     if len(set(lengths.values())) != 1 or () in lengths.values():
         raise ValueError(

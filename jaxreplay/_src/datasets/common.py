@@ -40,6 +40,20 @@ def is_numeric(array: np.ndarray) -> bool:
     return array.dtype == np.bool_ or jnp.issubdtype(array.dtype, jnp.number)
 
 
+def is_column(array: np.ndarray) -> bool:
+    """Whether `array` has one value a row, as the shapes `[T]` and `[T, 1]` do."""
+    return array.ndim > 0 and array.size == len(array)
+
+
+def is_binary(array: np.ndarray) -> bool:
+    return is_numeric(array) and bool(((array == 0) | (array == 1)).all())
+
+
+def following(mask: np.ndarray) -> np.ndarray:
+    """Returns, for each row of a `[T]` mask, the next row's value. The last row gets false."""
+    return np.append(mask[1:], False)[: len(mask)]
+
+
 def nested(leaves: Mapping[Path, AnyArray]) -> dict[str, PyTree]:
     """Builds nested dicts from a mapping of paths to leaves."""
     tree: dict[str, PyTree] = {}
@@ -64,5 +78,5 @@ def drop_steps_without_next_obs(has_next: np.ndarray, flags: dict[str, np.ndarra
     """
     terminated, truncated = flags["terminated"], flags["truncated"]
     keep = has_next | terminated
-    flags["truncated"] = truncated | np.append(~keep[1:], False)[: len(keep)] & ~terminated
+    flags["truncated"] = truncated | following(~keep) & ~terminated
     return np.flatnonzero(keep)

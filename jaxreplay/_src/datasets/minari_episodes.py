@@ -13,6 +13,7 @@ import numpy as np
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
 from jaxreplay._src.base import PathLike, PyTree
 from jaxreplay._src.datasets.common import import_optional
+from jaxreplay._src.datasets.flags import Ending
 from jaxreplay._src.datasets.steps import build_steps
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ def load_minari(
             }
             if not jax.tree.leaves((data := _without_text(data)).get("obs")):
                 raise TypeError(f"The observations in {path} are all text, but must be numbers.")
-            episodes.append(build_steps(data, None, None))
+            episodes.append(build_steps([(None, data)], Ending(), notes=[]))
     if not episodes:
         raise ValueError(f"The Minari data set in {path} has no episodes. Select at least one.")
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *episodes)

@@ -1,119 +1,93 @@
-"""Turns arrays with the standard names into steps that have both flags and a next observation."""
+"""Turns named arrays into steps that have both flags and a next observation.
 
-import warnings
+Markers are read part by part, what they mean is decided for the whole, and then rows are picked.
+"""
 
-import jax
+from collections.abc import Collection, Sequence
+
 import numpy as np
 
 from jaxreplay._src.base import PyTree
-from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.datasets.common import drop_steps_without_next_obs, is_numeric, nested
-from jaxreplay._src.datasets.flags import MARKERS, episode_flags
-from jaxreplay._src.datasets.names import ROLES
+from jaxreplay._src.datasets import doubts, final_rows
+from jaxreplay._src.datasets.flags import (
+    Ending,
+    cut_at_time_limit,
+    episode_flags,
+    use_lone_discount,
+)
+from jaxreplay._src.datasets.markers import Marks, join_episodes
+from jaxreplay._src.datasets.names import FLAGS, marker_kind
+from jaxreplay._src.datasets.parts import Part, Source, read_parts
+from jaxreplay._src.datasets.picking import extra_arrays, pick_steps
 
 
-def _length(name: str, field: PyTree) -> int:
-    """Checks a standard field, and returns the length of the time axis that its leaves share."""
-    lengths = {}
-    for keys, leaf in jax.tree.leaves_with_path(field):
-        shown = show((name, *path_of(keys)))
-        if name != "episode" and not is_numeric(leaf):
-            raise TypeError(
-                f"`{shown}` must hold numbers or bools, got dtype {leaf.dtype}. Convert it."
-            )
-        if not leaf.ndim:
-            raise ValueError(
-                f"`{shown}` must have a leading time axis, got a scalar. If this field means "
-                "something else, give it another name with `rename=`."
-            )
-        lengths[shown] = len(leaf)
-    if len(set(lengths.values())) != 1:
-        raise ValueError(f"`{name}` must hold arrays of one length, got {lengths}. Trim them.")
-    return len(leaf)
-
-
-def _num_steps(lengths: dict[str, int]) -> int:
-    per_step = {name: n for name, n in lengths.items() if name != "obs" or "next_obs" in lengths}
-    if len(set(per_step.values())) > 1:
+def _joined_marks(
+    parts: list[Part], ending: Ending, renamed: Collection[str | None], notes: list[str]
+) -> Marks:
+    is_table = parts[0].episode is None
+    marks = parts[0].marks if is_table else join_episodes([part.marks for part in parts], notes)
+    use_lone_discount(marks, ending)
+    extras = {"/".join(path): arrays for path, arrays in extra_arrays(parts).items()}
+    if not marks.first_of(*FLAGS, "boundary") and not ending.argument:
         raise ValueError(
-            f"Each field must have one row for each step, but their lengths are {per_step}. Trim "
-            "them to the steps that they share."
+            "Nothing marks episodes' ends: the fields are "
+            f"{', '.join([*parts[0].fields.standard, *extras]):.400}. Name a field with "
+            "`rename={'your_name': 'terminated'}` (or 'truncated', 'done' or 'episode'), or pass "
+            "`ends='truncated'` if no episode terminates."
         )
-    return next(iter(per_step.values()), lengths["obs"])
+    source_name = parts[0].fields.source_name
+    known = {*renamed, *(source_name(name) for part in parts for name in part.understood)}
+    unknown = {
+        source_name(k): arrays for k, arrays in extras.items() if source_name(k) not in known
+    }
+    doubts.note_unknown_flags(marks, unknown, notes)
+    return marks
 
 
-def _check_same_shapes(obs: PyTree, next_obs: PyTree) -> None:
-    shapes = jax.tree.map(lambda leaf: str(leaf.shape[1:]), (obs, next_obs))
-    if shapes[0] != shapes[1]:
-        raise ValueError(
-            f"`obs` and `next_obs` must have the same shapes, got {shapes[0]} and {shapes[1]} per "
-            "step. Transpose or reshape one, or use `rename=` if a field was misidentified."
-        )
-
-
-def _obs_rows(num_obs: int, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the row of `obs` for each step, and whether the next row is that step's `next_obs`.
-
-    `last` marks each episode's last step. It and both results have shape `[T]`.
-    """
-    size, rows, has_next = len(last), np.arange(len(last)), ~last
-    if num_obs == size + last.sum():
-        return rows + np.cumsum(last) - last, np.ones_like(last)
-    if num_obs not in (size, size + 1):
-        raise ValueError(
-            f"`obs` has {num_obs} rows for {size} steps in {last.sum()} episodes. It must have one "
-            "for each step, and may have one more at the very end or after each episode."
-        )
-    has_next[-1:] = num_obs > size
-    return rows, has_next
-
-
-def _extras(data: dict[str, PyTree], rows: dict[int, slice | np.ndarray]) -> dict[str, PyTree]:
-    """Returns the non-standard fields that have a row of numbers for each step.
-
-    `rows` maps each acceptable length of a field to the rows that are kept from it.
-    """
-    kept, skipped = {}, []
-    for keys, leaf in jax.tree.leaves_with_path({k: v for k, v in data.items() if k not in ROLES}):
-        path = path_of(keys)
-        if leaf.ndim and is_numeric(leaf) and len(leaf) in rows:
-            kept[path] = leaf[rows[len(leaf)]]
-        elif leaf.ndim:
-            skipped.append(f"`{'/'.join(path)}` ({leaf.dtype}{list(leaf.shape)})")
-    if skipped:
-        warnings.warn(
-            f"Left out {', '.join(skipped)}: an extra field needs a row of numbers for each step. "
-            "`rename={'its_name': None}` leaves one out without this warning.",
-            stacklevel=4,
-        )
-    return nested(kept)
-
-
-def _pick(field: PyTree, rows: slice | np.ndarray) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[rows], field)
+def _final_rows(
+    marks: Marks, has_row_per_obs: bool, is_lagged: bool, time_limit: int | None, notes: list[str]
+) -> np.ndarray:
+    """Cuts episodes at the time limit, and returns a mask of the rows that are not steps."""
+    final = marks.any_of()
+    if has_row_per_obs and not is_lagged:
+        final = final_rows.find_final_rows(marks, time_limit, notes)
+    if time_limit is not None:
+        has_final_rows = final.any() or (has_row_per_obs and is_lagged)
+        cut_at_time_limit(marks, time_limit + 1 if has_final_rows else time_limit)
+    return final_rows.lagged_final_rows(marks) if has_row_per_obs and is_lagged else final
 
 
 def build_steps(
-    data: dict[str, PyTree], ends: str | None, time_limit: int | None
+    source: Source,
+    ending: Ending,
+    notes: list[str],
+    lagged: Sequence[str] = (),
+    renamed: Collection[str | None] = (),
 ) -> dict[str, PyTree]:
-    """Returns steps for `extend`, given fields that are NumPy arrays or pytrees of them."""
-    lengths = {name: _length(name, data[name]) for name in ROLES if name in data}
-    size = _num_steps(lengths)
-    if "next_obs" in data:
-        _check_same_shapes(data["obs"], data["next_obs"])
-    flags = episode_flags(data, size, ends, time_limit)
+    """Returns steps for `extend`.
 
-    rows: slice | np.ndarray
-    if "next_obs" in data:
-        rows = obs_rows = slice(None)
-        steps = {"obs": data["obs"], "next_obs": data["next_obs"]}
-    else:
-        now, has_next = _obs_rows(lengths["obs"], flags["terminated"] | flags["truncated"])
-        rows = drop_steps_without_next_obs(has_next, flags)
-        obs_rows, after = now[rows], (now + has_next)[rows]
-        steps = {"obs": _pick(data["obs"], obs_rows), "next_obs": _pick(data["obs"], after)}
-    steps |= _pick({name: data[name] for name in lengths if name not in (*steps, *MARKERS)}, rows)
-    if isinstance(reward := steps.get("reward"), np.ndarray):
-        reward = reward[:, 0] if reward.shape[1:] == (1,) else reward
-        steps["reward"] = reward.astype(np.float32) if reward.dtype.kind in "biu" else reward
-    return steps | _pick(flags, rows) | _extras(data, {lengths["obs"]: obs_rows, size: rows})
+    Args:
+      source: one table, or several episodes.
+      ending: what the caller says about how episodes end.
+      notes: warnings for the caller are appended to this.
+      lagged: the fields whose rows belong to the step before.
+      renamed: the names that the caller chose, which need no warning.
+    """
+    parts = read_parts(source, lagged, notes)
+    marks, first = _joined_marks(parts, ending, renamed, notes), parts[0]
+    has_next_obs = "next_obs" in first.fields.standard
+    has_row_per_obs = not has_next_obs and all(part.num_rows == part.num_obs for part in parts)
+
+    final = _final_rows(marks, has_row_per_obs, bool(lagged), ending.time_limit, notes)
+    if has_row_per_obs and not lagged:
+        doubts.note_signs_of_lag([part.fields for part in parts], marks, final, notes)
+    # A discount comes with its reward, whether or not the caller lists it.
+    lags_discount = any(x == "reward" or marker_kind(x) == "discount" for x in first.lagged)
+    marks, has_final = final_rows.without_final_rows(marks, final, lags_discount)
+
+    may_hide_resets = not has_next_obs and first.num_obs <= first.num_rows + 1
+    flags = episode_flags(marks, ending, may_hide_resets, notes)
+    doubts.note_resets_as_next_obs(marks, flags, notes)
+    if has_row_per_obs and not final.any():
+        doubts.note_possible_final_rows(marks, flags, notes)
+    return pick_steps(parts, final, has_final, flags, notes)

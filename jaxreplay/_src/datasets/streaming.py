@@ -16,6 +16,8 @@ from jaxreplay._src.base.settings import boolean, one_of, whole_number
 from jaxreplay._src.datasets.archives import load_archive, warn_of_missing_shards
 from jaxreplay._src.datasets.common import existing_directory, format_numbers
 from jaxreplay._src.datasets.dopamine import load_dopamine, suffixes
+from jaxreplay._src.datasets.sources import episode_files
+from jaxreplay._src.datasets.tables import load
 
 
 def _positions(order: str, size: int, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -40,24 +42,31 @@ def _loader(directory: pathlib.Path) -> tuple[Callable[..., PyTree], list[int]]:
     archived, logged = shard.numbers(directory), suffixes(directory)
     if archived and logged:
         raise ValueError(f"{directory} holds both an archive and Dopamine's logs. Separate them.")
-    if not (archived or logged):
+    if archived or logged:
+        return (load_archive, archived) if archived else (load_dopamine, logged)
+    if not (files := episode_files(directory)):
         raise FileNotFoundError(
-            f"{directory} holds neither an archive's shards nor Dopamine's logs. Pass the "
-            "directory that the files themselves are in."
+            f"{directory} holds neither an archive's shards nor Dopamine's logs nor .npz or HDF5 "
+            "files. Pass the directory that the files themselves are in."
         )
-    return (load_archive, archived) if archived else (load_dopamine, logged)
+
+    @functools.wraps(load)  # So that its options are checked against those of `load`.
+    def load_file(_: pathlib.Path, number: int, **options: PyTree) -> PyTree:
+        return load([files[number]], **options)
+
+    return load_file, list(range(len(files)))
 
 
 def _read_ahead(
-    load: Callable[[int], PyTree], numbers: list[int], ahead: int, progress: bool
+    read: Callable[[int], PyTree], numbers: list[int], ahead: int, progress: bool
 ) -> Generator[PyTree, None, None]:
     from tqdm.auto import tqdm  # In a notebook this loads the widgets, which is slow.
 
     pool = concurrent.futures.ThreadPoolExecutor(1, "jaxreplay-stream")
-    reads = collections.deque(pool.submit(load, number) for number in numbers[:ahead])
+    reads = collections.deque(pool.submit(read, number) for number in numbers[:ahead])
 
     def next_shard(i: int) -> PyTree:
-        reads.extend(pool.submit(load, number) for number in numbers[i + ahead : i + ahead + 1])
+        reads.extend(pool.submit(read, number) for number in numbers[i + ahead : i + ahead + 1])
         return reads.popleft().result()
 
     try:
@@ -80,13 +89,14 @@ def stream(
     progress: bool = True,
     **options: object,
 ) -> Generator[PyTree, None, None]:
-    """Reads an archive, or Dopamine's logs, one shard at a time.
+    """Reads an archive, Dopamine's logs or a folder of episode files, one shard at a time.
 
     At most `read_ahead` shards are in memory, besides the one being yielded and any that you
     still refer to.
 
     Args:
-      directory: the directory of the archive or the logs.
+      directory: the directory of the archive, the logs or the files. Each `.npz` or HDF5 file of a
+        folder is one shard, numbered from 0 in the order in which `load` reads them.
       shards: the shard numbers or Dopamine suffixes to read, or a single one. By default all are
         read, oldest first.
       order: `"sequential"` cycles through the shards in order, and `"random"` shuffles each pass.
@@ -96,15 +106,15 @@ def stream(
       seed: the seed of the random orders.
       read_ahead: how many shards a background thread reads in advance.
       progress: whether to show a progress bar.
-      **options: keyword arguments for the loader, such as `stack_size`, `example` or `max_bytes`.
+      **options: keyword arguments for the loader, such as `stack_size`, `example` or `lagged`.
 
     Yields:
-      The steps of one shard, with leading shape `[T]`, as `load_archive` or `load_dopamine` returns
-      them. Episodes that are still open at the end of a shard are marked as truncated.
+      The steps of one shard, with leading shape `[T]`, as `load_archive`, `load_dopamine` or `load`
+      returns them. Episodes that are still open at the end of a shard are marked as truncated.
 
     Raises:
-      FileNotFoundError: if `directory` holds neither an archive nor Dopamine's logs.
-      ValueError: if it holds both, or if `shards` names a shard that it lacks.
+      FileNotFoundError: if `directory` holds none of these.
+      ValueError: if it holds both an archive and logs, or if `shards` names a shard that it lacks.
       TypeError: if the loader doesn't take one of the `options`.
     """
     directory = existing_directory(directory)
