@@ -237,6 +237,11 @@ def test_a_flag_that_is_repeated_on_the_final_observation(name):
     assert (steps["next_obs"] == steps["obs"] + 1).all()
 
 
+def test_a_repeated_flag_beside_timeouts():
+    data = SIX | {"terminals": [0, 1, 1, 0, 0, 0], "timeouts": [0, 0, 0, 0, 0, 1]}
+    assert warned("two rows in a row", data) == "0>1 1>2T 10>11 11>12X"
+
+
 TWO = {"obs": [0, 1, 10, 11], "next_obs": [1, 2, 11, 12], "terminals": [0, 1, 0, 1]}
 
 
@@ -338,6 +343,18 @@ def test_a_marker_that_the_final_observations_contradict():
 def test_an_alias_that_was_not_chosen_marks_nothing():
     data = FIVE | {"episode": [0, 0, 0, 1, 1], "traj_id": [0, 1, 2, 3, 4]}
     assert shown(data, ends="truncated") == "0>1 1>2X 10>11X"
+
+
+def test_a_group_named_next_that_is_not_the_steps_next():
+    data = {"obs": [0, 1, 2], "done": [0, 1], "next": {"obs": [7, 8, 9], "reward": [4, 5, 6]}}
+    assert shown(data, ends="terminated") == "0>1 1>2T"
+    assert "reward" not in datasets.load(data, ends="terminated")
+
+
+def test_infos_whose_keys_differ_give_their_flags():
+    infos = [{}, {}, {"TimeLimit.truncated": True, "final": np.ones(2)}, {}, {"truncs": [1, 2]}]
+    data = FIVE | {"dones": [0, 0, 1, 0, 1], "infos": infos}
+    assert warned("Left out `infos/final`.*`infos/truncs`", data) == "0>1 1>2X 10>11 11>11T"
 
 
 def test_a_flag_of_the_wrong_length():

@@ -18,8 +18,7 @@ def _loose_flag(marks: Marks) -> str | None:
 
     A flag named `terminated` or `done` is taken at its word, which gives callers a way to choose.
     """
-    kind = marks.first_of("terminated", "done")
-    if kind is None or "truncated" in marks.masks:
+    if (kind := marks.first_of("terminated", "done")) is None:
         return None
     name = marks.names[kind]
     return kind if (may_mark_every_end(name) if kind == "terminated" else name != kind) else None
@@ -33,7 +32,7 @@ def _flagged_twice(marks: Marks, notes: list[str]) -> np.ndarray | None:
     second = flag & (np.cumsum(flag) % 2 == 0)
     first = flag & ~second
     are_pairs = (first == following(second)).all() and flag.any() and not flag.all()
-    if not are_pairs or (first & marks.any_of("boundary", "cut")).any():
+    if not are_pairs or (first & marks.any_of("truncated", "boundary", "cut")).any():
         return None
     other_ends = marks.any_of(*{"done", "boundary"} - {kind})
     is_confirmed = other_ends[second].all() and not other_ends[first].any()

@@ -37,13 +37,11 @@ def _columns(key: str, rows: PyTree) -> PyTree:
         return {name: [row[name] for row in rows] for name in rows[0]}
     # Gym puts `TimeLimit.truncated` in the info of an episode's last step, and in no other.
     names = dict.fromkeys(name for row in rows for name in row)
-    flags = {name for name in names if marker_kind(f"{key.rpartition('/')[2]}/{name}")}
-    if not flags:
-        return rows
-    unread = np.empty(len(rows), object)
-    return {
-        name: [row.get(name, False) for row in rows] if name in flags else unread for name in names
-    }
+    marked = [name for name in names if marker_kind(f"{key.rpartition('/')[2]}/{name}")]
+    columns = {name: [row.get(name, False) for row in rows] for name in marked}
+    flags = {name: column for name, column in columns.items() if all(map(np.isscalar, column))}
+    # The other keys become arrays of objects, which are left out with a warning.
+    return dict.fromkeys(names, np.empty(len(rows), object)) | flags if flags else rows
 
 
 def _as_array(key: str, value: object, leave_out: str) -> np.ndarray:

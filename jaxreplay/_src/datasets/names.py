@@ -160,7 +160,8 @@ def _shapes(field: PyTree) -> PyTree:
 def _adopt_from_groups(named: Named, members: dict[str, PyTree], next_wins: bool) -> None:
     """Takes standard fields from `next/` and from a wrapper. They also stay in their groups."""
     standard, obs = named.standard, named.standard["obs"]
-    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(standard)}
+    per_step = [field for role, field in standard.items() if role != "obs"] or obs
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(per_step)}
     for name, value in members.items():
         is_next, role = name.lower().startswith(_NEXT), None
         wrapper, _, member = name.partition("/")
