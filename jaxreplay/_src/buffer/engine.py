@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
-from jax.sharding import Mesh, make_single_device_sharding
+from jax.sharding import Mesh
 
-from jaxreplay._src.base import AnyArray, Array, Batch, Fields, Index, PyTree, Schema, Shape, pytree
+from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Schema, Shape, pytree
 from jaxreplay._src.base.compiling import on_current_mesh, with_nans_unchecked
 from jaxreplay._src.base.inputs import Rows, detached
+from jaxreplay._src.base.jax_internals import on_one_device
 from jaxreplay._src.base.platforms import platform_of
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.buffer import read_notes, reading, summaries, writing
@@ -28,7 +29,6 @@ class Engine:
 
     config: Config
     signature: Signature = static()
-    fields: Fields = static()
     env_shape: Shape = static()  # `(num_envs,)` of the whole buffer, or `()` without an env axis.
     mesh: Mesh | None = static()
     num_shards: int = static()
@@ -40,7 +40,7 @@ class Engine:
     def most_items(self, view: View | None = None) -> int:
         """An upper bound on the number of drawable items, of the buffer's view or of another."""
         length = self.config.length
-        return self.num_envs * (length if view else self.config.view.starts.most_items(length))
+        return self.num_envs * (length if view else self.config.starts.most_items(length))
 
     @property
     def sharding(self) -> jax.sharding.Sharding | None:
@@ -77,7 +77,7 @@ class Engine:
         return read_notes.noted(state, read)
 
     def init(self, schema: Schema, device: jax.Device | None) -> State:
-        placed: PyTree = {"out_shardings": make_single_device_sharding(device)} if device else {}
+        placed: PyTree = {"out_shardings": on_one_device(device)} if device else {}
         create = jax.jit(Config.empty_state, static_argnums=(1, 2, 3), **placed)
         state = create(self.config, schema, self.signature, platform_of(device))
         return state if device else on_current_mesh(state)
