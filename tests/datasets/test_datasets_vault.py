@@ -113,6 +113,17 @@ def test_og_marl_has_a_flag_for_each_agent(tmp_path):
     assert datasets.load(env)["next_obs"][:, 0, 0].tolist() == [1, 1, 11]
 
 
+def test_steps_without_next_observations_go_straight_into_a_buffer(tmp_path):
+    steps = {"obs": X, "reward": X * 0 + 1, "done": X >= 9}
+    loaded = datasets.load_vault(written(steps, tmp_path))
+    fields = jaxreplay.Fields(next_obs=None, terminated="done", truncated=None)
+    buffer = jaxreplay.Buffer(24, num_envs=3, fields=fields, view=jaxreplay.Transitions(1))
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0, 0], loaded)), loaded)
+    batch = everything(buffer, state)
+    following = dict(zip(batch.data["obs"].tolist(), batch.next["obs"].tolist(), strict=True))
+    assert following == {i: i + 3 if i < 9 else 0 for i in range(12)}
+
+
 def test_the_limit_covers_all_fields_together(tmp_path):
     directory = written({"a": X, "b": X}, tmp_path)
     assert_same(datasets.load_vault(directory, max_bytes=96), {"a": X, "b": X})
