@@ -6,6 +6,7 @@ nav:
   - concepts.md
   - recipes.md
   - host.md
+  - datasets.md
   - data.md
   - scaling.md
   - performance.md
