@@ -21,6 +21,7 @@ if hasattr(jax.config, "jax_num_cpu_devices"):
     jax.config.update("jax_num_cpu_devices", 4)
 else:
     os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+jax.config.update("jax_threefry_partitionable", True)  # So a seed means the same on every version.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
 FORMS = dict(platforms.BY_NAME)

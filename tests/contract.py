@@ -210,7 +210,7 @@ class Actor:
             "id": np.int32(number),
             "obs": obs,
             "next_obs": next_obs,
-            "reward": np.float32(number % 11 - 4) / 4,
+            "reward": np.float32((number % 11 - 4) / 4),
             "memory": np.float32([number % 100, -3]),
             "terminated": np.bool_("T" in end),
             "truncated": np.bool_("X" in end),

@@ -74,8 +74,7 @@ def test_a_stateful_goes_on_with_its_keys_and_its_allowance():
     batch = everything(buffer, replay.state)
     assert batch.data["x"].tolist() == list(range(2, 10))
     np.testing.assert_allclose(batch.probability, np.arange(2, 10) / 44, 1e-6)
-    with jax.threefry_partitionable(True):  # As when it was saved. Older versions split otherwise.
-        key = jax.random.split(jax.random.split(jax.random.key(3))[0])[0]
+    key = jax.random.split(jax.random.split(jax.random.key(3))[0])[0]
     expected = buffer.sample(replay.state, jax.random.split(key)[1], 6)
     assert replay.sample(6).data["x"].tolist() == expected.data["x"].tolist()
     with pytest.raises(RuntimeError, match="allows 0 more"):

@@ -98,9 +98,8 @@ class Schema:
             for leaf, spec in zip(leaves, self.leaves, strict=True)
         )
         try:
-            flag = jnp.logical_or(
-                functions_of(self.fields)[role](self.treedef.unflatten(given)), False
-            )
+            result = functions_of(self.fields)[role](self.treedef.unflatten(given))
+            flag = jnp.logical_not(jnp.logical_not(result))  # Unlike `astype`, refuses a None.
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise ValueError(
