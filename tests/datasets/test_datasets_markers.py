@@ -382,3 +382,161 @@ def test_warnings_point_at_the_caller():
     with pytest.warns(UserWarning, match="Only `terminals`") as caught:
         datasets.load(FIVE | {"terminals": [0, 0, 0, 0, 1]})
     assert [warning.filename for warning in caught] == [__file__]
+
+
+ENDED = [0, 0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("options", [{"ends": "truncated"}, {"time_limit": 3}])
+@pytest.mark.parametrize(
+    ("other", "new_name"), [({"dones": ENDED}, None), ({"episode": [0, 0, 0, 1, 1]}, "done")]
+)
+def test_an_argument_does_not_overrule_two_standard_fields(other, new_name, options):
+    data = FIVE | {"terminals": ENDED} | other
+    words = f"has no effect.*keep it and add.*'terminals': {new_name!r}"
+    assert warned(words, data, **options) == "0>1 1>2 2>2T 10>11 11>11T"
+    as_told = "0>1 1>2X 10>11X" if "ends" in options else "0>1 1>2X 10>11 11>11T"
+    assert shown(data, rename={"terminals": new_name}, **options) == as_told
+
+
+def test_an_argument_settles_a_flag_that_is_set_at_the_truncations_too():
+    data, right = FIVE | {"terminals": ENDED}, "0>1 1>2X 10>11 11>11T"
+    assert shown(data | {"truncs": [0, 0, 1, 0, 0]}, time_limit=3) == right
+    assert shown(data | {"infos/TimeLimit.truncated": [0, 0, 1, 0, 0]}) == right
+
+
+def test_terminals_that_repeat_done_can_be_left_out():
+    data = FIVE | {"terminals": ENDED, "done": ENDED, "timeouts": [0, 0, 1, 0, 0]}
+    warned("is set wherever.*'terminals': None", data)
+    assert shown(data, rename={"terminals": None}) == "0>1 1>2X 10>11 11>11T"
+
+
+@pytest.mark.parametrize("name", ["truncs", "is_terminal", "episode_terminals"])
+def test_a_marker_that_is_never_set_does_not_stop_the_time_limit(name):
+    data = SIX | {"terminals": [0] * 6, name: [0] * 6}
+    assert shown(data, time_limit=3) == "0>1 1>2X 10>11 11>12X"
+
+
+@pytest.mark.parametrize("more", [{}, {"episode": [0, 0, 0, 1, 1]}])
+def test_a_mask_that_is_0_at_time_limits_too(more):
+    data = FIVE | {"timeouts": [0, 0, 1, 0, 0], "masks": [1, 1, 0, 1, 0]} | more
+    assert shown(data) == "0>1 1>2X 10>11 11>11T"
+
+
+def test_a_lone_mask_that_the_observations_do_not_confirm():
+    data = {"obs": [0, 1, 2], "next_obs": [1, 2, 3], "timeouts": NEVER, "masks": [1, 0, 1]}
+    as_ends = warned("show no reset.*'masks': 'not_done'.*another name", data)
+    assert as_ends == shown(data, rename={"masks": "not_done"}) == "0>1 1>2T 2>3X"
+    assert shown(data, rename={"masks": "weight"}) == "0>1 1>2 2>3X"
+
+
+def test_ends_that_both_flags_miss():
+    data = FIVE | {"terminals": [0] * 5, "timeouts": [0] * 5, "indices": [3]}
+    assert warned("`indices` ends 1 episodes.*another name", data) == "0>1 1>2X 10>11X"
+
+
+@pytest.mark.parametrize(
+    "markers",
+    [{"done": [0] * 5, "next/done": ENDED}, {"episode": [0] * 5, "episode_lengths": [3, 2]}],
+)
+def test_ends_that_only_an_extra_field_shows_are_truncations(markers):
+    assert warned("read as truncations.*ends='terminated'", FIVE | markers) == "0>1 1>2X 10>11X"
+    assert shown(FIVE | markers, ends="terminated") == "0>1 1>2 2>2T 10>11 11>11T"
+
+
+def test_a_marker_that_hides_ends_which_the_final_observations_show():
+    data = {"obs": [0, 1, 10, 11, 20, 21], "terminals": [0, 1, 1], "is_first": [1, 0, 1]}
+    assert warned("Ignored the episode ends in `is_first`", data, time_limit=1) == (
+        "0>1X 10>11X 20>21X"
+    )
+
+
+def test_a_time_limit_that_next_observations_in_a_group_contradict():
+    data = {"obs": [0, 1, 2], "next/obs": [1, 2, 3], "terminals": [0, 0, 1]}
+    assert warned("has no effect.*3 steps", data, time_limit=2) == "0>1 1>2 2>3T"
+
+
+def test_a_reward_under_next_that_replaces_another():
+    data = {"obs": [0, 1], "done": [0, 0], "reward": [1, 2], "next/reward": [2, 4]}
+    with pytest.warns(UserWarning, match="in place of `reward`.*'reward': None.*'next/reward': N"):
+        assert datasets.load(data)["reward"].tolist() == [2]
+    assert datasets.load(data, rename={"reward": None})["reward"].tolist() == [2]
+    assert datasets.load(data, rename={"next/reward": None})["reward"].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "new_name"),
+    [("is_last", ENDED, "done"), ("valids", [1, 1, 0, 1, 0], "is_valid")],
+)
+def test_dense_rewards_in_final_rows_are_not_lost_silently(name, values, new_name):
+    data = FIVE | {"rew": [1, 2, 4, 8, 16], "terminated": ENDED, name: values}
+    words = f"2 rewards are left out.*'{name}': '{new_name}'.*'rew': 'rew'"
+    assert warned(words, data) == shown(data, rename={"rew": "rew"}) == "0>1 1>2T 10>11T"
+    steps = datasets.load(data, rename={name: new_name}, ends="terminated")
+    assert steps["reward"].tolist() == [1, 2, 4, 8, 16]
+
+
+def test_data_that_only_looks_lagged():
+    warned("'actions': 'actions'", DRQ, ends="truncated")
+    steps = datasets.load(DRQ, ends="truncated", rename={"actions": "actions"})
+    assert steps["action"].tolist() == [0, 7, 8]
+    data = {"obs": DRQ["obs"], "a": DRQ["actions"]}
+    warned("lagged=", data, ends="truncated", rename={"a": "action"})
+
+
+def test_advice_uses_the_names_from_before_renaming():
+    data = {"obs": [0.0, 1, 2], "after": [1.5, 2.5, 3.5], "terms": [0, 0, 1], "truncs": NEVER}
+    warned(r"rename=\{'after': None\}", data, rename={"after": "next_obs"})
+
+
+@pytest.mark.parametrize("has_next_obs", [False, True])
+def test_rows_that_only_reset_the_env(has_next_obs):
+    obs = np.array([0, 1, 2, 10, 11, 20, 21, 22])
+    log = {"obs": obs[:-1], "reward": np.array([1, 1, 0, 1, 0, 1, 1])}
+    log |= {"terminated": obs[1:] == 2, "truncated": obs[1:] == 11}
+    log |= {"next_obs": obs[1:]} if has_next_obs else {}
+    warned("row after each of 2 episode ends.*remove them", log)
+    steps = {name: x[[0, 1, 3, 5, 6]] for name, x in log.items()}
+    assert shown(steps) == ("0>1 1>2T 10>11X 20>21 21>22X" if has_next_obs else "0>1 1>1T 20>21X")
+
+
+def test_a_complex_field_marks_nothing():
+    data = {"obs": [0, 1], "done": [0, 1], "indices": [1j]}
+    assert warned("Left out `indices`", data, ends="terminated") == "0>1 1>1T"
+
+
+@pytest.mark.parametrize("flags", [{"dones": [0] * 6}, {"terminals": [0] * 6}, {}])
+def test_a_time_limit_splits_files_of_whole_episodes(flags):
+    assert shown([SIX | flags] * 2, time_limit=3) == " ".join(["0>1 1>2X 10>11 11>12X"] * 2)
+
+
+def test_a_time_limit_that_does_not_divide_a_file():
+    with pytest.raises(ValueError, match="has 6 steps"):
+        datasets.load([SIX], time_limit=4)
+
+
+def test_dones_in_a_row_that_are_not_a_held_success():
+    one_step = {"obs": [0, 10, 20], "dones": [1, 1, 1]}
+    assert shown([one_step], ends="terminated") == "0>0T 10>10T 20>20T"
+    some = {"obs": [0, 1, 10, 20, 30, 31], "dones": [0, 1, 1, 1, 0, 1]}
+    assert shown([some], ends="terminated") == "0>1 1>1T 10>10T 20>20T 30>31 31>31T"
+    final_rows = [{"obs": [0, 1, 2], "dones": [0, 1, 1]}, {"obs": [10, 11], "dones": [1, 1]}]
+    assert shown(final_rows, ends="terminated") == "0>1 1>2T 10>11T"
+    assert shown(final_rows[:1], ends="terminated") == "0>1 1>2T"
+
+
+def test_a_file_that_stops_without_its_truncated_flag():
+    parts = [{"obs": [0, 1], "truncated": [1]}, {"obs": [10, 11], "truncated": [0]}]
+    parts = [part | {"act": [1]} for part in parts]
+    assert warned("1 episodes stop", parts) == shown(parts, ends="truncated") == "0>1X 10>11X"
+    assert shown(parts, ends="terminated") == "0>1X 10>11T"
+
+
+def test_an_episode_may_have_a_scalar_marker():
+    parts = [{"obs": [0, 1], "is_terminal": True}, {"obs": [10, 11], "is_terminal": False}]
+    assert shown([part | {"act": [1]} for part in parts]) == "0>1T 10>11X"
+
+
+def test_cleanrl_flags_each_first_row():
+    data = FIVE | {"dones": [0, 0, 0, 1, 0]}
+    assert shown(data, rename={"dones": "is_first"}, time_limit=3) == "0>1 1>2X 10>11X"

@@ -29,6 +29,7 @@ def test_a_folder_may_mix_formats_and_hold_other_files(folder):
     with h5py.File(folder / "run_3_2.h5", "w") as file:
         file.update(episode(30))
     (folder / "notes.txt").touch()
+    (folder / "old.npz").mkdir()
     (folder / "._run_1_2.npz").touch()
     assert datasets.load(folder)["obs"].tolist() == [10, 11, 20, 21, 30, 31, 100, 101]
 
@@ -217,3 +218,20 @@ def test_other_links_are_named(linked, link, is_external):
             datasets.load(linked, **options)
     options["rename"]["x"] = None
     assert datasets.load(linked, **options)["obs"].tolist() == [0, 1]
+
+
+def test_an_array_with_two_names_counts_once_against_the_limit(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.update({"obs": np.array([3, 4], "u1"), "done": np.array([0, 1], "u1")})
+        file["seen"] = file["obs"]
+    steps = datasets.load(tmp_path / "data.h5", ends="terminated", max_bytes=4)
+    assert steps["seen"].tolist() == [3, 4]
+
+
+def test_links_that_multiply_are_refused_quickly(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        for depth in range(40):
+            group, below = file.require_group(f"g{depth}"), file.require_group(f"g{depth + 1}")
+            group["a"] = group["b"] = below
+    with pytest.raises(ValueError, match="too many names"):
+        datasets.load(tmp_path / "data.h5")

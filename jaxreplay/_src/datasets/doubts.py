@@ -9,7 +9,7 @@ import numpy as np
 from jaxreplay._src.base import PyTree
 from jaxreplay._src.datasets.common import following, is_binary, is_column
 from jaxreplay._src.datasets.markers import ENDS, Marks
-from jaxreplay._src.datasets.names import FLAGS, Named, may_mark_every_end
+from jaxreplay._src.datasets.names import FLAGS, Named, Rename, may_mark_every_end
 
 # A pattern is reported if it is less likely than this to be a coincidence.
 _COINCIDENCE = 0.01
@@ -39,6 +39,17 @@ def note_unknown_flags(
     )
 
 
+def note_displaced(parts: list[Named], notes: list[str]) -> None:
+    """Reports fields at the top that were not used, since `next/` has others of their kind."""
+    notes.extend(
+        f"`{used}` is used in place of `{name}`, as TorchRL means it. Pass "
+        f"`rename={{{name!r}: None}}` to confirm that, or `rename={{{used!r}: None}}` if it "
+        "belongs to the following step."
+        for part in parts
+        for name, used in part.displaced.items()
+    )
+
+
 def _is_zero(parts: list[Named], role: str) -> np.ndarray:
     """Returns a `[T]` mask of the rows in which a standard field is all zeros."""
 
@@ -49,8 +60,20 @@ def _is_zero(parts: list[Named], role: str) -> np.ndarray:
     return np.concatenate([zero_rows(part.standard[role]) for part in parts])
 
 
+def _doubt(message: str, name: str, rename: Rename, notes: list[str]) -> None:
+    """Adds a warning about a field, unless the caller vouches for it by renaming it to itself."""
+    if name not in rename.values():
+        notes.append(f"{message} Otherwise, `rename={{{name!r}: {name!r}}}` ends this warning.")
+    elif rename.get(name) != name:
+        notes.append(message)
+
+
 def note_signs_of_lag(
-    parts: list[Named], marks: Marks, final: np.ndarray, notes: list[str]
+    parts: list[Named],
+    marks: Marks,
+    final: np.ndarray,
+    rename: Rename,
+    notes: list[str],
 ) -> None:
     """Reports dummy values in each episode's first row, or real rewards in its `final` row."""
     roles = [role for role in ("action", "reward") if role in parts[0].standard]
@@ -60,22 +83,46 @@ def note_signs_of_lag(
         is_dummy = np.logical_and.reduce(list(is_zero.values()))
         if is_dummy[first].all() and is_dummy[~first].mean() ** first.sum() < _COINCIDENCE:
             names = (*roles, *(["discount"] if "discount" in parts[0].extras else []))
-            notes.append(
+            message = (
                 f"Each episode's first row has zeros for {' and '.join(f'`{r}`' for r in roles)}. "
                 "If those are dummies, and a row holds the action that led to its observation, as "
                 f"in DrQ-v2, pass `lagged={names!r}`."
             )
+            _doubt(message, parts[0].source_names["action"], rename, notes)
             return
-    # A file that is cut from a longer log may begin in the middle of an episode.
-    first &= ~np.roll(marks.masks["cut"] & ~marks.any_of("boundary") & ~final, 1)
-    if "reward" in roles and is_zero["reward"][first].all() and not is_zero["reward"][final].all():
-        name = marks.names.get("is_last")
-        or_steps = f" If those rows are steps, pass `rename={{{name!r}: 'done'}}`." if name else ""
-        notes.append(
-            f"{(final & ~is_zero['reward']).sum()} rewards are left out, since their rows hold "
-            "final observations and are not steps. If a row holds the reward that came with its "
-            "observation, as in DreamerV3, pass `lagged=('reward',)`." + or_steps
-        )
+    if "reward" not in roles or is_zero["reward"][final].all():
+        return
+    or_steps = ""
+    if name := marks.names.get("is_last"):
+        # Under a name such as `done`, `valids` would mean the opposite.
+        new_name = "episode_ends" if "done" in marks.standard else "done"
+        new_name = "is_valid" if name.lower().endswith("valids") else new_name
+        or_steps = f" If those rows are steps, pass `rename={{{name!r}: {new_name!r}}}`."
+    message = (
+        f"{(final & ~is_zero['reward']).sum()} rewards are left out, since their rows hold final "
+        "observations and are not steps. If a row holds the reward that came with its observation, "
+        f"as in DreamerV3, pass `lagged=('reward',)`.{or_steps}"
+    )
+    _doubt(message, parts[0].source_names["reward"], rename, notes)
+
+
+def note_reset_steps(parts: list[Named], marks: Marks, notes: list[str]) -> bool:
+    """Reports rows that only reset the env, as Gymnasium's vector envs give. Returns if it did."""
+    ends = marks.any_of(*FLAGS) & ~marks.masks["cut"]
+    if "reward" not in parts[0].standard or not ends.any() or marks.any_of("jump")[ends].any():
+        return False
+    is_zero, after_end = _is_zero(parts, "reward"), np.roll(ends, 1)
+    # Where rewards are sparse, or the first episode begins with a 0 too, zeros are no sign.
+    share = is_zero[~after_end].mean()
+    is_sign = not is_zero[0] and share < 0.5 and share ** ends.sum() < _COINCIDENCE
+    if not (is_sign and ends.sum() > 1 and is_zero[after_end].all()):
+        return False
+    notes.append(
+        f"The reward is 0 on the row after each of {ends.sum()} episode ends. If those rows only "
+        "reset the env, as with Gymnasium's default autoreset, they are not steps, and a reset is "
+        "their next observation: remove them from every field before loading."
+    )
+    return True
 
 
 def note_resets_as_next_obs(marks: Marks, flags: dict[str, np.ndarray], notes: list[str]) -> None:

@@ -102,5 +102,5 @@ def without_final_rows(
             masks["discount"] = is_zero
             if not is_zero[~final].any():
                 del masks["discount"]
-    steps = Marks({kind: mask[~final] for kind, mask in masks.items()}, marks.names)
-    return steps, has_final[~final]
+    masks = {kind: mask[~final] for kind, mask in masks.items()}
+    return Marks(masks, marks.names, marks.standard), has_final[~final]

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from jaxreplay._src.datasets.markers import ENDS, Marks
-from jaxreplay._src.datasets.names import FLAGS, may_mark_every_end
+from jaxreplay._src.datasets.names import FLAGS, NEXT, may_mark_every_end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,21 +22,39 @@ class Ending:
         return "ends" if self.ends else "time_limit" if self.time_limit else None
 
 
-def use_lone_discount(marks: Marks, ending: Ending) -> None:
+def use_lone_discount(marks: Marks, ending: Ending, notes: list[str]) -> None:
     """Makes a zero discount the `terminated` flag, if no other field could mark those ends."""
-    if "discount" in marks.masks and not marks.first_of("terminated", "done", "boundary"):
-        is_zero = marks.masks.pop("discount")
-        if is_zero.any() or not ending.argument:
-            marks.add("terminated", is_zero, marks.names["discount"])
+    if "discount" not in marks.masks or marks.first_of("terminated", "done", "boundary"):
+        return
+    # A mask that is 1 - done is 0 at time limits too.
+    name, is_zero = marks.names["discount"], marks.masks.pop("discount")
+    is_zero = is_zero & ~marks.any_of("truncated")
+    if "jump" in marks.masks and (num_inside := (is_zero & ~marks.any_of(*ENDS)).sum()):
+        notes.append(
+            f"`{name}` is 0 at {num_inside} steps whose observations show no reset, and each now "
+            f"ends its episode. Pass `rename={{{name!r}: 'not_done'}}` to confirm that. If "
+            f"`{name}` is not about terminations, give it another name with `rename=`."
+        )
+    if is_zero.any() or not ending.argument:
+        marks.add("terminated", is_zero, name)
 
 
 def cut_at_time_limit(marks: Marks, num_rows: int) -> None:
     """Ends an episode once it has `num_rows` rows, unless the data would have shown that end."""
+    if marks.tells_kinds():
+        return
     masks = marks.masks
-    marks_limits = "truncated" in masks or {"terminated", "done"} <= masks.keys()
+    if not marks.any_of("truncated").any():
+        masks.pop("truncated", None)  # It may never have been filled in.
+    unflagged = marks.any_of("truncated", "boundary")
+    if "terminated" in masks:
+        unflagged |= marks.any_of("done") & ~masks["terminated"]
+    if "boundary" not in marks.names:
+        # A file that stops just at a multiple of the limit may hold several episodes.
+        unflagged &= marks.any_of("truncated", "done") | (marks.lengths() % num_rows != 0)
     # Where `next_obs` or a flag has marked an end, an episode that runs on contradicts the limit.
     shows_resets = "jump" in masks and marks.any_of(*FLAGS, "jump").any()
-    if not (marks_limits or shows_resets or marks.any_of("boundary").any()):
+    if not (unflagged.any() or shows_resets):
         masks["cut"] = masks["cut"] | (marks.lengths() % num_rows == 0)
 
 
@@ -72,21 +90,28 @@ def _as_told(marks: Marks, unclear: np.ndarray, ending: Ending) -> np.ndarray:
     return unclear & (marks.lengths() < ending.time_limit)
 
 
-def _by_discount(marks: Marks, kind: str, ending: Ending, notes: list[str]) -> np.ndarray | None:
-    """Returns the ends whose discount is 0, or None if the caller's argument is the better guide.
-
-    `kind` is the mask that marks the ends.
-    """
+def _zeros_at_ends(marks: Marks, notes: list[str]) -> np.ndarray:
+    """Returns the episode ends whose discount is 0."""
     name, is_zero, last = marks.names["discount"], marks.masks["discount"], marks.any_of(*ENDS)
-    terminated, marked = is_zero & last, marks.masks[kind]
     if num_inside := (is_zero & ~last).sum():
         notes.append(
             f"`{name}` is 0 at {num_inside} steps inside episodes, where returns will not stop. "
             f"If those steps terminate, pass `rename={{{name!r}: 'not_done'}}`. If `{name}` is "
             "not about terminations, give it another name with `rename=`."
         )
+    return is_zero & last
+
+
+def _by_discount(marks: Marks, kind: str, ending: Ending, notes: list[str]) -> np.ndarray | None:
+    """Returns the ends whose discount is 0, or None if the caller's argument is the better guide.
+
+    `kind` is the mask that marks the ends.
+    """
+    name, is_zero, marked = marks.names["discount"], marks.masks["discount"], marks.masks[kind]
+    terminated = _zeros_at_ends(marks, notes)
     if ending.argument:
-        if num_inside or terminated[marked].all() or not terminated[marked].any():
+        is_inside = (is_zero != terminated).any()
+        if is_inside or terminated[marked].all() or not terminated[marked].any():
             return None
         if (_as_told(marks, marked, ending) != terminated).any():
             notes.append(_no_effect(ending, f"`{name}` says which episodes terminated"))
@@ -99,24 +124,53 @@ def _by_discount(marks: Marks, kind: str, ending: Ending, notes: list[str]) -> n
     return terminated
 
 
-def _beside_truncated(marks: Marks, ending: Ending, notes: list[str]) -> np.ndarray:
-    """Returns the terminations of data that flags its truncations."""
-    masks, names, truncated = marks.masks, marks.names, marks.masks["truncated"]
-    if ending.argument:
-        notes.append(_no_effect(ending, f"`{names['truncated']}` marks the time limits"))
-    if "terminated" in masks:
-        name = names["terminated"]
-        if may_mark_every_end(name) and truncated.any() and masks["terminated"][truncated].all():
+def _with_both_flags(marks: Marks, ending: Ending, notes: list[str]) -> np.ndarray:
+    """Returns the terminations of data that has both `terminated` and `truncated`."""
+    flag, truncated = marks.masks["terminated"], marks.masks["truncated"]
+    name, other = marks.names["terminated"], marks.names["truncated"]
+    if truncated.any() and flag[truncated].all():
+        # Old Gym sets this key only if the episode did not terminate.
+        if other.lower().endswith("timelimit.truncated"):
+            flag = flag & ~truncated
+        elif ending.argument and not marks.tells_kinds():
+            return flag & ~truncated | _as_told(marks, truncated, ending)
+        elif may_mark_every_end(name):
             notes.append(
-                f"`{name}` is set wherever `{names['truncated']}` is, so those steps count as "
-                f"terminated, and don't bootstrap. If `{name}` marks every episode end, pass "
-                f"`rename={{{name!r}: 'done'}}`, and otherwise `rename={{{name!r}: 'terminated'}}`."
+                f"`{name}` is set wherever `{other}` is, so those steps count as terminated, and "
+                f"don't bootstrap. If `{name}` marks every episode end, pass "
+                f"`{_rename_to_done(marks)}`, and otherwise `rename={{{name!r}: 'terminated'}}`."
             )
-        return masks["terminated"]
-    if "done" in masks:
-        return masks["done"] & ~truncated
-    by_discount = _by_discount(marks, "boundary", Ending(), notes) if "discount" in masks else None
-    return marks.any_of("boundary") & ~truncated if by_discount is None else by_discount
+    if ending.argument:
+        notes.append(_no_effect(ending, f"`{other}` marks the time limits"))
+    return flag
+
+
+def _rename_to_done(marks: Marks) -> str:
+    """Returns the argument that makes the `terminated` flag mark ends of either kind."""
+    new_name = None if "done" in marks.standard else "done"
+    return f"rename={{{marks.names['terminated']!r}: {new_name!r}}}"
+
+
+def _beside_truncated(marks: Marks, ending: Ending, notes: list[str]) -> np.ndarray:
+    """Returns the terminations of data that flags only its truncations."""
+    name, goes_on = marks.names["truncated"], ~marks.masks["truncated"]
+    terminated, unclear = marks.any_of("done") & goes_on, marks.any_of()
+    if "discount" in marks.masks and "done" not in marks.masks:
+        terminated = _zeros_at_ends(marks, notes) & goes_on
+    elif "done" not in marks.masks:
+        # Where a file stops, its last episode may be unfinished.
+        ends = marks.any_of("boundary") & goes_on
+        unclear = ends & marks.masks["cut"] & ~marks.any_of("is_last")
+        terminated = ends & ~unclear
+    if ending.argument and not unclear.any():
+        notes.append(_no_effect(ending, f"`{name}` marks the time limits"))
+    elif unclear.any() and not ending.argument:
+        notes.append(
+            f"{unclear.sum()} episodes stop where their data does, without `{name}` set, so they "
+            "are read as unfinished. Pass `ends='truncated'` to confirm that, or "
+            "`ends='terminated'` if they terminated."
+        )
+    return terminated | _as_told(marks, unclear, ending)
 
 
 def _by_terminated_flag(marks: Marks, ending: Ending, notes: list[str]) -> np.ndarray:
@@ -128,22 +182,29 @@ def _by_terminated_flag(marks: Marks, ending: Ending, notes: list[str]) -> np.nd
     if overlong := _overlong(marks, ending.time_limit):
         notes.append(_no_effect(ending, overlong))
         return flag
-    if ending.ends and unflagged.any():
-        if (_as_told(marks, flag | unflagged, ending) != flag).any():
-            notes.append(_no_effect(ending, f"`{name}` says which episodes terminated"))
-        return flag
     # One unflagged end at the limit shows that the flag is set only at true terminations.
     if (marks.lengths()[unflagged] == ending.time_limit).any():
         return flag
-    return _as_told(marks, flag, ending)
+    if not (marks.tells_kinds() or (ending.ends and unflagged.any())):
+        return _as_told(marks, flag, ending)
+    if (_as_told(marks, flag | unflagged, ending) != flag).any():
+        notes.append(
+            _no_effect(ending, f"`{name}` says which episodes terminated")
+            + f" If `{name}` is set at time limits too, keep it and add `{_rename_to_done(marks)}`."
+        )
+    return flag
 
 
 def _terminations(marks: Marks, ending: Ending, notes: list[str]) -> np.ndarray:
     masks, names = marks.masks, marks.names
     if "truncated" in masks:
-        return _beside_truncated(marks, ending, notes)
+        read = _with_both_flags if "terminated" in masks else _beside_truncated
+        return read(marks, ending, notes)
     kind = marks.first_of("terminated", "done", "boundary", "jump") or "cut"
-    is_flag_enough = kind == "terminated" and marks.first_of("done", "boundary")
+    # Beside these, `_by_terminated_flag` warns of a time limit that doesn't fit.
+    is_flag_enough = kind == "terminated" and (
+        marks.first_of("done", "boundary") or names.get("jump", "").lower().startswith(NEXT)
+    )
     if not is_flag_enough and (overlong := _overlong(marks, ending.time_limit)):
         raise ValueError(
             f"`time_limit` is {ending.time_limit}, but {overlong}. Pass the env's time limit."
@@ -161,11 +222,27 @@ def _terminations(marks: Marks, ending: Ending, notes: list[str]) -> np.ndarray:
     unclear = marks.any_of() if kind == "cut" else masks[kind]
     if unclear.any() and not ending.argument:
         subject = f"`{names[kind]}`" if kind in names else "The source"
-        raise ValueError(
+        doubt = (
             f"{subject} says where episodes end, but not whether they terminated or hit a time "
-            f"limit, after which values still bootstrap. {_CHOICES} {_longest(marks)}"
+            "limit, after which values still bootstrap."
         )
+        if marks.standard.get("done", marks.standard.get("episode", True)):
+            raise ValueError(f"{doubt} {_CHOICES} {_longest(marks)}")
+        # The standard fields show no end, and so nothing that terminated.
+        notes.append(f"{doubt} They are read as truncations. {_CHOICES} {_longest(marks)}")
     return _as_told(marks, unclear, ending)
+
+
+def _note_unflagged_ends(marks: Marks, notes: list[str]) -> None:
+    """Notes the ends that only an extra field shows, in data that has both standard flags."""
+    unflagged = marks.any_of("boundary") & ~marks.any_of(*FLAGS, "cut", "jump", "is_last")
+    if marks.standard.keys() - {"done"} == {"terminated", "truncated"} and unflagged.any():
+        name = marks.names["boundary"]
+        notes.append(
+            f"`{name}` ends {unflagged.sum()} episodes at steps that have neither flag, so they "
+            f"are truncated there. If `{name}` is not about episodes, give it another name with "
+            "`rename=`."
+        )
 
 
 def _note_jumps(marks: Marks, time_limit: int | None, notes: list[str]) -> None:
@@ -228,6 +305,7 @@ def episode_flags(
     """
     terminated = _terminations(marks, ending, notes)
     _note_jumps(marks, ending.time_limit, notes)
+    _note_unflagged_ends(marks, notes)
     if not ending.argument:
         _note_hidden_time_limits(marks, terminated, may_hide_resets, notes)
     truncated = marks.any_of("truncated") | marks.any_of(*ENDS) & ~terminated

@@ -1,5 +1,6 @@
 """Lists the arrays of a dict, an `.npz` file or an HDF5 file, without reading them yet."""
 
+import collections
 import contextlib
 import functools
 import pathlib
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _HDF5, _ZIP = b"\x89HDF", b"PK"
 HDF5_SUFFIXES = (".h5", ".hdf5")
+_SPARE_NAMES = 100  # A group may have this many names, plus one for each group that could link it.
 
 # For each key, such as `"infos/qpos"`, a function that reads the array. Its argument is the advice
 # on how to leave that array out. It gives None for a link that leads nowhere.
@@ -83,11 +85,12 @@ def list_npz(file: PathLike | IO[bytes], name: PathLike, budget: Budget) -> Iter
 def _list_hdf5(path: pathlib.Path, budget: Budget) -> Iterator[Listing]:
     hdf5 = import_optional("h5py", "hdf5", "Reading HDF5 files")
     arrays: dict[tuple[int, int], np.ndarray] = {}  # An array that has several names is read once.
+    visits = collections.Counter[object]()
 
     def read(key: str, leave_out: str) -> np.ndarray:
         node = file[key]
-        budget.spend(f"`{key}` in {path}", node.shape, node.dtype)
         if (place := hdf5.h5g.get_objinfo(node.id).objno) not in arrays:
+            budget.spend(f"`{key}` in {path}", node.shape, node.dtype)
             arrays[place] = native(np.asarray(node[()]))
         return arrays[place]
 
@@ -98,6 +101,12 @@ def _list_hdf5(path: pathlib.Path, budget: Budget) -> Iterator[Listing]:
         )
 
     def visit(group: "h5py.Group", prefix: str, parents: tuple["h5py.Group", ...]) -> Listing:
+        # Links to groups of links can give a small file exponentially many names.
+        visits[group] += 1
+        if visits[group] > len(visits) + _SPARE_NAMES:
+            raise ValueError(
+                f"Links give the group `{prefix[:-1]}` in {path} too many names. Remove them."
+            )
         listing: Listing = {}
         for name in group:
             key, link = prefix + name, group.get(name, getlink=True)

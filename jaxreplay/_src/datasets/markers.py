@@ -28,10 +28,13 @@ class Marks:
         `jump`: `next_obs` differs from the following `obs`.
         `cut`: the steps stop, at the end of a file or at a time limit. It is always present.
       names: the source's name for the field that each mask came from.
+      standard: the flags and the episode id that the data has under standard names, and whether
+        each marks any end. They outrank the caller's arguments, which other markers may not.
     """
 
     masks: dict[str, np.ndarray]
     names: dict[str, str]
+    standard: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     def any_of(self, *kinds: str) -> np.ndarray:
         """Returns the union of those masks that are present."""
@@ -40,6 +43,11 @@ class Marks:
 
     def first_of(self, *kinds: str) -> str | None:
         return next((kind for kind in kinds if kind in self.masks), None)
+
+    def tells_kinds(self) -> bool:
+        """Whether the standard fields alone say which ends are terminations."""
+        has_both = "terminated" in self.standard and len(self.standard) > 1
+        return has_both or "truncated" in self.standard
 
     def lengths(self) -> np.ndarray:
         """Returns, for each row, how many rows its episode has up to and including it."""
@@ -167,7 +175,8 @@ def _add_markers(marks: Marks, named: Named, size: int) -> set[str]:
     for marker in named.markers:
         read, kind = _READERS[marker.kind]
         name, values = named.source_name(marker.name), marker.values
-        is_readable = is_column(values) and is_numeric(values) and np.isfinite(values).all()
+        is_readable = is_column(values) and is_numeric(values) and np.isrealobj(values)
+        is_readable = is_readable and np.isfinite(values).all()
         if not is_readable or (mask := read(values.reshape(-1), size)) is None:
             continue
         # `valids` marks final observations in OGBench, but padding elsewhere.
@@ -198,10 +207,12 @@ def read_marks(named: Named, size: int) -> tuple[Marks, set[str]]:
     for name, flag in flags.items():
         if len(flag) == size:
             marks.add(name, flag, named.source_names.get(name, name))
+        marks.standard[name] = bool(flag.any())
     if "episode" in standard:
         ids = _column("episode", standard["episode"])
         changes = np.append(ids[1:] != ids[:-1], False)[:size]
         marks.add("boundary", changes, named.source_names["episode"])
+        marks.standard["episode"] = bool(changes.any())
     understood = _add_markers(marks, named, size)
 
     last = np.flatnonzero(marks.any_of("boundary", "cut"))
@@ -225,8 +236,15 @@ def _ignore_held_done(marks: Marks, notes: list[str]) -> None:
     """Clears a `done` that stays set while its episode goes on, as robomimic's does on success."""
     done = marks.masks["done"]
     inside = done & ~marks.any_of("terminated", "truncated", "boundary", "cut")
-    is_held = (inside & following(done)).sum() * 2 >= inside.sum() > 0
-    if is_held and not (inside & marks.any_of("jump")).any():
+    if "jump" in marks.masks:
+        goes_on = not (inside & marks.masks["jump"]).any()
+        is_held = goes_on and (inside & following(done)).sum() * 2 >= inside.sum()
+    else:
+        # A flag that is only ever repeated once may be on a final observation: see `final_rows.py`.
+        is_doubled = (inside == following(done & marks.masks["cut"])).all()
+        is_held = following(done)[inside].all() and not is_doubled
+    # No demo begins with its success, but a file of one-step episodes begins with a `done`.
+    if is_held and inside.any() and not (inside & np.roll(marks.masks["cut"], 1)).any():
         marks.masks["done"], name = done & ~inside, marks.names["done"]
         notes.append(
             f"`{name}` is set at {inside.sum()} steps after which the episode goes on, so it is "
@@ -240,7 +258,8 @@ def join_episodes(parts: list[Marks], notes: list[str]) -> Marks:
     """Joins the marks of episodes that were stored apart, in files, groups or dicts."""
     names = {kind: name for part in reversed(parts) for kind, name in part.names.items()}
     masks = {kind: np.concatenate([p.any_of(kind) for p in parts]) for kind in ("cut", *names)}
-    marks = Marks(masks, names)
+    standard = {k: any(part.standard.get(k) for part in parts) for k in parts[0].standard}
+    marks = Marks(masks, names, standard)
     if "done" in masks:
         _ignore_held_done(marks, notes)
     # If a part holds several episodes, the parts are pieces of a longer log, and may stop anywhere.

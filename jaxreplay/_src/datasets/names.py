@@ -1,7 +1,7 @@
 """Recognizes the standard fields and the episode markers under the names that data sets use."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.schema import path_of
-from jaxreplay._src.datasets.common import is_numeric
+from jaxreplay._src.datasets.common import is_binary, is_column, is_numeric
+
+Rename = Mapping[str, str | None]
 
 # Each standard name, and its aliases. A field with one of these names takes the standard one.
 _ALIASES = {
@@ -44,10 +46,10 @@ _MARKERS = {
 # The prefix that some data sets put before all their steps' fields.
 _WRAPPERS = ("data", "steps")
 # The prefixes of what the env returned for a step. TorchRL uses the first, and LeRobot the second.
-_NEXT = ("next/", "next.")
+NEXT = ("next/", "next.")
 # Where markers are looked for, and which kinds. Of two flags of one kind, the first is used.
 _PLACES = {
-    **dict.fromkeys(_NEXT, (*FLAGS, "discount")),
+    **dict.fromkeys(NEXT, (*FLAGS, "discount")),
     **dict.fromkeys(("", *(f"{name}/" for name in _WRAPPERS)), tuple(_MARKERS)),
     **dict.fromkeys(("info/", "infos/"), ("terminated", "truncated")),
     "meta/": ("episode_starts", "episode_ends", "episode_lengths"),
@@ -84,6 +86,15 @@ class Named:
     markers: list[Marker] = dataclasses.field(default_factory=list)
     # The former name of each field that was moved out of a group such as `data`.
     moved: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The standard fields that gave way to a different one under `next/`, and the name of that one.
+    displaced: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def displace(self, role: str, name: str, values: PyTree) -> None:
+        """Records that `name` is used for `role`, if the standard field says something else."""
+        ours, theirs = (jax.tree.leaves(field) for field in (self.standard.get(role), values))
+        is_same = all(map(np.array_equal, map(np.ravel, ours), map(np.ravel, theirs)))
+        if not is_same and any(map(np.count_nonzero, ours)):
+            self.displaced[self.source_names[role]] = self.source_name(name)
 
     def source_name(self, extra: str) -> str:
         """Returns the name under which `rename` finds an extra field such as `"infos/late"`."""
@@ -163,7 +174,7 @@ def _adopt_from_groups(named: Named, members: dict[str, PyTree], next_wins: bool
     per_step = [field for role, field in standard.items() if role != "obs"] or obs
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(per_step)}
     for name, value in members.items():
-        is_next, role = name.lower().startswith(_NEXT), None
+        is_next, role = name.lower().startswith(NEXT), None
         wrapper, _, member = name.partition("/")
         if is_next and is_obs(name[5:]) and _shapes(value) == _shapes(obs):
             role = "next_obs"
@@ -173,6 +184,7 @@ def _adopt_from_groups(named: Named, members: dict[str, PyTree], next_wins: bool
             role = next((role for role in ("action", "reward") if _is_alias(member, role)), None)
         fits = all(is_numeric(x) and x.shape[:1] in lengths for x in jax.tree.leaves(value))
         if role and fits and (role not in standard or (role == "reward" and is_next and next_wins)):
+            named.displace(role, name, value)
             standard[role], named.source_names[role] = value, named.source_name(name)
 
 
@@ -198,8 +210,10 @@ def identify(data: dict[str, PyTree]) -> Named:
     members, next_wins = dict(_two_levels(named.extras)), "next_obs" not in keys
     _adopt_from_groups(named, members, next_wins)
     for name in sorted(filter(marker_kind, members), key=lambda name: _RANKS[name.lower()]):
-        if isinstance(values := members[name], np.ndarray) and values.ndim:
-            overrides = next_wins and name.lower().startswith(_NEXT)
+        if isinstance(values := members[name], np.ndarray):
+            overrides = next_wins and name.lower().startswith(NEXT)
             kind = _KINDS[name.lower()]
+            if overrides and kind in FLAGS and is_column(values) and is_binary(values):
+                named.displace(kind, name, values)
             named.markers.append(Marker(kind, name, values, overrides))
     return named

@@ -1,12 +1,11 @@
 """Reads and checks the parts that data comes in: one table, or episodes that were stored apart."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxreplay._src.base import PyTree
-from jaxreplay._src.datasets.markers import ENDS, Marks, read_marks
+from jaxreplay._src.datasets.markers import Marks, read_marks
 from jaxreplay._src.datasets.names import FLAGS, Named, identify
 from jaxreplay._src.datasets.shapes import count_rows, row_shapes
 
@@ -69,36 +68,20 @@ def _check_like(first: Named, other: Named, first_name: str | None) -> None:
             )
 
 
-def _marks_that_fit(
-    fields: Named, num_rows: int, num_obs: int, notes: list[str]
-) -> tuple[Marks, set[str]]:
-    """Reads the marks, but without the extra markers if the rows of `obs` contradict them."""
-    marks, understood = read_marks(fields, num_rows)
-    num_episodes = num_obs - num_rows  # If there are several, each has a final observation.
-    if not 1 < num_episodes < marks.any_of(*ENDS, "discount").sum() or not understood:
-        return marks, understood
-    if any(len(fields.standard[flag]) != num_rows for flag in FLAGS if flag in fields.standard):
-        return marks, understood  # A flag for each episode can't be read without the markers.
-    plain, _ = read_marks(dataclasses.replace(fields, markers=[]), num_rows)
-    if plain.any_of(*ENDS).sum() != num_episodes:
-        return marks, understood
-    notes.append(
-        f"Ignored the episode ends in {', '.join(f'`{name}`' for name in sorted(understood))}, "
-        "since `obs` has final observations for only those that other fields mark. To keep a "
-        "field without this warning, give it another name with `rename=`."
-    )
-    return plain, understood
+def read_parts(source: Source, lagged: Sequence[str], *, use_markers: bool) -> list[Part]:
+    """Returns at least one part. They have the same standard fields, with the same shapes.
 
-
-def read_parts(source: Source, lagged: Sequence[str], notes: list[str]) -> list[Part]:
-    """Returns at least one part. They have the same standard fields, with the same shapes."""
+    Without `use_markers`, only the standard fields mark episodes.
+    """
     parts = []
     for episode, data in source:
         with inside(episode):
             fields = identify(data)
+            if not use_markers:
+                fields.markers.clear()
             lagged_fields = _lagged_fields(fields, lagged)
             num_rows, num_obs = count_rows(fields, lagged_fields, is_episode=episode is not None)
-            marks, understood = _marks_that_fit(fields, num_rows, num_obs, notes)
+            marks, understood = read_marks(fields, num_rows)
         parts.append(Part(episode, fields, lagged_fields, num_rows, num_obs, marks, understood))
     # An episode of empty lists has neither the shapes nor the dtypes of the others.
     parts = [part for part in parts if part.num_rows] or parts[:1]

@@ -15,6 +15,10 @@ from jaxreplay._src.datasets.parts import Part, inside
 Rows = slice | np.ndarray
 
 
+class MisfitError(ValueError):
+    """The number of observations doesn't fit the number of episodes."""
+
+
 class _Picks(NamedTuple):
     """Where one part's steps are."""
 
@@ -33,7 +37,7 @@ def _obs_rows(num_obs: int, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if num_obs == size + last.sum():
         return rows + np.cumsum(last) - last, np.ones_like(last)
     if num_obs not in (size, size + 1):
-        raise ValueError(
+        raise MisfitError(
             f"`obs` has {num_obs} rows for {size} steps in {last.sum()} episodes. It must have one "
             "for each step, and may have one more at the very end or after each episode."
         )

@@ -74,6 +74,10 @@ def count_rows(named: Named, lagged: set[str], is_episode: bool) -> tuple[int, i
                 "from `lagged`."
             )
     size = next(iter(deciding.values()), lengths["obs"])
+    is_last = np.arange(size) == size - 1
     for name in scalars.keys() - {"episode"}:
-        standard[name] = (np.arange(size) == size - 1) & bool(scalars[name])
+        standard[name] = is_last & bool(scalars[name])
+    for i, marker in enumerate(named.markers if is_episode else ()):
+        if marker.kind in FLAGS and not marker.values.ndim and is_binary(marker.values):
+            named.markers[i] = marker._replace(values=is_last & bool(marker.values))
     return size, lengths["obs"]

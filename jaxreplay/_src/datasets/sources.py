@@ -47,7 +47,8 @@ def episode_files(directory: pathlib.Path) -> list[pathlib.Path]:
     files = [
         path
         for path in directory.iterdir()
-        if path.suffix.lower() in (".npz", *HDF5_SUFFIXES) and not path.name.startswith(".")
+        if path.suffix.lower() in (".npz", *HDF5_SUFFIXES)
+        and not (path.name.startswith(".") or path.is_dir())
     ]
     if not files and (vaults := vaults_in(directory)):
         raise ValueError(
@@ -96,6 +97,19 @@ class Reader:
                 + (f"Did you mean `{close[0]}`?" if close else "Use those names as its keys.")
             )
         return parts
+
+    def with_source_names(self, message: str) -> str:
+        """Corrects advice to rename a field that has been renamed: `rename` needs its old name."""
+        old_names = {new: old for old, new in self.rename.items() if new}
+
+        def corrected(match: re.Match[str]) -> str:
+            name = match[1]
+            if name in self._seen and name not in self.rename:
+                return match[0]
+            new = next((new for new in old_names if f"{name}/".startswith(f"{new}/")), None)
+            return match[0] if new is None else f"rename={{{old_names[new] + name[len(new) :]!r}:"
+
+        return re.sub(r"rename=\{'([^']*)':", corrected, message)
 
     def _episodes(self, sources: Sequence[object]) -> Source:
         paths = [_path(x) if isinstance(x, str | os.PathLike) else None for x in sources]

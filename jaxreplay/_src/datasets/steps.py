@@ -3,7 +3,7 @@
 Markers are read part by part, what they mean is decided for the whole, and then rows are picked.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,17 +16,16 @@ from jaxreplay._src.datasets.flags import (
     use_lone_discount,
 )
 from jaxreplay._src.datasets.markers import Marks, join_episodes
-from jaxreplay._src.datasets.names import FLAGS, marker_kind
+from jaxreplay._src.datasets.names import FLAGS, Rename, marker_kind
 from jaxreplay._src.datasets.parts import Part, Source, read_parts
-from jaxreplay._src.datasets.picking import extra_arrays, pick_steps
+from jaxreplay._src.datasets.picking import MisfitError, extra_arrays, pick_steps
 
 
-def _joined_marks(
-    parts: list[Part], ending: Ending, renamed: Collection[str | None], notes: list[str]
-) -> Marks:
+def _joined_marks(parts: list[Part], ending: Ending, rename: Rename, notes: list[str]) -> Marks:
     is_table = parts[0].episode is None
     marks = parts[0].marks if is_table else join_episodes([part.marks for part in parts], notes)
-    use_lone_discount(marks, ending)
+    doubts.note_displaced([part.fields for part in parts], notes)
+    use_lone_discount(marks, ending, notes)
     extras = {"/".join(path): arrays for path, arrays in extra_arrays(parts).items()}
     if not marks.first_of(*FLAGS, "boundary") and not ending.argument:
         raise ValueError(
@@ -36,7 +35,7 @@ def _joined_marks(
             "`ends='truncated'` if no episode terminates."
         )
     source_name = parts[0].fields.source_name
-    known = {*renamed, *(source_name(name) for part in parts for name in part.understood)}
+    known = {*rename.values(), *(source_name(name) for part in parts for name in part.understood)}
     unknown = {
         source_name(k): arrays for k, arrays in extras.items() if source_name(k) not in known
     }
@@ -57,12 +56,37 @@ def _final_rows(
     return final_rows.lagged_final_rows(marks) if has_row_per_obs and is_lagged else final
 
 
+def _steps_of(
+    parts: list[Part], ending: Ending, rename: Rename, notes: list[str]
+) -> dict[str, PyTree]:
+    marks, first = _joined_marks(parts, ending, rename, notes), parts[0]
+    fields = [part.fields for part in parts]
+    has_next_obs = "next_obs" in first.fields.standard
+    has_row_per_obs = not has_next_obs and all(part.num_rows == part.num_obs for part in parts)
+
+    final = _final_rows(marks, has_row_per_obs, bool(first.lagged), ending.time_limit, notes)
+    if has_row_per_obs and not first.lagged:
+        doubts.note_signs_of_lag(fields, marks, final, rename, notes)
+    # A discount comes with its reward, whether or not the caller lists it.
+    lags_discount = any(x == "reward" or marker_kind(x) == "discount" for x in first.lagged)
+    marks, has_final = final_rows.without_final_rows(marks, final, lags_discount)
+
+    may_hide_resets = not has_next_obs and first.num_obs <= first.num_rows + 1
+    flags = episode_flags(marks, ending, may_hide_resets, notes)
+    are_all_steps = not (first.lagged or final.any())
+    if not (are_all_steps and doubts.note_reset_steps(fields, marks, notes)):
+        doubts.note_resets_as_next_obs(marks, flags, notes)
+    if has_row_per_obs and not final.any():
+        doubts.note_possible_final_rows(marks, flags, notes)
+    return pick_steps(parts, final, has_final, flags, notes)
+
+
 def build_steps(
     source: Source,
     ending: Ending,
     notes: list[str],
     lagged: Sequence[str] = (),
-    renamed: Collection[str | None] = (),
+    rename: Rename | None = None,
 ) -> dict[str, PyTree]:
     """Returns steps for `extend`.
 
@@ -71,23 +95,27 @@ def build_steps(
       ending: what the caller says about how episodes end.
       notes: warnings for the caller are appended to this.
       lagged: the fields whose rows belong to the step before.
-      renamed: the names that the caller chose, which need no warning.
+      rename: the caller's argument, which has been applied. The names in it need no warning.
     """
-    parts = read_parts(source, lagged, notes)
-    marks, first = _joined_marks(parts, ending, renamed, notes), parts[0]
-    has_next_obs = "next_obs" in first.fields.standard
-    has_row_per_obs = not has_next_obs and all(part.num_rows == part.num_obs for part in parts)
-
-    final = _final_rows(marks, has_row_per_obs, bool(lagged), ending.time_limit, notes)
-    if has_row_per_obs and not lagged:
-        doubts.note_signs_of_lag([part.fields for part in parts], marks, final, notes)
-    # A discount comes with its reward, whether or not the caller lists it.
-    lags_discount = any(x == "reward" or marker_kind(x) == "discount" for x in first.lagged)
-    marks, has_final = final_rows.without_final_rows(marks, final, lags_discount)
-
-    may_hide_resets = not has_next_obs and first.num_obs <= first.num_rows + 1
-    flags = episode_flags(marks, ending, may_hide_resets, notes)
-    doubts.note_resets_as_next_obs(marks, flags, notes)
-    if has_row_per_obs and not final.any():
-        doubts.note_possible_final_rows(marks, flags, notes)
-    return pick_steps(parts, final, has_final, flags, notes)
+    rename = rename or {}
+    parts, earlier = read_parts(source, lagged, use_markers=True), len(notes)
+    try:
+        return _steps_of(parts, ending, rename, notes)
+    except MisfitError as error:
+        if not (markers := sorted({name for part in parts for name in part.understood})):
+            raise
+        # `obs` has rows for final observations, and they may agree with the standard fields.
+        plain_notes = [
+            f"Ignored the episode ends in {', '.join(f'`{name}`' for name in markers)}, since "
+            "`obs` has final observations for only those that other fields mark. To keep a field "
+            "without this warning, give it another name with `rename=`."
+        ]
+        try:
+            parts = read_parts(source, lagged, use_markers=False)
+            steps = _steps_of(
+                parts, ending, {**rename, **{name: name for name in markers}}, plain_notes
+            )
+        except ValueError:
+            raise error from None
+        notes[earlier:] = plain_notes
+        return steps

@@ -77,11 +77,11 @@ def load(
     reader = Reader(rename, Budget(max_bytes), notes)
     try:
         parts = reader.read(source)
-        steps = build_steps(parts, Ending(ends, time_limit), notes, lagged, reader.rename.values())
+        steps = build_steps(parts, Ending(ends, time_limit), notes, lagged, reader.rename)
     except ValueError as error:
         for note in dict.fromkeys(notes):  # One of them may be the cause.
-            error.add_note(note)
+            error.add_note(reader.with_source_names(note))
         raise
     for note in dict.fromkeys(notes):
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(reader.with_source_names(note), stacklevel=2)
     return steps
