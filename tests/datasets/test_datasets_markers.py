@@ -540,3 +540,10 @@ def test_an_episode_may_have_a_scalar_marker():
 def test_cleanrl_flags_each_first_row():
     data = FIVE | {"dones": [0, 0, 0, 1, 0]}
     assert shown(data, rename={"dones": "is_first"}, time_limit=3) == "0>1 1>2X 10>11X"
+
+
+def test_repeated_flags_among_unmarked_time_limits():
+    few = {"obs": [0, 1, 2, 10, 11, 20], "terminals": [0, 0, 0, 0, 1, 1]}
+    assert shown(few, time_limit=3) == "0>1 1>2X 10>11 11>11T 20>20T"
+    many = {"obs": [0, 1, 2, 10, 11] * 5, "terminals": [0, 0, 0, 1, 1] * 5}
+    assert shown(many, time_limit=2) == " ".join(["0>1 1>2X 10>11T"] * 5)

@@ -24,7 +24,7 @@ def _loose_flag(marks: Marks) -> str | None:
     return kind if (may_mark_every_end(name) if kind == "terminated" else name != kind) else None
 
 
-def _flagged_twice(marks: Marks, notes: list[str]) -> np.ndarray | None:
+def _flagged_twice(marks: Marks, time_limit: int | None, notes: list[str]) -> np.ndarray | None:
     """Returns the second rows, if a flag is set on each episode's last step and again after it."""
     if (kind := _loose_flag(marks)) is None:
         return None
@@ -37,6 +37,9 @@ def _flagged_twice(marks: Marks, notes: list[str]) -> np.ndarray | None:
     other_ends = marks.any_of(*{"done", "boundary"} - {kind})
     is_confirmed = other_ends[second].all() and not other_ends[first].any()
     if (flag & ~following(flag)).sum() < _CONVINCING_PAIRS and not is_confirmed:
+        # A few pairs are too little reason to split the other episodes one row later.
+        if time_limit is not None and marks.lengths().max() > time_limit:
+            return None
         notes.append(
             f"`{name}` is always set on two rows in a row, so the second is read as the episode's "
             "final observation, and not as a step. If those rows are episodes of one step, pass "
@@ -72,7 +75,7 @@ def find_final_rows(marks: Marks, time_limit: int | None, notes: list[str]) -> n
     """Returns a `[T]` mask of the final rows, for data that has no lagged fields."""
     final = marks.masks.get("is_last")
     if final is None:
-        final = _flagged_twice(marks, notes)
+        final = _flagged_twice(marks, time_limit, notes)
     if final is None and time_limit is not None:
         final = _one_over_the_limit(marks, time_limit, notes)
     return marks.any_of() if final is None else final

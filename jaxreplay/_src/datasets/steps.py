@@ -53,6 +53,8 @@ def _final_rows(
     if time_limit is not None:
         has_final_rows = final.any() or (has_row_per_obs and is_lagged)
         cut_at_time_limit(marks, time_limit + 1 if has_final_rows else time_limit)
+        if final.any():
+            final = final | marks.masks["cut"] & (marks.lengths() == time_limit + 1)
     return final_rows.lagged_final_rows(marks) if has_row_per_obs and is_lagged else final
 
 
