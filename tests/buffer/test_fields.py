@@ -127,6 +127,34 @@ def test_the_observation_and_the_action_stay_those_of_the_first_step():
     assert first == step(1, 3, reward=3, action=1, lives=8, value=1)
 
 
+def test_a_function_sees_the_other_flags_own_values():
+    fields = Fields(next_obs=None, terminated=lambda s: s["kind"] == 2, truncated="kind")
+    buffer = Buffer(8, view=Transitions(discount=0.5), fields=fields)
+    steps = [{"obs": 0, "reward": 0.0, "kind": kind} for kind in (0, 1, 0, 2)]
+    assert everything(buffer, filled(buffer, steps)).discount.tolist() == [0.5, 0.5, 0]
+
+
+def test_inverting_an_integer_gets_a_warning():
+    buffer = Buffer(4, fields=Fields(terminated=lambda s: ~s["alive"], truncated=None))
+    with pytest.warns(UserWarning, match="Write `x == 0` for `~x`"):
+        buffer.init({"alive": 1})
+    with warnings.catch_warnings(action="error"):
+        buffer.init({"alive": True})
+
+
+@pytest.mark.slow
+def test_an_archive_has_the_ends_that_the_steps_had_when_added(tmp_path):
+    fields = Fields(terminated=lambda s: s["x"] == 0, truncated=lambda s: s["x"] < 0)
+    buffer = Buffer(8, fields=fields, codecs={"x": Cast(jnp.float16)})
+    state = filled(buffer, [{"x": x} for x in (1e-9, 0.0, -1.0, 1.0, 0.0)])
+    state = buffer.write_back(state, index([1, 2, 3]), {"x": [5.0, 5.0, -1.0]})
+    with Archive(tmp_path) as archive:
+        archive.write(buffer, state)
+    loaded = datasets.load_archive(tmp_path)
+    assert np.flatnonzero(loaded["terminated"]).tolist() == [1, 4]
+    assert np.flatnonzero(loaded["truncated"]).tolist() == [2]
+
+
 def test_a_state_pickles_and_follows_the_buffer_that_is_given_it():
     state = filled(brax_buffer(), brax_episode(timed_out=True)[:1])
     again = pickle.loads(pickle.dumps(state))

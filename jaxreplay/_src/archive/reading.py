@@ -12,8 +12,12 @@ from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.fields import FLAGS, functions_of
 from jaxreplay._src.base.jax_internals import generator_of
 from jaxreplay._src.base.schema import children
+from jaxreplay._src.base.settings import settings
 from jaxreplay._src.buffer import Buffer, State
+from jaxreplay._src.rings import Position
 from jaxreplay._src.sharded.sharded import Sharded
+from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.views.base import Item
 from jaxreplay._src.views.sequences import Sequences
 from jaxreplay._src.views.steps import Steps
 
@@ -30,6 +34,15 @@ def _key_impl(leaf: Array) -> str | None:
 def _head(leaf: Array, count: int) -> np.ndarray:
     data = jax.random.key_data(leaf) if _key_impl(leaf) else leaf
     return np.asarray(data)[:count].copy()
+
+
+@settings
+class _StepsWithFlags(Steps):
+    """Also returns both flags, in `batch.next`, since a function's result is in no field."""
+
+    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
+        flags = {role: getattr(steps.marks(at), role) for role in FLAGS}
+        return super().read(steps, at, key)._replace(extras={"next": flags})
 
 
 class Source:
@@ -63,7 +76,9 @@ class Source:
         padding = (0, next(n for n in _SIZES if n >= len(t)) - len(t))
         env = np.pad(env, padding, constant_values=-1)
         index = Index(env.astype(np.int32), np.pad(t, padding).astype(np.int32))
-        batch = self._buffer.get(self._state, index, view=Steps())
+        batch = self._buffer.get(
+            self._state, index, view=_StepsWithFlags() if self._computed else Steps()
+        )
         data = batch.data
         if sparse := tuple(self.settings.view.sparse_fields):
             view = Sequences(1, start_fields=sparse)
@@ -78,11 +93,15 @@ class Source:
 
             data = self._state.schema.step(children(data)[0] | jax.tree.map(blank, starts.start))
         leaves = jax.tree.leaves(data)
-        return [*leaves, *(self._flag(role, leaves) for role in self._computed)], batch.episode
-
-    def _flag(self, role: str, leaves: list[Array]) -> Array:
-        schema = dataclasses.replace(self._state.schema, fields=self.settings.fields)
-        return jax.vmap(functools.partial(schema.computed_flag, role))(leaves)
+        flags = {role: batch.next[role] for role in self._computed}
+        if "truncated" in flags:
+            # Only the truncations that the steps show, so that a loader can warn of the others,
+            # which it finds by the episode numbers.
+            schema = dataclasses.replace(self._state.schema, fields=self.settings.fields)
+            flags["truncated"] &= jax.vmap(functools.partial(schema.computed_flag, "truncated"))(
+                leaves
+            )
+        return [*leaves, *flags.values()], batch.episode
 
     def layout(self) -> Layout:
         """Takes shapes and dtypes from a real batch, since a codec may decode to others."""

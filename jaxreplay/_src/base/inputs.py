@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxreplay._src.base.arrays import native, value_range
 from jaxreplay._src.base.batch import Index
+from jaxreplay._src.base.fields import functions_of
 from jaxreplay._src.base.schema import Path, Schema, children, show
 from jaxreplay._src.base.settings import normalize
 from jaxreplay._src.base.types import AnyArray, Array, DType, PyTree, PyTreeDef, Shape
@@ -262,10 +263,14 @@ def flatten_like(treedef: PyTreeDef, value: PyTree, path: Path = ()) -> list[PyT
 
 
 def steps(schema: Schema, value: PyTree, lead: Shape) -> list[AnyArray]:
-    """Checks steps with leading shape `lead`, and returns their leaves. Flags become bools."""
+    """Checks steps with leading shape `lead`, and returns their leaves.
+
+    Flags become bools, unless they are numbers that the other flag's function may need.
+    """
+    keeps_numbers = bool(functions_of(schema.fields))
     return [
         flag(show(path), leaf, lead)
-        if path and path[0] in schema.flags
+        if path and path[0] in schema.flags and not (keeps_numbers and spec.dtype != np.bool_)
         else array_like(show(path), leaf, spec, lead)
         for path, spec, leaf in zip(
             schema.paths, schema.leaves, flatten_like(schema.treedef, value), strict=True

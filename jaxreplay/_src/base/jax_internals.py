@@ -142,6 +142,13 @@ def inputs_used(
     return {i for i, used in enumerate(is_used) if used}
 
 
+def inverts_integers(
+    function: Callable[..., jax.Array], specs: Sequence[jax.ShapeDtypeStruct]
+) -> bool:
+    """Whether `function(specs)` applies `~` to integers."""
+    return bool(re.search(r":[iu]\d+\[[\d,]*\] = not ", str(jax.make_jaxpr(function)(specs))))
+
+
 def has_host_callback(lowered: jax.stages.Lowered) -> bool:
     """Whether a program may call back into Python. Any name with that word in it counts too."""
     return "callback" in lowered.as_text()
@@ -153,7 +160,7 @@ def input_sizes(compiled: jax.stages.Compiled) -> list[int | None]:
     treedef: Any = jax.tree.structure(compiled.args_info)
     try:
         shardings = treedef.flatten_up_to(compiled.input_shardings)
-    except NotImplementedError:  # The older `pmap`, which keeps every argument.
+    except (NotImplementedError, AttributeError):  # The older `pmap`, which keeps every argument.
         return [math.prod(info.shape[1:]) for info in infos]
     pairs = zip(infos, shardings, strict=True)
     return [None if each is None else math.prod(each.shard_shape(x.shape)) for x, each in pairs]

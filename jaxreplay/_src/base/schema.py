@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreplay._src.base.display import array_type
 from jaxreplay._src.base.fields import FLAGS, Fields, functions_of, names_of
-from jaxreplay._src.base.jax_internals import inputs_used, key_name
+from jaxreplay._src.base.jax_internals import inputs_used, inverts_integers, key_name
 from jaxreplay._src.base.types import Array, PyTree, PyTreeDef
 
 Path = tuple[str, ...]
@@ -92,13 +92,8 @@ class Schema:
 
     def computed_flag(self, role: str, leaves: Sequence[Array]) -> Array:
         """Calls the function that gives a flag, on the leaves of one step."""
-        # Flags that are fields have become bools by now.
-        given = (
-            leaf.astype(spec.dtype) if leaf.dtype == bool else leaf
-            for leaf, spec in zip(leaves, self.leaves, strict=True)
-        )
         try:
-            result = functions_of(self.fields)[role](self.treedef.unflatten(given))
+            result = functions_of(self.fields)[role](self.treedef.unflatten(leaves))
             flag = jnp.logical_not(jnp.logical_not(result))  # Unlike `astype`, refuses a None.
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
@@ -106,7 +101,7 @@ class Schema:
                 f"Fields({role}=...) failed on a step with {', '.join(map(show, self.paths))}: "
                 f"{type(error).__name__}: {reason}\nIt gets one step, as JAX arrays, and must "
                 "return a scalar. Write `&`, `|` and `~` for `and`, `or` and `not`, and turn a "
-                "float into a flag with `!= 0`."
+                "number into a flag with `!= 0`."
             ) from error
         if flag.shape:
             raise ValueError(
@@ -187,6 +182,12 @@ class Schema:
                 "those steps get a discount of 0 where they should bootstrap. In `Fields`, pass "
                 f"`terminated=lambda step: ({self.access(done)} != 0) & ({timeout} == 0)`."
             )
+        for role in functions_of(self.fields):
+            if inverts_integers(functools.partial(self.computed_flag, role), self.leaves):
+                yield (
+                    f"Fields({role}=...) applies `~` to an integer, which makes both 0 and 1 "
+                    "nonzero, and so true. Write `x == 0` for `~x`."
+                )
 
     def _check_names(self) -> None:
         for role, name in names_of(self.fields).items():

@@ -93,6 +93,7 @@ def load_archive(
       example: a step, or some of its fields. The result then has the same containers and names.
         Without it, containers become dicts, and fields renamed by `Fields` get their standard
         names. Flags that it gives as functions are then in `terminated` and `truncated`.
+        If `example` has no field for truncations, call `buffer.truncate` after adding the steps.
       max_bytes: the most memory that the loaded steps may take. The default is 16 GiB.
 
     Returns:

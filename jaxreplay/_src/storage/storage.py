@@ -120,8 +120,9 @@ class Storage:
         name = getattr(self.schema.fields, role)
         if callable(name):
             return jax.vmap(jax.vmap(functools.partial(self.schema.computed_flag, role)))(leaves)
-        is_given = name in self.schema.flags
-        return leaves[self.schema.numbered[name]] if is_given else jnp.zeros_like(like, bool)
+        if name in self.schema.flags:
+            return leaves[self.schema.numbered[name]].astype(bool)
+        return jnp.zeros_like(like, bool)
 
     def _shared(self) -> Iterator[tuple[int, SharedHolder]]:
         for i, column in enumerate(self.columns):

@@ -23,7 +23,7 @@ from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
 
 # These belong to a transition's first step, even if a flag is worked out from them.
-_ACTIONS = ("action", "actions")
+_ACTIONS = ("action", "actions", "act", "acts", "ac", "acs")
 
 
 def _flag_inputs(schema: Schema) -> list[str]:
@@ -160,7 +160,7 @@ class Transitions(NStepView):
 
     With `Fields(next_obs=None)`, bootstrap from the `obs` in `batch.next`. With
     `Fields(discount=)`, each step's own discount multiplies `discount`. The arrays that a flag's
-    function reads come from the last step, unless they are in `obs`, `reward` or `action`.
+    function reads come from the last step, unless they are in `obs`, `reward` or the action.
 
     Attributes:
       n_step: the most steps in a window.
