@@ -95,8 +95,10 @@ def n_step_item(episode, start):
 
 
 def assert_close(actual, expected):
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5)
+    """Compares the numbers in order, so that a dict of agents matches an array of them."""
+    a, b = (np.concatenate(list(map(np.ravel, jax.tree.leaves(x)))) for x in (actual, expected))
+    assert a.shape == b.shape
+    np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5)
 
 
 def check(fields, steps, episodes, mask=None):
@@ -119,7 +121,7 @@ def check(fields, steps, episodes, mask=None):
             assert batch.valid[env, t] == (item is not None), (env, t)
             if item is not None:
                 assert_close(at(data[fields.obs], env, t), episode.steps[start].obs)
-                assert_close((data["reward"][env, t], batch.discount[env, t]), item[:2])
+                assert_close((at(data["reward"], env, t), batch.discount[env, t]), item[:2])
                 if item[2] is not None:
                     assert_close(at(next_obs, env, t), item[2])
 
@@ -257,6 +259,7 @@ def brax_rollout():
     assert kinds_of_end(episodes) == {"terminated", "truncated"}
     assert any(e.terminated and len(e.steps) == limit for env in episodes for e in env)
     steps = truth | {"action": transitions.action, "done": done, "truncation": truncation}
+    transitions = transitions._replace(next_observation=None)
     return {"Brax, MuJoCo Playground": steps, "Brax's `Transition`": transitions}, episodes
 
 
@@ -331,11 +334,12 @@ def test_jaxmarl():
         obs, state = carry
         actions = dict(zip(env.agents, jax.random.randint(key, (3,), 0, 5), strict=True))
         *after, rewards, dones, _ = env.step(key, state, actions)
-        reward = jnp.stack([rewards[agent] for agent in env.agents])
-        return tuple(after), {"obs": obs, "action": actions, "reward": reward, "dones": dones}
+        return tuple(after), {"obs": obs, "action": actions, "reward": rewards, "dones": dones}
 
     steps = roll_out(env.reset, step)
-    episodes = split(only(steps, "obs", "reward"), np.zeros((NUM_STEPS, NUM_ENVS), bool), limit)
+    rewards = np.stack([steps["reward"][agent] for agent in env.agents], -1)
+    truth = {"obs": steps["obs"], "reward": rewards}
+    episodes = split(truth, np.zeros((NUM_STEPS, NUM_ENVS), bool), limit)
     fields = fields_for("JaxMARL")
     swapped = dataclasses.replace(fields, terminated=fields.truncated, truncated=fields.terminated)
     check(swapped, steps, episodes)
