@@ -37,8 +37,8 @@ def _n_step(window, n_step):
 def flashbax_peer(work, avoid_copy=True):
     """With `avoid_copy`, new priorities depend on the sampled ones, so the tree isn't copied."""
     # Flashbax's users hold each stack once, and read `next_obs` from the following step.
-    omitted = "next_obs" if work.pixels else None
-    window = work.length or work.n_step + work.pixels
+    omitted = "next_obs" if work.pixels or not work.has_next_obs else None
+    window = work.length or work.n_step + bool(omitted)
     sizes = {
         "add_batch_size": work.num_envs,
         "sample_batch_size": max(work.batch_size, 1),

@@ -36,6 +36,8 @@ ROWS = {
     "prioritized": beside_flashbax(PRIORITIZED),
     "uniform, 1-step": beside_flashbax(Workload(n_step=1)),
     "uniform, 3-step": beside_flashbax(Workload()),
+    "no next_obs, uniform": beside_flashbax(Workload(n_step=1, has_next_obs=False)),
+    "no next_obs, prioritized": beside_flashbax(change(PRIORITIZED, n_step=1, has_next_obs=False)),
     "1 env, batch 32, prioritized": beside_flashbax(change(SMALL, prioritized=True)),
     "1 env, batch 32, uniform": beside_flashbax(SMALL),
     "4,096 envs and batch, prioritized": beside_flashbax(change(LARGE, prioritized=True)),

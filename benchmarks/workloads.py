@@ -29,6 +29,7 @@ class Workload:
     obs_size: int = 17
     action_size: int = 0  # Of a vector of floats, in place of one integer.
     masked: bool = False
+    has_next_obs: bool = True
     view: Any = None  # In place of transitions and of sequences that cross.
     initial: Any = "max"
 
@@ -57,7 +58,7 @@ class Workload:
             if self.action_size
             else jax.random.randint(keys[3], shape, 0, 18),
             "reward": jax.random.normal(keys[4], shape),
-            "next_obs": next_obs,
+            **({"next_obs": next_obs} if self.has_next_obs else {}),
             "terminated": ends & ~truncated,
             "truncated": truncated,
         }
@@ -102,6 +103,7 @@ def buffer_for(work):
         if work.prioritized
         else jaxreplay.Uniform(),
         codecs={"obs": jaxreplay.FrameStack(STACK)} if work.pixels else None,
+        fields=jaxreplay.Fields(next_obs="next_obs" if work.has_next_obs else None),
     )
 
 
@@ -118,7 +120,8 @@ def cycle_of(work, buffer):
         if not work.batch_size:
             return state, None
         batch = buffer.sample(state, key, work.batch_size, replace=work.replace)
-        error = td_error(batch.data, DISCOUNT if batch.discount is None else batch.discount)
+        data = batch.data if work.has_next_obs else batch.data | {"next_obs": batch.next["obs"]}
+        error = td_error(data, DISCOUNT if batch.discount is None else batch.discount)
         return buffer.update_priorities(state, batch.index, error), batch
 
     def cycle(state, steps, key):

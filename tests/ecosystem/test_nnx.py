@@ -10,6 +10,8 @@ from pathlib import Path
 import jax
 import pytest
 
+import jaxreplay
+
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimizing_compiler")]
 
@@ -47,6 +49,14 @@ def test_the_recipe_learns_in_place():
 
 def test_without_donation_it_copies():
     assert not stays_in_place(run(RECIPE.replace('(donate_argnames="state")', "")))
+
+
+@pytest.mark.parametrize("donates", [True, False])
+def test_find_copies_checks_the_step(donates):
+    page = run(RECIPE if donates else RECIPE.replace('(donate_argnames="state")', ""))
+    arguments = (page[name] for name in ("critic", "optimizer", "state", "steps", "key"))
+    cures = [copy.cure for copy in jaxreplay.find_copies(page["train_step"], *arguments)]
+    assert cures == [] if donates else "not donated" in cures[0]
 
 
 def test_a_module_that_holds_the_state_can_be_donated():

@@ -140,7 +140,8 @@ def find_copies(fn: Callable[..., object], *args: PyTree) -> list[Copy]:
             "the state and returns the next one, such as the body of your training loop."
         )
     jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn, donate_argnums=with_state)
-    return copies_in(jitted.lower(*args).compile())
+    compiled = jitted.lower(*args).compile()
+    return copies_in(getattr(compiled, "compiled", compiled))  # Flax's `nnx.jit` wraps JAX's.
 
 
 def copies_in(compiled: jax.stages.Compiled) -> list[Copy]:

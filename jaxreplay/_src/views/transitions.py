@@ -86,7 +86,8 @@ class NStepView(View):
             yield (
                 f"`{'`, `'.join(ahead)}` will be one step ahead, where `{next_obs}` "
                 f"is up to {self.n_step} ahead. Pass `last_fields={(*self.last_fields, *ahead)}` "
-                "to take both from the window's last step. If one step ahead is right, rename it."
+                "to take both from the window's last step. If one step ahead is right, rename it. "
+                "If you don't use it, leave it out of the step."
             )
 
     def window_of(self, steps: StoredSteps, at: Position) -> Position:
