@@ -249,6 +249,11 @@ QUICK = settings(
 )
 
 
+def on_host(batch):
+    """As `jax.device_get`, which takes several times as long for small arrays."""
+    return jax.tree.map(np.asarray, batch)
+
+
 def mismatch(expected, found):
     """Describes the first difference between two pytrees, if there is one."""
     if isinstance(expected, dict):
@@ -260,6 +265,8 @@ def mismatch(expected, found):
         agrees = expected is found
     elif np.shape(expected) != found.shape:
         agrees = False
+    elif np.asarray(expected).tolist() == found.tolist():  # Most are, and this is quick.
+        agrees = True
     elif found.dtype.kind == "f":
         agrees = (abs(found - expected) <= 1e-5 * (1 + abs(found))).all()
     else:
@@ -365,7 +372,7 @@ class Harness:
         for _ in range(random.integers(1, 5)):
             popped = self.model.pop()
             self.state, batch = self.buffer.pop(self.state)
-            batch = jax.device_get(batch)
+            batch = on_host(batch)
             assert batch.valid.tolist() == [item is not None for item in popped]
             items = dict(filter(None, popped))
             self.check_rows(batch, lambda *pair, items=items: [items[pair]])
@@ -380,8 +387,9 @@ class Harness:
         for row, pair in enumerate(self.pairs(batch)):
             if batch.valid[row]:
                 found = rows(parts, row)
-                errors = [mismatch(form, found) for form in possible_forms(*pair)]
-                assert None in errors, f"item {pair}{errors[0]}"
+                forms = possible_forms(*pair)
+                agrees = any(mismatch(form, found) is None for form in forms)
+                assert agrees, f"item {pair}{mismatch(forms[0], found)}"
         blank = rows(batch, ~batch.valid)
         assert (blank.index.env == -1).all()
         assert not any(
@@ -424,7 +432,7 @@ class Harness:
         assert found.tolist() == self.per_env(span.astype(np.int32)).tolist()
 
     def check_get(self):
-        batch = jax.device_get(self.buffer.get(self.state, self.index(self.nearby())))
+        batch = on_host(self.buffer.get(self.state, self.index(self.nearby())))
         assert sorted(self.valid_pairs(batch)) == self.model.drawable()
         self.check_rows(batch, lambda *pair: [self.model.item(*pair)])
         self.check_chances(batch, self.chances(), beta=0)
@@ -434,22 +442,20 @@ class Harness:
         possible = [item for item, chance in chances.items() if chance > 0]
         beta = 0.5 if self.model.sampler else 0
 
-        drawn = jax.device_get(self.buffer.sample(self.state, key, 6, beta=0.5))
+        drawn = on_host(self.buffer.sample(self.state, key, 6, beta=0.5))
         assert drawn.valid.tolist() == [bool(possible)] * 6
         assert set(self.valid_pairs(drawn)) <= set(possible)
         self.check_rows(drawn, self.model.possible_draws)
         self.check_chances(drawn, chances, beta)
 
-        distinct = jax.device_get(
-            self.buffer.sample(self.state, key, size, beta=0.5, replace=False)
-        )
+        distinct = on_host(self.buffer.sample(self.state, key, size, beta=0.5, replace=False))
         assert distinct.valid.tolist() == [row < len(possible) for row in range(size)]
         assert sorted(self.valid_pairs(distinct)) == possible
         self.check_chances(distinct, chances, beta)
 
     def check_epoch(self, key):
         batches = [
-            jax.device_get(self.buffer.epoch(self.state, key, 4, i))
+            on_host(self.buffer.epoch(self.state, key, 4, i))
             for i in range(self.case.length * self.num_envs // 4 + 2)
         ]
         for batch in batches:
@@ -469,7 +475,7 @@ class Harness:
                 ):
                     expected[row] = (e, start)
         batch = self.buffer.get(self.state, self.index(self.nearby()), view=build_view(view))
-        batch = jax.device_get(batch)
+        batch = on_host(batch)
         assert np.flatnonzero(batch.valid).tolist() == list(expected)
         assert self.valid_pairs(batch) == list(expected.values())
         assert not batch.probability.any()

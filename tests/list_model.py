@@ -3,7 +3,6 @@
 It keeps every step for ever, and works out from scratch what is stored and what is drawable.
 """
 
-import copy
 import math
 from dataclasses import dataclass, field
 
@@ -14,6 +13,13 @@ def zeros_like(value):
     if isinstance(value, dict):
         return {name: zeros_like(part) for name, part in value.items()}
     return np.zeros_like(value)
+
+
+def copied(value):
+    """Only the dicts, since no array is ever changed in place."""
+    if isinstance(value, dict):
+        return {name: copied(part) for name, part in value.items()}
+    return value
 
 
 def stacked(values):
@@ -143,13 +149,13 @@ class ListModel:
 
     def whole_item(self, e, t, view, goal):
         env = self.envs[e]
-        steps = copy.deepcopy(self.window(env, t, view))
+        steps = list(map(copied, self.window(env, t, view)))
         found = {"episode": sum(map(ends, env.steps[:t]))}
         if view["kind"] == "Steps":
             return found | {"data": steps[0]}
         if view["kind"] in ("Sequences", "Episodes"):
             return found | self.padded(env, t, steps, view)
-        following = copy.deepcopy(env.steps[t + len(steps) : t + len(steps) + 1])
+        following = list(map(copied, env.steps[t + len(steps) : t + len(steps) + 1]))
         if goal is not None:
             for step in steps + following:
                 step["obs"]["desired_goal"] = step["next_obs"]["desired_goal"] = goal
@@ -251,7 +257,7 @@ class ListModel:
             elif mask[e]:
                 if self.sharing is not None:
                     self.share_frames(env, steps[e])
-                env.steps.append(copy.deepcopy(steps[e]))
+                env.steps.append(copied(steps[e]))
                 env.oldest = max(env.oldest, len(env.steps) - self.length)
                 if ends(steps[e]):
                     self.note_end(env)
