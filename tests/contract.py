@@ -267,10 +267,9 @@ def mismatch(expected, found):
         agrees = False
     elif np.asarray(expected).tolist() == found.tolist():  # Most are, and this is quick.
         agrees = True
-    elif found.dtype.kind == "f":
-        agrees = (abs(found - expected) <= 1e-5 * (1 + abs(found))).all()
     else:
-        agrees = (found == expected).all()
+        may_be_rounded = found.dtype.kind == "f" and np.isfinite(found).all()
+        agrees = may_be_rounded and (abs(found - expected) <= 1e-5 * (1 + abs(found))).all()
     return None if agrees else f": expected {expected}, found {found}"
 
 
