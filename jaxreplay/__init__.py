@@ -9,6 +9,7 @@ from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.checkpoint.api import restore, save
 from jaxreplay._src.codecs.cast import Cast
+from jaxreplay._src.codecs.compressed.codec import Compressed
 from jaxreplay._src.codecs.frame_stack import FrameStack
 from jaxreplay._src.codecs.general import Codec
 from jaxreplay._src.codecs.shared_next import SharedNext
@@ -33,6 +34,7 @@ __all__ = [
     "Buffer",
     "Cast",
     "Codec",
+    "Compressed",
     "Episodes",
     "Fields",
     "FrameStack",

@@ -82,6 +82,8 @@ class Config:
         self.sampler.check(schema)
         ring = Ring.empty(self.num_envs, self.length, platform)
         storage = self._storage_for(schema, platform)
+        for column in storage.columns:
+            column.holder.check_holds(min(max(self.starts.length, self.view.window), self.length))
         listed = None if self.starts.evenly_spaced else StartList.empty(ring)
         arrays, sampler_state = storage.init(), self.sampler.init(ring, self.mesh_axes)
         counters = {name: jnp.zeros((), jnp.int32) for name in COUNTERS}

@@ -89,6 +89,7 @@ class State(Summarized):
             title += ", donated and no longer usable"
         fields = zip(self.schema.paths, self.schema.leaves, strict=True)
         rows: list[Row] = [(show(path), array_type(leaf)) for path, leaf in fields]
+        rows += on_host.arrays.summary()
         counts = {name: known(number) for name, number in on_host.counters.items()}
         return title, rows + [
             (f"! {name}", f"{n.sum():,}") for name, n in counts.items() if n is not None and n.any()

@@ -39,9 +39,9 @@ class Spec:
 
 def stored_specs(storage: Storage, env_shape: Shape) -> dict[str, jax.ShapeDtypeStruct]:
     return {
-        show(column.paths[0] + path_of(keys)): with_axes((*env_shape, column.holder.length), leaf)
+        show(column.paths[0] + path_of(keys)): with_axes(env_shape, leaf)
         for column in storage.columns
-        for keys, leaf in jax.tree_util.tree_leaves_with_path(column.holder.spec)
+        for keys, leaf in jax.tree_util.tree_leaves_with_path(column.holder.stored)
     }
 
 

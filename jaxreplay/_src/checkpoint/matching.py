@@ -22,7 +22,10 @@ KINDS: dict[type, tuple[str, ...]] = {
     Fields: ("Fields", "obs", "reward", "next_obs", "terminated", "truncated", "discount"),
 }
 _MISMATCH = "`{}` is {} in the file and {} here"
-_SAME_SETTINGS = "Build the buffer with the saved settings. Only `capacity` may be larger."
+_SAME_SETTINGS = (
+    "Build the buffer with the saved settings. Only `capacity` may be larger, and the ratio of "
+    "`Compressed` lower."
+)
 # A chunk's other arrays default to zeros if a file lacks them, but these hold the fields.
 _OF_FIELDS = ("values", "entries", "entry_age")
 
@@ -32,11 +35,18 @@ def _settings(value: Any) -> Any:
         return [_settings(part) for part in value]
     if callable(value):  # Functions can't be compared.
         return "<function>"
+    if isinstance(value, float):
+        return value
     if not (saved_as := KINDS.get(type(value)) or vars(type(value)).get("saved_as")):
         return as_data(value)
-    # Floats are left out, since they may change between a save and a restore.
+    # Floats that can be traced are left out, since they may change between a save and a restore.
+    static = {field.name for field in dataclasses.fields(value) if field.metadata.get("static")}
     values = {name: getattr(value, name) for name in saved_as[1:]}
-    fixed = {name: x for name, x in values.items() if not isinstance(x, float | AnyArray)}
+    fixed = {
+        name: x
+        for name, x in values.items()
+        if name in static or not isinstance(x, float | AnyArray)
+    }
     return {"kind": saved_as[0]} | {name: _settings(x) for name, x in fixed.items()}
 
 
@@ -55,6 +65,10 @@ def description(buffer: Buffer, schema: Schema, head: Arrays) -> Json:
     return {"settings": _settings(buffer), "fixed_by_init": fixed, "fields": _fields(schema)}
 
 
+def _gives_more_room(name: str, saved: Any, found: Any) -> bool:
+    return bool(saved < found if name == "capacity" else name == "codecs.ratio" and saved > found)
+
+
 def _differences(saved: Any, value: Any, name: str) -> Iterator[str]:
     found = _settings(value)
     if isinstance(saved, dict) and isinstance(found, dict) and saved["kind"] == found["kind"]:
@@ -70,7 +84,7 @@ def _differences(saved: Any, value: Any, name: str) -> Iterator[str]:
     elif isinstance(saved, list) and isinstance(found, list) and len(saved) == len(found):
         for part, other in zip(saved, value, strict=True):
             yield from _differences(part, other, name)
-    elif saved != found and not (name == "capacity" and saved < found):
+    elif saved != found and not _gives_more_room(name, saved, found):
         yield _MISMATCH.format(name, describe(saved), describe(found))
 
 

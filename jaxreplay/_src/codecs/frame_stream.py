@@ -57,7 +57,7 @@ class Stacking:
         return jax.lax.collapse(jnp.moveaxis(frames, num_axes, axis), axis, axis + 2)
 
 
-class _Appends(NamedTuple):
+class Appends(NamedTuple):
     """The frames that a write appends to the stream."""
 
     stacks: list[PyTree]  # [T, E, num_frames, ...] for `obs`, and for `next_obs` if there is one.
@@ -96,9 +96,15 @@ def _continues(earlier: PyTree, later: PyTree, shift: int) -> Array:
 
 class FrameStream(SharedHolder):
     def __init__(
-        self, added: PyTree, stacking: Stacking, after: Transform, num_stacks: int, size: GridSize
+        self,
+        added: PyTree,
+        stacking: Stacking,
+        after: Transform,
+        num_stacks: int,
+        size: GridSize,
+        entry: PyTree = None,
     ):
-        super().__init__(after.spec, size)
+        super().__init__(after.spec, size, entry)
         self.added, self.stacking, self.after, self.num_stacks = added, stacking, after, num_stacks
         self.num_frames = stacking.num_frames
 
@@ -106,6 +112,7 @@ class FrameStream(SharedHolder):
     def on(cls, column: Column, stacking: Stacking, episode_length: int) -> Column:
         """Moves `column` into a stream with room for a full ring of episodes of this length."""
         if isinstance(column.holder, SharedHolder):
+            column.holder.check_takes_codecs()
             raise ValueError(
                 f"`{show(column.paths[0])}` has two codecs that share frames. Keep one: "
                 "`FrameStack` shares `next_obs` too."
@@ -133,11 +140,20 @@ class FrameStream(SharedHolder):
         end, cursor = (jnp.zeros(self.num_envs, jnp.int32) for _ in range(2))
         return Frames(self.table.init(), cursor, end, newest, jnp.zeros(self.num_envs, bool))
 
+    @property
+    def frames_per_step(self) -> int:
+        """The most frames that one step appends."""
+        return self.num_stacks * self.num_frames
+
+    @property
+    def always_held(self) -> int:
+        return self.length // self.frames_per_step
+
     def most_evicted(self, num_rows: int) -> int:
         # No two steps begin at the same frame, so each new frame evicts at most one step.
-        return num_rows * self.num_stacks * self.num_frames
+        return num_rows * self.frames_per_step
 
-    def _appends(self, arrays: Frames, values: list[PyTree], plan: WritePlan) -> _Appends:
+    def _appends(self, arrays: Frames, values: list[PyTree], plan: WritePlan) -> Appends:
         stacks = [_each(self.stacking.split, value, 2) for value in values]
         bits = [jax.tree.map(_frame_bits, stack) for stack in stacks]
 
@@ -170,19 +186,28 @@ class FrameStream(SharedHolder):
             # The newest stack changes where frames are appended. That follows from the comparison
             # with it, so XLA can overwrite it in place.
             newest = select(end[0] > 0, jax.tree.map(lambda x: x[0], bits[-1]), arrays.newest)
-        return _Appends(stacks, fresh, [end - number for number in fresh[1:]] + [end], newest)
+        return Appends(stacks, fresh, [end - number for number in fresh[1:]] + [end], newest)
+
+    def _to_entries(self, arrays: Frames, appends: Appends) -> tuple[Frames, list[PyTree]]:
+        """Returns the arrays, and what the stream holds for each frame of `appends.stacks`."""
+        return arrays, [self.after.encode(stack, 3) for stack in appends.stacks]
+
+    def _to_frames(self, arrays: Frames, entries: PyTree, env: Array) -> PyTree:
+        """Returns the encoded frames that entries of the stream stand for."""
+        return entries
 
     def write(self, arrays: Frames, values: list[PyTree], plan: WritePlan) -> Written:
         appends = self._appends(arrays, values, plan)
+        arrays, entries = self._to_entries(arrays, appends)
         total = appends.ends[-1][-1]
         back = arange(-self.num_frames, 0)[None, None]
         env = jnp.broadcast_to(arange(self.num_envs)[None, :, None], (*plan.keep.shape, back.size))
         frames = arrays.values
-        for stack, fresh, end in zip(appends.stacks, appends.fresh, appends.ends, strict=True):
+        for stack, fresh, end in zip(entries, appends.fresh, appends.ends, strict=True):
             offset = end[..., None] + back
             mask = (-back <= fresh[..., None]) & (total[None, :, None] - offset <= self.length)
             slot = wrap(arrays.cursor[None, :, None] + offset, self.length)
-            frames = self.table.write_tree(frames, self.after.encode(stack, 3), env, slot, mask)
+            frames = self.table.write_tree(frames, stack, env, slot, mask)
 
         records = [arrays.end[None] + end - self.num_frames for end in appends.ends]
         # An episode's first observation has nothing to follow on from, so it isn't counted.
@@ -191,32 +216,48 @@ class FrameStream(SharedHolder):
         unshared |= (appends.fresh[-1] > 1) & (self.num_stacks == 2)
         cursor = wrap(arrays.cursor + total, self.length)
         has_newest = arrays.has_newest | (total > 0)
-        arrays = Frames(frames, cursor, arrays.end + total, appends.newest, has_newest)
+        arrays = dataclasses.replace(
+            arrays,
+            values=frames,
+            cursor=cursor,
+            end=arrays.end + total,
+            newest=appends.newest,
+            has_newest=has_newest,
+        )
         return Written(arrays, records, unshared)
 
+    def _first_slot(self, arrays: Frames, record: Array, env: Array) -> Array:
+        """The slot of each stack's first frame, not yet wrapped around."""
+        return take(arrays.cursor, env) - jnp.clip(self.age(arrays, record, env), 0, self.length)
+
     def read(self, arrays: Frames, record: Array, env: Array) -> PyTree:
-        age = jnp.clip(self.age(arrays, record, env), 0, self.length)
         order = arange(self.num_frames)[:: -1 if self.stacking.newest_first else 1]
-        start = (take(arrays.cursor, env) - age)[..., None]
+        start = self._first_slot(arrays, record, env)[..., None]
         slot = wrap(start + jnp.broadcast_to(order, (*env.shape, self.num_frames)), self.length)
         envs = jnp.broadcast_to(env[..., None], slot.shape)
-        frames = self.table.read_tree(arrays.values, self.spec, envs, slot)
+        frames = self._to_frames(arrays, self._entries_at(arrays, envs, slot), envs)
         return _each(self.stacking.join, self.after.decode(frames, slot.ndim), env.ndim)
 
     def retains(self, arrays: Frames, record: Array, env: Array) -> Array:
         return self.age(arrays, record, env) <= self.length
 
+    def _oldest_after(
+        self, arrays: Frames, appends: Appends, plan: WritePlan, oldest: Array
+    ) -> Array:
+        """Returns `[E]`: where the oldest stack will begin, counted from the stream's end."""
+        # In an empty ring, the oldest step will be the first one of this write.
+        is_first = plan.keep & (plan.added == 1)
+        first = jnp.where(is_first, appends.ends[0] - self.num_frames, 0).sum(0, dtype=jnp.int32)
+        return jnp.where(plan.before.size > 0, oldest - arrays.end, first)
+
     def has_room(
         self, arrays: Frames, values: list[PyTree], plan: WritePlan, oldest: Array
     ) -> Array:
         appends = self._appends(arrays, values, plan)
-        # In an empty ring, the oldest step will be the first one of this write.
-        is_first = plan.keep & (plan.added == 1)
-        first = jnp.where(is_first, appends.ends[0] - self.num_frames, 0).sum(0, dtype=jnp.int32)
-        base = jnp.where(plan.before.size > 0, oldest - arrays.end, first)
+        base = self._oldest_after(arrays, appends, plan, oldest)
         in_use = delayed(appends.ends[-1], jnp.zeros_like(base)) - base[None]
         # Assuming that no step shares anything means that a full stream refuses all later steps.
-        return in_use + self.most_evicted(1) <= self.length
+        return in_use + self.frames_per_step <= self.length
 
     def save_head(self, arrays: Frames, oldest: Array, num_steps: Array) -> Saved:
         # Even with no step stored, the next step may continue the newest stack.

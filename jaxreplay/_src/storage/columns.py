@@ -46,6 +46,7 @@ class Column:
     paths: tuple[Path, ...]
     transform: Transform
     holder: Holder
+    num_steps: int  # In each env's ring. A holder's own arrays may have another length.
 
     @property
     def name(self) -> str:
@@ -54,6 +55,7 @@ class Column:
     def then(self, encode: Function, decode: Function) -> "Column":
         """Returns the column with one more `(encode, decode)` pair at the end of its chain."""
         if isinstance(self.holder, SharedHolder):
+            self.holder.check_takes_codecs()
             return dataclasses.replace(self, holder=self.holder.then(encode, decode))
         transform = self.transform.then(encode, decode)
         holder = Holder(transform.spec, self.holder.size)

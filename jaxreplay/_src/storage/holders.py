@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, Function, Part, PyTree, Saved, pytree
-from jaxreplay._src.base.arrays import from_bits, take, to_bits, wrap, zeroed
+from jaxreplay._src.base.arrays import from_bits, take, to_bits, with_axes, wrap, zeroed
+from jaxreplay._src.base.display import Row
 from jaxreplay._src.base.ordering import after
 from jaxreplay._src.rings import GridSize, Position, WritePlan
 from jaxreplay._src.storage.table import Table
@@ -41,6 +42,14 @@ class Holder(Part):
         """The shapes and dtypes of one step's record."""
         return self.spec
 
+    @property
+    def stored(self) -> PyTree:
+        """The shapes and dtypes of what one env stores."""
+        return with_axes((self.length,), self.spec)
+
+    def check_holds(self, item_steps: int) -> None:
+        """Raises if there is too little room for an item of this many steps."""
+
     def init(self) -> PyTree:
         """Returns the holder's own arrays, empty."""
         return None
@@ -66,7 +75,8 @@ class Holder(Part):
     def save_head(self, arrays: PyTree, oldest: PyTree, num_steps: Array) -> Saved:
         """What to save once for each env, given its oldest step's record.
 
-        Chunks cover the ages of the stored steps. To get older ones too, return `num_entries`.
+        Chunks cover the ages of the stored steps. To get older ones too, return their number under
+        a name that begins with `num_entries`.
         """
         return {}
 
@@ -85,16 +95,21 @@ class Holder(Part):
         return {"values": jax.tree.map(to_bits, record)}
 
     def load_record(self, saved: Saved, at: Position) -> PyTree:
-        return self._from_bits(saved["values"])
+        return _from_bits(saved["values"], self.spec)
 
-    def _from_bits(self, bits: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf, spec: from_bits(leaf, spec.dtype), bits, self.spec)
+
+def _from_bits(bits: PyTree, spec: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, like: from_bits(leaf, like.dtype), bits, spec)
 
 
 @pytree
 class RingArrays:
     values: list[Array]
     cursor: Array  # [E], the slot of each env's next entry.
+
+    def summary(self) -> list[Row]:
+        """What a printed state says about these arrays."""
+        return []
 
 
 class RingHolder(Holder, abc.ABC):
@@ -105,9 +120,14 @@ class RingHolder(Holder, abc.ABC):
 
     record = jax.ShapeDtypeStruct((), jnp.int32)
 
-    def __init__(self, spec: PyTree, size: GridSize):
+    def __init__(self, spec: PyTree, size: GridSize, entry: PyTree = None):
+        """An entry is an encoded value, unless `entry` gives other shapes and dtypes."""
         super().__init__(spec, size)
-        self.table = Table.of_tree(spec, size)
+        self.entry = spec if entry is None else entry
+        self.table = Table.of_tree(self.entry, size)
+
+    def _entries_at(self, arrays: RingArrays, env: Array, slot: Array) -> PyTree:
+        return self.table.read_tree(arrays.values, self.entry, env, slot)
 
     def large_arrays(self, state: RingArrays) -> list[Array]:
         return state.values
@@ -117,12 +137,14 @@ class RingHolder(Holder, abc.ABC):
 
     def save_chunk(self, arrays: RingArrays, head: Saved, at: Position) -> Saved:
         slot = wrap(take(arrays.cursor, at.env) - jnp.minimum(at.age, self.length), self.length)
-        bits = jax.tree.map(to_bits, self.table.read_tree(arrays.values, self.spec, at.env, slot))
+        bits = jax.tree.map(to_bits, self._entries_at(arrays, at.env, slot))
         return {"entries": zeroed(at.age <= head["num_entries"][:, None], bits)}
 
     def load_chunk(self, arrays: RingArrays, saved: Saved, at: Position) -> RingArrays:
         place = at.env, self.length - at.age, at.age <= self.length
-        values = self.table.write_tree(arrays.values, self._from_bits(saved["entries"]), *place)
+        values = self.table.write_tree(
+            arrays.values, _from_bits(saved["entries"], self.entry), *place
+        )
         return dataclasses.replace(arrays, values=values)
 
 
@@ -135,6 +157,14 @@ class SharedHolder(RingHolder):
     @abc.abstractmethod
     def then(self, encode: Function, decode: Function) -> Holder:
         """Returns the same holder, with one more codec applied to the entries that it stores."""
+
+    def check_takes_codecs(self) -> None:
+        """Raises if no codec may follow."""
+
+    @property
+    @abc.abstractmethod
+    def always_held(self) -> int:
+        """How many of an env's newest steps are sure to be kept, whatever their values."""
 
     @abc.abstractmethod
     def most_evicted(self, num_rows: int) -> int:
@@ -172,7 +202,7 @@ class AtStarts(RingHolder):
         return Written(RingArrays(stored, cursor), [jnp.where(is_start, slot, -1)])
 
     def read(self, arrays: RingArrays, record: Array, env: Array) -> PyTree:
-        return self.table.read_tree(arrays.values, self.spec, env, jnp.maximum(record, 0))
+        return self._entries_at(arrays, env, jnp.maximum(record, 0))
 
     def has(self, record: Array) -> Array:
         return record >= 0

@@ -60,7 +60,7 @@ def _column(schema: Schema, paths: tuple[Path, ...], size: GridSize) -> Column:
             f"`{show(paths[0])}` and `{show(paths[1])}` share storage, so they must have the same "
             f"shapes and dtypes. Got {spec} and {others[0]}. Make them match in the example."
         )
-    return Column(schema, paths, Transform(spec), Holder(spec, size))
+    return Column(schema, paths, Transform(spec), Holder(spec, size), size.length)
 
 
 def _check_decodes(column: Column) -> None:

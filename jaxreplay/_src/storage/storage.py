@@ -11,12 +11,12 @@ from jax import lax
 
 from jaxreplay._src.base import Array, PyTree, Schema, pytree
 from jaxreplay._src.base.arrays import arange, count, int32, structure, take
-from jaxreplay._src.base.display import array_type
+from jaxreplay._src.base.display import Row, array_type
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
 from jaxreplay._src.storage.columns import Column
-from jaxreplay._src.storage.holders import SharedHolder
+from jaxreplay._src.storage.holders import RingArrays, SharedHolder
 from jaxreplay._src.storage.layout import numbered
 from jaxreplay._src.storage.table import Table
 
@@ -55,6 +55,10 @@ class StorageArrays:
     records: list[Array]
     held: list[PyTree]  # The arrays of each column's holder.
     encodings: tuple[str, ...] = static()  # The dtypes and shapes that each column's codecs give.
+
+    def summary(self) -> list[Row]:
+        """What the holders add to a printed state."""
+        return [row for each in self.held if isinstance(each, RingArrays) for row in each.summary()]
 
 
 class Storage:
@@ -144,7 +148,7 @@ class Storage:
     @property
     def always_held(self) -> int:
         """How many of an env's newest steps are sure to be kept, even if they share no frames."""
-        return min([self.length, *(h.length // h.most_evicted(1) for _, h in self._shared())])
+        return min([self.length, *(holder.always_held for _, holder in self._shared())])
 
     def has_room(self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan) -> Array:
         """Returns `[T, E]`, true for the rows that can be added without evicting a step."""

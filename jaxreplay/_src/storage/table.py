@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.base import Array, Platform, PyTree, jax_internals
+from jaxreplay._src.base import Array, Platform, PyTree, Shape, jax_internals
 from jaxreplay._src.base.arrays import from_bits, structure, to_bits, unless_in_grad
 from jaxreplay._src.rings import GridSize
 from jaxreplay._src.rings.grids import Grid, grid_for
@@ -31,7 +31,8 @@ def _without_gradient(values: Array) -> Array:
 def _(values: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     warnings.warn(
         f"A field of dtype {values[0].dtype} is stored as bits, so the gradient through the buffer "
-        "is 0. Store it as float32, or pass it through `jax.lax.stop_gradient` if you need none.",
+        "is 0. Store it as float32 and uncompressed, or pass it through `jax.lax.stop_gradient` if "
+        "you need none.",
         stacklevel=2,
     )
     return values[0], jnp.zeros_like(tangents[0])
@@ -48,11 +49,17 @@ def _is_kept_as_float(dtype: np.dtype, platform: Platform) -> bool:
 def _storable(values: Array, platform: Platform) -> Array:
     if _is_kept_as_float(values.dtype, platform):
         return jnp.stack([values.real, values.imag], -1) if jnp.iscomplexobj(values) else values
+    return _usual_bits(values) if platform.joins_arrays else _bits(values)
+
+
+def _bits(values: Array) -> Array:
     is_inexact = jnp.issubdtype(values.dtype, jnp.inexact)
-    bits = to_bits(_without_gradient(values) if is_inexact else values)
-    if not platform.joins_arrays:
-        return bits
-    # A TPU has arrays of 8, 16 and 32 bits. It converts any other array in every call.
+    return to_bits(_without_gradient(values) if is_inexact else values)
+
+
+def _usual_bits(values: Array) -> Array:
+    """A TPU has arrays of 8, 16 and 32 bits. It converts any other array in every call."""
+    bits = _bits(values)
     if bits.dtype == jnp.bool_:
         return bits.astype(jnp.uint8)
     if (size := jax_internals.bits_of(bits.dtype)) < 8:
@@ -62,14 +69,32 @@ def _storable(values: Array, platform: Platform) -> Array:
 
 def _from_storable(stored: Array, dtype: np.dtype, platform: Platform) -> Array:
     if platform.joins_arrays and not _is_kept_as_float(dtype, platform):
-        bits = jax.eval_shape(to_bits, jax.ShapeDtypeStruct((), dtype)).dtype
-        if bits == jnp.bool_:
-            return stored != 0
-        if (size := jax_internals.bits_of(bits)) < 8:
-            stored = stored.astype(f"uint{size}")
-        elif size == 64:
-            stored = lax.bitcast_convert_type(stored, bits)
+        return _from_usual_bits(stored, dtype)
     return from_bits(stored, dtype)
+
+
+def _from_usual_bits(stored: Array, dtype: np.dtype) -> Array:
+    bits = jax.eval_shape(to_bits, jax.ShapeDtypeStruct((), dtype)).dtype
+    if bits == jnp.bool_:
+        return stored != 0
+    if (size := jax_internals.bits_of(bits)) < 8:
+        stored = stored.astype(f"uint{size}")
+    elif size == 64:
+        stored = lax.bitcast_convert_type(stored, bits)
+    return from_bits(stored, dtype)
+
+
+def to_bytes(values: Array) -> Array:
+    """Returns the bytes of values of any dtype. Wider values gain axes at the end."""
+    return lax.bitcast_convert_type(_usual_bits(values), jnp.uint8)
+
+
+def from_bytes(data: Array, shape: Shape, dtype: np.dtype) -> Array:
+    """The inverse of `to_bytes`, whatever the shape of `data`."""
+    values = jax.ShapeDtypeStruct(shape, dtype)
+    data = data.reshape(jax.eval_shape(to_bytes, values).shape)
+    bits = lax.bitcast_convert_type(data, jax.eval_shape(_usual_bits, values).dtype)
+    return _from_usual_bits(bits, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
