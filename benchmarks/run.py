@@ -6,14 +6,11 @@ python benchmarks/run.py [--only WORD ...] [--chart FILE]
 import argparse
 import functools
 import importlib.metadata
-import os
 import platform
-import re
-from pathlib import Path
 
 import jax
 from contenders import baseline, flashbax_peer, ours, sharded
-from timing import race
+from timing import hardware, race
 from workloads import ATARI, LARGE, PRIORITIZED, SEQUENCES, SMALL, Workload, change
 
 from jaxreplay import ReturnPriority, Sequences, Transitions
@@ -83,28 +80,16 @@ ROWS = {
 PYTHON_LOOP = "Python loop, prioritized, 1-step"
 
 
-def hardware():
-    device = jax.devices()[0]
-    if device.platform != "cpu":
-        return device.device_kind
-    info = Path("/proc/cpuinfo")
-    model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
-    return f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
-
-
 def report(name, timings):
     """Prints one row of the table. The first timing is jaxreplay's and the second its peer's."""
     (_, mine), (peer, theirs), *rest = timings.items()
-
-    def time(timing):
-        return f"{timing.median:,.1f} ± {timing.spread:,.1f}"
 
     def ratio(attribute):
         return f"{getattr(mine, attribute) / getattr(theirs, attribute):.2f}" if mine.nbytes else ""
 
     speedup = theirs.median / mine.median
-    cells = [name, time(mine), f"{peer}: {time(theirs)}", f"**{speedup:.2f}**"]
-    cells += [time(rest[0][1]) if rest else "", ratio("compile_seconds"), ratio("nbytes")]
+    cells = [name, mine.text(), f"{peer}: {theirs.text()}", f"**{speedup:.2f}**"]
+    cells += [rest[0][1].text() if rest else "", ratio("compile_seconds"), ratio("nbytes")]
     print(f"| {' | '.join(cells)} |", flush=True)
     return peer, speedup
 

@@ -1,9 +1,14 @@
 """Times contenders side by side: compiled alike, and taking turns in one process."""
 
 import dataclasses
+import itertools
+import os
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -35,6 +40,33 @@ class Timing:
         """Half the distance between the quartiles."""
         low, _, high = statistics.quantiles(self.microseconds, n=4)
         return (high - low) / 2
+
+    def text(self):
+        return f"{self.median:,.1f} ± {self.spread:,.1f}"
+
+
+def hardware():
+    device = jax.devices()[0]
+    if device.platform != "cpu":
+        return device.device_kind
+    info = Path("/proc/cpuinfo")
+    model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    return f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
+
+
+def take_turns(calls, turns, cycles_in_a_call=1, seconds=TURN_SECONDS):
+    """A `Timing` for each function, called from Python with a number that never repeats."""
+    timings, numbers = {name: Timing([], 0.0, 0) for name in calls}, itertools.count()
+    for _ in range(turns + 1):
+        for name, call in calls.items():
+            start, done = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < seconds:
+                call(next(numbers))
+                done += cycles_in_a_call
+            timings[name].microseconds.append(elapsed / done * 1e6)
+    for timing in timings.values():
+        del timing.microseconds[0]  # The first turn warms up.
+    return timings
 
 
 def compile_loop(contender, steps, keys):

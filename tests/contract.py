@@ -72,6 +72,20 @@ SAMPLERS = {
 
 _PIXELS = ("obs", "pixels")
 _FLIP = jaxreplay.Codec(lambda x: {"flipped": ~x}, lambda x: ~x["flipped"])
+
+
+def _enlarged(times):
+    """Makes each two-pixel frame a 16x16 picture, in which the numbers go up in steps of `times`."""
+    ramp = (np.arange(256).reshape(1, 16, 16) * times).astype(np.uint8)
+    return jaxreplay.Codec(
+        lambda x: jnp.tile(x[:, None], (1, 16, 8)) + ramp, lambda x: x[:, 0, :2] - ramp[:, 0, :2]
+    )
+
+
+def _compressed(times, ratio):
+    return {_PIXELS: (jaxreplay.FrameStack(STACK), _enlarged(times), jaxreplay.Compressed(ratio))}
+
+
 _FRAMES = {"num_frames": STACK, "part": lambda obs: obs["pixels"]}
 
 # Each with what the model must know to work out when steps leave early. All are lossless here.
@@ -97,6 +111,9 @@ CODECS = {
         },
         _FRAMES | {"episode_length": 3},
     ),
+    "compressed": (_compressed(0, 1), _FRAMES | {"episode_length": 100}),
+    # Few tiles repeat. How many depends on their hashes, so the model is told what leaves early.
+    "squeezed": (_compressed(1, 1.5), _FRAMES | {"episode_length": 100, "sure_to_stay": 1}),
     "cast": ({"obs": jaxreplay.Cast(jnp.float16), "memory": jaxreplay.Cast(jnp.int8)}, None),
 }
 
@@ -296,6 +313,9 @@ class Harness:
 
     def call(self, call):
         getattr(self, call["name"])(np.random.default_rng(call["seed"]), call)
+        if "sure_to_stay" in (self.model.sharing or {}):
+            oldest = np.ravel(self.buffer.span(self.state)[0]).astype(np.int64)
+            self.model.evict_early((oldest - self.origin) % 2**32)
 
     def index(self, pairs):
         env, t = np.array(pairs).T

@@ -240,6 +240,12 @@ class ListModel:
         while env.num_frames - env.frames[env.oldest] > self.frame_room():
             env.oldest += 1
 
+    def evict_early(self, oldest):
+        """Only the oldest steps may leave, none may return, and the newest must stay."""
+        for env, t in zip(self.envs, oldest.tolist(), strict=True):
+            assert env.oldest <= t <= max(len(env.steps) - self.sharing["sure_to_stay"], env.oldest)
+            env.oldest = t
+
     def note_end(self, env):
         length = len(env.steps) - env.episode_start(len(env.steps) - 1)
         self.counts["lost_episodes"] += self.view["kind"] == "Episodes" and length > self.length

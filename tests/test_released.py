@@ -10,7 +10,7 @@ import pytest
 import signatures
 from checkpoint.test_checkpoint import CASES, FIXTURES, play, played
 from contract import EXAMPLE
-from helpers import enable_x64, everything
+from helpers import assert_same, enable_x64, everything, rows
 
 import jaxreplay
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore
@@ -119,3 +119,17 @@ def test_damage_to_version_1_is_found(damage, tmp_path):
         shutil.copytree(chunk.with_name("chunk-1"), chunk)
     with pytest.raises(ValueError, match=r"damaged.*chunk-0"):
         restore(path, CASES[2].buffer(), EXAMPLE)
+
+
+@pytest.mark.slow
+def test_compressed_frames_open():
+    """It took the 40 steps of these frames, and held the newest 30."""
+    frames = np.zeros((41, 50, 45, 3), np.uint8) + np.arange(45, dtype=np.uint8)[:, None]
+    for t, frame in enumerate(frames):
+        frame[t : t + 3, 40 - t] = t, 255, 7
+    steps = {"obs": frames[:-1], "next_obs": frames[1:]}
+    buffer = Buffer(30, codecs={"obs": (jaxreplay.SharedNext(), jaxreplay.Compressed(2))})
+    state = restore(FIXTURES / "v2/compressed", buffer, rows(steps, 0))
+    assert_same(everything(buffer, state).data, rows(steps, slice(10, 40)))
+    state = buffer.extend(state, rows(steps, slice(5)))
+    assert_same(everything(buffer, state).data, rows(steps, [*range(15, 40), *range(5)]))

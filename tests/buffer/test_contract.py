@@ -46,6 +46,8 @@ CASES = [
     Case("pad", "uniform", "plain", style="agents"),
     Case("sarsa", "return", "chain", overwrite=False, style="board"),
     Case("final", "uniform", "cast", style="board"),
+    Case("pad", "uniform", "compressed", overwrite=False),
+    Case("3-step", "max", "squeezed"),
 ]
 
 

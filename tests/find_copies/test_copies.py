@@ -84,6 +84,7 @@ CASES = [
     Case("pad-stride", "uniform", "plain"),
     Case("episodes", "max", "frames"),
     Case("future", "max", "shared"),
+    Case("1-step", "max", "squeezed"),
 ]
 
 

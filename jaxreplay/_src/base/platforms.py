@@ -51,6 +51,10 @@ class Platform:
         """Stores `tree` in memory here, so that each kernel that uses it doesn't recompute it."""
         return lax.optimization_barrier(tree) if self.saves_kernels else tree
 
+    def before_a_large_gather(self, indices: Array) -> Array:
+        """A CPU computes indices with vector instructions only in a kernel of their own."""
+        return indices if self.saves_kernels else lax.optimization_barrier(indices)
+
     def repeat(
         self, times: int, body: Callable[[Array, PyTree], PyTree], carry: PyTree, reads: PyTree = ()
     ) -> PyTree:

@@ -191,7 +191,7 @@ class FrontEnd(abc.ABC):
           values: top-level fields by name. Leading shape `[B]` writes each item's first step, and
             `[B, L]` writes `L` steps from there. That stops at the episode's end, unless the view
             is `Steps` or `Sequences(boundary="cross")`. The episode flags, and fields under
-            `FrameStack` or `SharedNext`, can't be written.
+            `FrameStack`, `SharedNext` or `Compressed`, can't be written.
           mask: one flag, `[B]` or `[B, L]`. Nothing is written where it is false.
 
         Returns:

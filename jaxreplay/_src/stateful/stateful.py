@@ -67,6 +67,15 @@ class Stateful:
         self._writers = {m.name: Writer(self._owner, m.name, m.state.schema) for m in members}
         self._reader = Reader(self._owner, seed, samples_per_step)
 
+    @interrupts.held
+    def __repr__(self) -> str:
+        """Prints the state, without copying it."""
+        try:
+            with self._owner:
+                return f"Stateful with {as_passed(self._sources.replay, self._owner.states)!r}"
+        except (RuntimeError, ValueError) as error:  # A debugger must be able to show it anyway.
+            return f"Stateful ({error})"
+
     def __enter__(self) -> Self:
         return self
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
 from jaxreplay._src.storage.columns import Column
 
 
-def _ratio(name: str, value: object) -> float:
+def _ratio(name: str, value: Any) -> float:
     if isinstance(value, jax.core.Tracer) or np.ndim(value):
         raise ValueError(f"`{name}` decides shapes, so it must be one number that isn't traced.")
     if (ratio := float(real_number(name, value))) < 1:
@@ -45,7 +46,7 @@ class Compressed(BaseCodec):
       >>> stack = jax.ShapeDtypeStruct((4, 84, 84), jnp.uint8)
       >>> step = {"obs": stack, "next_obs": stack}
       >>> jaxreplay.Buffer(1_000_000, codecs=codecs).spec(step, 32).nbytes // 1_000_000  # MB.
-      921
+      907
     """
 
     ratio: float = static(_ratio)

@@ -13,6 +13,7 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreplay._src.base import Array, Saved, pytree
 from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, put, take, wrap, zeroed
@@ -88,16 +89,14 @@ def _bucket(hashes: Array, num_buckets: int) -> Array:
 def _packed(pointers: Array, words: int) -> Array:
     """Puts `[..., n]` pointers into `[..., m, words]` nodes, padded with zeros."""
     padding = [(0, 0)] * (pointers.ndim - 1) + [(0, -pointers.shape[-1] % (2 * words))]
-    pairs = jnp.pad(pointers.astype(jnp.uint32), padding)
-    pairs = pairs.reshape(*pointers.shape[:-1], -1, words, 2)
-    return pairs[..., 0] | (pairs[..., 1] << 16)
+    pairs = jnp.pad(pointers.astype(jnp.uint16), padding)
+    return lax.bitcast_convert_type(pairs.reshape(*pointers.shape[:-1], -1, words, 2), jnp.uint32)
 
 
 def _unpacked(words: Array, number: int) -> Array:
     """Returns the first `number` pointers in each row of `[N, n]` words."""
-    return int32(jnp.stack([words & _LOW_HALF, words >> 16], -1)).reshape(len(words), -1)[
-        :, :number
-    ]
+    halves = lax.bitcast_convert_type(words, jnp.uint16).reshape(len(words), -1)
+    return halves[:, :number].astype(jnp.uint32)
 
 
 class NodeStore:
@@ -191,12 +190,14 @@ class NodeStore:
     def read(self, nodes: Nodes, root: Array, env: Array) -> Array:
         """Returns `[N, num_tiles, words]` for `[N]` roots."""
         tree, words = self.tree, root[:, 1:]
-        age = jnp.clip(self.age(nodes, root, env), 0, self.length)
-        start = self._near(take(nodes.cursor, env) - age)[:, None]
-        earliest = int32(root[:, :1]) - tree.widest_window
+        age = jnp.clip(self.age(nodes, root, env) + self.window, 0, self.length)
+        first_slot = self._near(take(nodes.cursor, env) - age)[:, None].astype(jnp.uint32)
+        first_position = root[:, :1] - self.window
         for size in reversed(tree.levels):
-            offset = ((_unpacked(words, size) - earliest) & _LOW_HALF) - tree.widest_window
-            slot = self._near(start + jnp.maximum(offset, -self.window))
+            slot = first_slot + ((_unpacked(words, size) - first_position) & _LOW_HALF)
+            # Unsigned, so a slot that needs no wrapping becomes huge when the length is taken off.
+            slot = int32(jnp.minimum(slot, slot - self.length))
+            slot = self._platform.before_a_large_gather(slot)
             envs = jnp.broadcast_to(env[:, None], slot.shape)
             words = self._grid.read(nodes.words, envs, slot, 0, tree.words).reshape(len(env), -1)
         return words.reshape(len(env), tree.num_tiles, tree.words)

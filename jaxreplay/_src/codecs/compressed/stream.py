@@ -24,6 +24,7 @@ from jaxreplay._src.codecs.compressed.store import POINTER_RANGE, Nodes, NodeSto
 from jaxreplay._src.codecs.compressed.tiling import Tiling
 from jaxreplay._src.codecs.frame_stream import Appends, Frames, FrameStream
 from jaxreplay._src.rings import Position, WritePlan
+from jaxreplay._src.storage.table import to_bytes
 
 _MOST_NODES = 2**30
 
@@ -128,13 +129,13 @@ class CompressedStream(FrameStream):
         back = arange(self.num_frames)[None, None, ::-1]
         mask = jnp.concatenate([back < fresh[..., None] for fresh in appends.fresh], -1)
         shape, tree = mask.shape[1:], store.tree
+        # As bytes from the start, since XLA may alter the NaNs of narrow floats when it moves them.
+        stacks = jax.tree.map(to_bytes, [self.after.encode(each, 3) for each in appends.stacks])
 
         def append_row(i: Array, carry: PyTree) -> PyTree:
             nodes, used, steps, roots = carry
-            stacks = (
-                self.after.encode(jax.tree.map(lambda x: x[i], each), 2) for each in appends.stacks
-            )
-            frames = jax.tree.map(lambda *x: jax.lax.collapse(jnp.concatenate(x, 1), 0, 2), *stacks)
+            row = jax.tree.map(lambda x: x[i], stacks)
+            frames = jax.tree.map(lambda *x: jax.lax.collapse(jnp.concatenate(x, 1), 0, 2), *row)
             tiles = self._tiling.cut(frames).reshape(*shape, tree.num_tiles, tree.words)
             after, root = store.append(nodes, tiles, mask[i])
             used, steps = used + (after.end - nodes.end), steps + int32(mask[i].any(1))
@@ -146,10 +147,9 @@ class CompressedStream(FrameStream):
         if len(mask) == 1:
             nodes, used, steps, roots = append_row(jnp.int32(0), carry)
         else:
-            nodes, used, steps, roots = loop(len(mask), append_row, carry, (mask, appends.stacks))
-        return dataclasses.replace(
-            arrays, nodes=nodes, recent_nodes=used, recent_steps=steps
-        ), roots
+            nodes, used, steps, roots = loop(len(mask), append_row, carry, (mask, stacks))
+        arrays = dataclasses.replace(arrays, nodes=nodes, recent_nodes=used, recent_steps=steps)
+        return arrays, roots
 
     def _to_entries(self, arrays: PyTree, appends: Appends) -> tuple[PyTree, list[PyTree]]:
         arrays, roots = self._appended(self._store, arrays, appends)
@@ -172,11 +172,8 @@ class CompressedStream(FrameStream):
     def has_room(
         self, arrays: PyTree, values: list[PyTree], plan: WritePlan, oldest: Array
     ) -> Array:
-        store, env, appends = (
-            self._store,
-            arange(self.num_envs),
-            self._appends(arrays, values, plan),
-        )
+        store, env = self._store, arange(self.num_envs)
+        appends = self._appends(arrays, values, plan)
         first = self._oldest_after(arrays, appends, plan, oldest)
         root = self._first_root(arrays, arrays.end + first, env)
         in_use = jnp.where(first < 0, store.age(arrays.nodes, root, env), 0)[None]

@@ -66,18 +66,18 @@ class Tiling:
         return (image.rows, image.row_bytes), (down * self._side, across * self._tile_bytes)
 
     def cut(self, frames: PyTree) -> Array:
-        """Returns uint32 `[N, num_tiles, words]` for frames with leading shape `[N]`."""
+        """Returns uint32 `[N, num_tiles, words]` for the bytes of `[N]` frames."""
         tiles = []
         for leaf, image in zip(jax.tree.leaves(frames), self._images, strict=True):
             (down, across), (shape, padded) = self._grid(image), self._shapes(image)
-            data = _resized(to_bytes(leaf).reshape(len(leaf), *shape), *padded)
+            data = _resized(leaf.reshape(len(leaf), *shape), *padded)
             data = data.reshape(len(leaf), down, self._side, across, self._tile_bytes // 4, 4)
             words = lax.bitcast_convert_type(data, jnp.uint32).swapaxes(2, 3)
             tiles.append(words.reshape(len(leaf), down * across, self.words))
         return jnp.concatenate(tiles, 1)
 
     def join(self, tiles: Array) -> PyTree:
-        """The inverse of `cut`."""
+        """Returns the frames whose bytes `cut` was given."""
         leaves, start, number = [], 0, len(tiles)
         for leaf, image in zip(jax.tree.leaves(self._frame), self._images, strict=True):
             (down, across), (shape, padded) = self._grid(image), self._shapes(image)
