@@ -16,10 +16,20 @@ from timing import Timing, hardware, take_turns
 
 from jaxreplay import Buffer, Compressed, FrameStack, Stateful
 
-GAMES = (
-    "pong breakout boxing freeway qbert space_invaders beam_rider asterix ms_pacman seaquest "
-    "enduro riverraid"
-).split()
+GAMES = [
+    "pong",
+    "breakout",
+    "boxing",
+    "freeway",
+    "qbert",
+    "space_invaders",
+    "beam_rider",
+    "asterix",
+    "ms_pacman",
+    "seaquest",
+    "enduro",
+    "riverraid",
+]
 BATCH_SIZE, BATCHES_IN_A_CALL = 32, 20
 
 
@@ -101,7 +111,9 @@ def main():
     parser.add_argument("--turns", type=int, default=21, help="timings of each contender")
     args = parser.parse_args()
     print(f"{hardware()}; jax {jax.__version__}, ale-py {ale_py.__version__}\n")
-    print("| game | ratio | bytes a step | zstd's bytes | sampling, µs | zstd, µs | time / zstd's |")
+    print(
+        "| game | ratio | bytes a step | zstd's bytes | sampling, µs | zstd, µs | time / zstd's |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|")
     for game in args.games:
         print(f"| {' | '.join(row(game, args.capacity, args.turns))} |", flush=True)

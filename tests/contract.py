@@ -75,7 +75,7 @@ _FLIP = jaxreplay.Codec(lambda x: {"flipped": ~x}, lambda x: ~x["flipped"])
 
 
 def _enlarged(times):
-    """Makes each two-pixel frame a 16x16 picture, in which the numbers go up in steps of `times`."""
+    """Makes each two-pixel frame a 16x16 picture, whose numbers go up in steps of `times`."""
     ramp = (np.arange(256).reshape(1, 16, 16) * times).astype(np.uint8)
     return jaxreplay.Codec(
         lambda x: jnp.tile(x[:, None], (1, 16, 8)) + ramp, lambda x: x[:, 0, :2] - ramp[:, 0, :2]

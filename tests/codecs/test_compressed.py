@@ -278,5 +278,5 @@ def test_too_little_room_for_an_item_is_refused_with_a_ratio_that_works():
 
 def test_write_back_is_refused():
     buffer, frames = compressed(20, 1), scenes(1)
-    with pytest.raises(ValueError, match="`obs` can.t be written back"):
+    with pytest.raises(ValueError, match="`obs` can't be written back"):
         buffer.write_back(buffer.init({"obs": frames[0]}), index([0]), {"obs": frames})

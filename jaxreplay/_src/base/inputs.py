@@ -5,6 +5,7 @@ copied, since a compiled program may read them after the call that started it ha
 """
 
 import copy
+import functools
 import warnings
 from typing import NamedTuple
 
@@ -82,6 +83,7 @@ def _check_shape(name: str, array: AnyArray, lead: Shape, shape: Shape = ()) -> 
         )
 
 
+@functools.cache
 def _kind(dtype: np.dtype) -> int:
     """Numbers the kinds of dtype from narrow to wide: bools, integers, floats and complex."""
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
@@ -262,20 +264,22 @@ def flatten_like(treedef: PyTreeDef, value: PyTree, path: Path = ()) -> list[PyT
         ) from None
 
 
-def steps(schema: Schema, value: PyTree, lead: Shape) -> list[AnyArray]:
-    """Checks steps with leading shape `lead`, and returns their leaves.
+def step_leaf(schema: Schema, number: int, value: object, lead: Shape) -> AnyArray:
+    """Checks one leaf of steps with leading shape `lead`.
 
     Flags become bools, unless they are numbers that the other flag's function may need.
     """
-    keeps_numbers = bool(functions_of(schema.fields))
-    return [
-        flag(show(path), leaf, lead)
-        if path and path[0] in schema.flags and not (keeps_numbers and spec.dtype != np.bool_)
-        else array_like(show(path), leaf, spec, lead)
-        for path, spec, leaf in zip(
-            schema.paths, schema.leaves, flatten_like(schema.treedef, value), strict=True
-        )
-    ]
+    path, spec = schema.paths[number], schema.leaves[number]
+    is_flag = path and path[0] in schema.flags
+    if is_flag and (spec.dtype == np.bool_ or not functions_of(schema.fields)):
+        return flag(show(path), value, lead)
+    return array_like(show(path), value, spec, lead)
+
+
+def steps(schema: Schema, value: PyTree, lead: Shape) -> list[AnyArray]:
+    """Checks steps with leading shape `lead`, and returns their leaves."""
+    leaves = flatten_like(schema.treedef, value)
+    return [step_leaf(schema, i, leaf, lead) for i, leaf in enumerate(leaves)]
 
 
 def leading_axes(path: Path, value: object, spec: jax.ShapeDtypeStruct) -> Shape:
@@ -303,8 +307,15 @@ def rows(
     schema: Schema, value: PyTree, lead: Shape, mask: object, truncate: object, priority: object
 ) -> Rows:
     """Checks the arguments of `add` or `extend`, whose leading shape is `lead`."""
+    return with_options(steps(schema, value, lead), lead, mask, truncate, priority)
+
+
+def with_options(
+    leaves: list[AnyArray], lead: Shape, mask: object, truncate: object, priority: object
+) -> Rows:
+    """As `rows`, for steps whose leaves are already checked."""
     return Rows(
-        steps(schema, value, lead),
+        leaves,
         optional_flag("mask", mask, lead),
         optional_flag("truncate", truncate, lead),
         None if priority is None else priorities(priority, lead),

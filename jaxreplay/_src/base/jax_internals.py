@@ -3,6 +3,7 @@
 When a new JAX breaks something, look here first.
 """
 
+import contextlib
 import dataclasses
 import importlib
 import itertools
@@ -100,6 +101,13 @@ def explicit_mesh(arrays: Iterable[jax.Array] | None = None) -> Any:
     return next(
         (mesh for mesh in meshes if jax.sharding.AxisType.Explicit in mesh.axis_types), None
     )
+
+
+def without_mesh() -> contextlib.AbstractContextManager[None]:
+    """Suspends `jax.set_mesh`, under which no program may run on other devices than the mesh's."""
+    if not HAS_MESHES or jax.sharding.get_abstract_mesh().empty or is_inside_transform():
+        return contextlib.nullcontext()
+    return jax.set_mesh(None)
 
 
 def key_name(key: object) -> str:

@@ -1,5 +1,6 @@
 """Runs a buffer's compiled functions on one device. Its inputs have already been checked."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ from jax.sharding import Mesh
 from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Schema, Shape, pytree
 from jaxreplay._src.base.compiling import on_current_mesh, with_nans_unchecked
 from jaxreplay._src.base.inputs import Rows, detached
-from jaxreplay._src.base.jax_internals import on_one_device
+from jaxreplay._src.base.jax_internals import on_one_device, without_mesh
 from jaxreplay._src.base.platforms import platform_of
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.buffer import read_notes, reading, summaries, writing
@@ -79,7 +80,8 @@ class Engine:
     def init(self, schema: Schema, device: jax.Device | None) -> State:
         placed: PyTree = {"out_shardings": on_one_device(device)} if device else {}
         create = jax.jit(Config.empty_state, static_argnums=(1, 2, 3), **placed)
-        state = create(self.config, schema, self.signature, platform_of(device))
+        with without_mesh() if device else contextlib.nullcontext():
+            state = create(self.config, schema, self.signature, platform_of(device))
         return state if device else on_current_mesh(state)
 
     def add(self, state: State, rows: Rows) -> State:

@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 
 from jaxreplay._src.base import Array, Json, PathLike, PyTree, Schema
 from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.buffer import Buffer, Engine, State, engine_of
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
 from jaxreplay._src.host import disk, interrupts
@@ -184,6 +185,8 @@ def read(
 
     while True:
         with contextlib.ExitStack() as stack, jax.debug_nans(False), jax.debug_infs(False):
+            if device is not None:
+                stack.enter_context(without_mesh())
             if takes_lock:
                 hosts.on_first(lock, stack)
             manifest = hosts.on_all(directory.read_manifest, path)

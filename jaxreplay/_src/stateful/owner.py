@@ -13,6 +13,7 @@ from jaxreplay._src.mixture.mixing import Member
 from jaxreplay._src.mixture.mixture import placed_together
 from jaxreplay._src.stateful.programs import Leaves, Program, Programs, States, Writes
 from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.stateful.transfers import Transfers, pinned
 
 _NO_WRITES = Writes({}, {})
 
@@ -33,11 +34,19 @@ class Owner:
     after it are postponed. They run in one program with the next `sample`, or before any other use.
     """
 
-    def __init__(self, sources: Sources, members: list[Member], archives: dict[str, Archive]):
+    def __init__(
+        self,
+        sources: Sources,
+        members: list[Member],
+        archives: dict[str, Archive],
+        batch_device: jax.Device | jax.sharding.Sharding | None,
+    ):
         refuse_transforms()
         if len({id(member.state.small_array) for member in members}) < len(members):
             raise ValueError("Two buffers were given the same state. Call `init` once for each.")
         self.sources, self.archives, states = sources, archives, placed_together(members)
+        states = states if batch_device is None else pinned(states)
+        self.transfers = Transfers(states, batch_device)
         self.programs, self.lock = Programs(sources, states), interrupts.Lock()
         self.engines = self.programs.engines
         # How many new steps an env is sure to keep, and a bound on how many aren't archived yet.
@@ -46,6 +55,7 @@ class Owner:
         self.times_closed, self.refuses_steps = 0, False
         self._leaves: Leaves = jax.tree.leaves(self.programs.as_held(states))
         self._pending, self._is_known_whole = _NO_WRITES, False
+        self._unreported: Exception | None = None
         # For each kind of draw that has succeeded, whether it may run with the donated state.
         self._can_follow_writes: dict[object, bool] = {}
         self.catch_up_archives()
@@ -78,6 +88,17 @@ class Owner:
                 "checkpoint, with `Stateful.restore`."
             ) from error
         self._is_known_whole = True
+        if self._unreported is not None:
+            cause, self._unreported = self._unreported, None
+            raise RuntimeError(
+                f"Adding the writers' steps failed, so they were closed: {cause}. Once that is "
+                "fixed, get new ones from `replay.writer`."
+            ) from cause
+
+    def report_later(self, error: Exception) -> None:
+        """Makes the next call raise, or one that is waiting, for an error in our own thread."""
+        self._unreported = error
+        self.lock.notify_all()
 
     def _run(self, program: Program, *args: PyTree) -> PyTree:
         self._is_known_whole = False

@@ -28,13 +28,12 @@ class _Worker(threading.Thread):
         self.room, self.is_stopped = threading.Semaphore(ahead), False
         # Set to the timeout once the consumer has waited that long.
         self.overdue_by: float | None = None
-        self._attempt, self._deadline = attempt, Deadline(owner, True, None)
+        self.handing_over = threading.Lock()  # Keeps `overdue_by` from outliving its batch.
+        self._owner, self._attempt, self._deadline = owner, attempt, Deadline(owner, True, None)
 
-    def _produce(self) -> None:
+    def _produce(self) -> Batch | None:
         try:
-            if not self.is_stopped:
-                self.ready.put(self._attempt())
-                self.overdue_by = None
+            return None if self.is_stopped else self._attempt()
         except NotYet as reason:
             if self.overdue_by is not None:
                 raise TimeoutError(f"Gave up after {self.overdue_by:g} s. {reason}") from None
@@ -43,7 +42,11 @@ class _Worker(threading.Thread):
     def run(self) -> None:
         try:
             while self.room.acquire() and not self.is_stopped:
-                self._deadline.retry(self._produce)
+                if (batch := self._deadline.retry(self._produce)) is not None:
+                    batch = self._owner.transfers.to_learner(batch)  # While others may write.
+                    with self.handing_over:
+                        self.ready.put(batch)
+                        self.overdue_by = None
         except Exception as error:
             self.ready.put(error)
 
@@ -76,7 +79,7 @@ class Prefetched(Generator[Batch, None, None]):
                 return result
             interrupts.deliver()
             if self._timeout is not None and time.monotonic() - start >= self._timeout:
-                with self._lock:
+                with self._lock, worker.handing_over:
                     if worker.ready.empty():
                         worker.overdue_by = self._timeout
                         self._lock.notify_all()

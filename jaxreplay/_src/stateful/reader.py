@@ -1,4 +1,4 @@
-"""Samples for any number of threads. It keeps the random key, and enforces `samples_per_step`."""
+"""Samples for any number of threads. It keeps the random key."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base import Array, Batch, Json, inputs
-from jaxreplay._src.base.settings import real_number, whole_number
+from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Request, checks
 from jaxreplay._src.stateful.owner import Owner
+from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.waiting import NotYet
 from jaxreplay._src.views.base import View
 
@@ -24,37 +25,11 @@ def _key(seed: int) -> Array:
 class Reader:
     """Hold the owner's lock to call `epoch`, `progress`, or the function that `sampler` returns."""
 
-    def __init__(self, owner: Owner, seed: int, samples_per_step: float | None):
-        if samples_per_step is not None and not real_number("samples_per_step", samples_per_step):
-            raise ValueError("`samples_per_step` must be above 0. Pass None for no limit.")
-        self._owner, self._limit = owner, samples_per_step
+    def __init__(self, owner: Owner, pace: Pace, seed: int):
+        self._owner, self._pace = owner, pace
         keys = jax.random.split(_key(whole_number("seed", seed, 0)))
         # As plain arrays, which are faster to pass than keys.
         self._key, self._epoch_key = jax.random.key_data(keys)
-        # These are counted only with `samples_per_step`.
-        self._steps_added = self._rows_sampled = 0
-        self._end = None if samples_per_step is None else self._ends()
-
-    def _ends(self) -> np.ndarray:
-        engines, states = self._owner.engines, self._owner.states
-        return np.hstack([engine.span(states[name])[1] for name, engine in engines.items()])
-
-    def _count_steps(self) -> int:
-        if self._end is not None:
-            before, self._end = self._end, self._ends()
-            self._steps_added += int((self._end - before).view(np.uint32).sum(dtype=np.int64))
-        return self._steps_added
-
-    def _check_allowance(self, rows: int) -> None:
-        if self._limit is None:
-            return
-        # The margin keeps the rounding of a ratio such as 0.1 from costing a sample.
-        allowed = int(self._limit * self._count_steps() + 1e-6) - self._rows_sampled
-        if rows > allowed:
-            raise NotYet(
-                f"`samples_per_step={self._limit:g}` allows {allowed} more samples, not {rows}, "
-                "until more steps are added."
-            )
 
     def most_items(self, names: Iterable[str], view: View | None = None) -> int:
         return sum(self._owner.engines[name].most_items(view) for name in names)
@@ -68,8 +43,11 @@ class Reader:
         distinct = 1 if request.replace else checks.min_items(size, most, "batch_size")
         needed = max(checks.min_items(min_items, most), distinct)
 
-        def attempt() -> Batch:
-            self._check_allowance(size)
+        self._owner.transfers.check_rows("batch_size", size)
+        request = self._owner.transfers.to_state(request)
+
+        def draw() -> Batch:
+            self._pace.check_allowance(size)
             key, batch, status = self._owner.sample(source, request, self._key)
             *counts, is_filled = np.asarray(status).tolist()
             for (name, number), found in zip(needs.items(), counts, strict=True):
@@ -83,8 +61,15 @@ class Reader:
                     "mass of zero, or a device has too few."
                 )
             self._key = key
-            self._rows_sampled += 0 if self._limit is None else size
+            self._pace.note_sample(size)
             return batch
+
+        def attempt() -> Batch:
+            try:
+                return draw()
+            except NotYet:
+                self._pace.note_too_few_steps()
+                raise
 
         return attempt
 
@@ -92,6 +77,7 @@ class Reader:
         key = jax.random.wrap_key_data(self._epoch_key)
         key = jax.random.split(key)[0] if whole_number("i", i, 0) == 0 else key
         checked = inputs.scalar("i", i, np.int32), checks.batch_size(size)
+        self._owner.transfers.check_rows("batch_size", size)
         batch = self._owner.engines[source].epoch(self._owner.states[source], key, *checked)
         self._epoch_key = jax.random.key_data(key)
         return batch
@@ -100,10 +86,10 @@ class Reader:
         """Returns what a checkpoint keeps, as JSON data."""
         return {
             "keys": [self._key.tolist(), self._epoch_key.tolist()],
-            "steps_added": self._count_steps(),
-            "rows_sampled": self._rows_sampled,
+            "steps_added": self._pace.steps_added(),
+            "rows_sampled": self._pace.rows_sampled,
         }
 
     def resume(self, progress: Json) -> None:
         self._key, self._epoch_key = jax.numpy.array(progress["keys"], np.uint32)
-        self._steps_added, self._rows_sampled = progress["steps_added"], progress["rows_sampled"]
+        self._pace.resume(progress["steps_added"], progress["rows_sampled"])

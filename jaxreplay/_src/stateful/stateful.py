@@ -1,7 +1,10 @@
 """A buffer that keeps its own state and random key, for Python loops and threads."""
 
+import contextlib
+import functools
+import multiprocessing.util
 from collections.abc import Callable, Generator, Mapping
-from typing import Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,21 +12,45 @@ import numpy as np
 
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PathLike, PyTree, Scalar, inputs
+from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import real_number, whole_number
 from jaxreplay._src.buffer import Engine, Spec, State, checks
 from jaxreplay._src.checkpoint import api as checkpoint
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture.mixture import Mixture, Replay, States, as_passed, members_of
+from jaxreplay._src.stateful.actors.handle import WriterHandle
+from jaxreplay._src.stateful.actors.receiver import Receiver
 from jaxreplay._src.stateful.owner import Owner, refuse_transforms
+from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.prefetch import Prefetched
 from jaxreplay._src.stateful.programs import Writes, as_given
 from jaxreplay._src.stateful.reader import Reader
 from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.stateful.transfers import check_batch_device
 from jaxreplay._src.stateful.waiting import Deadline
 from jaxreplay._src.stateful.writer import Writer
 from jaxreplay._src.views.base import View
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def _mesh_for(batch_device: object) -> contextlib.AbstractContextManager[None]:
+    """A mesh that the learner has set is not where a state with a `batch_device` is."""
+    return contextlib.nullcontext() if batch_device is None else without_mesh()
+
+
+def _call(
+    method: Callable[Concatenate["Stateful", P], T],
+) -> Callable[Concatenate["Stateful", P], T]:
+    """Defers signals until the method returns, and runs it on the state's own devices."""
+
+    @functools.wraps(method)
+    def call(self: "Stateful", /, *args: P.args, **options: P.kwargs) -> T:
+        with _mesh_for(self._transfers.batch_device):
+            return method(self, *args, **options)
+
+    return interrupts.held(call)
 
 
 class Stateful:
@@ -42,6 +69,10 @@ class Stateful:
         each step that is added, to any buffer. Steps that are already in `state` don't count.
       archive: an `Archive`, which gets every step before it can be overwritten. Call `close`, or
         use `with`, so that it gets the last ones. For a mixture, a dict of archives by key.
+      batch_device: the device or sharding on which batches are returned. With a state from
+        `init(example, device=jax.devices("cpu")[0])`, replay stays in host memory.
+      max_lag: with `samples_per_step`, writers wait while the learner may sample more than this
+        many rows. That holds for those from `writer`, and for calls with `wait=True`.
 
     Examples:
       >>> buffer = jaxreplay.Buffer(1000)
@@ -60,14 +91,21 @@ class Stateful:
         *,
         samples_per_step: float | None = None,
         archive: Archive | Mapping[str, Archive] | None = None,
+        batch_device: jax.Device | jax.sharding.Sharding | None = None,
+        max_lag: int | None = None,
     ):
+        check_batch_device(batch_device)
         self._sources = Sources(buffer)
-        members = members_of(buffer, state)
-        self._owner = Owner(self._sources, members, self._sources.archives(archive))
-        self._writers = {m.name: Writer(self._owner, m.name, m.state.schema) for m in members}
-        self._reader = Reader(self._owner, seed, samples_per_step)
+        members, archives = members_of(buffer, state), self._sources.archives(archive)
+        with _mesh_for(batch_device):
+            self._owner = owner = Owner(self._sources, members, archives, batch_device)
+            self._pace = pace = Pace(owner, samples_per_step, max_lag)
+            self._reader = Reader(owner, pace, seed)
+        self._writers = {m.name: Writer(owner, pace, m.name, m.state.schema) for m in members}
+        self._transfers = owner.transfers
+        self._receiver: Receiver | None = None
 
-    @interrupts.held
+    @_call
     def __repr__(self) -> str:
         """Prints the state, without copying it."""
         try:
@@ -82,27 +120,63 @@ class Stateful:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @interrupts.held
+    @_call
     def close(self) -> None:
-        """Makes waiting calls raise. Writes the last steps to the archive, and closes it."""
-        self._owner.close()
+        """Makes waiting calls and writers raise, and closes the archive after the last steps."""
+        refuse_transforms()
+        with self._owner.lock:
+            try:
+                if self._receiver is not None:
+                    self._receiver.close()
+            finally:
+                self._owner.close()
+
+    def _catch_up(self) -> None:
+        """Adds the steps that writers have sent. Hold the lock to call it."""
+        if self._receiver is not None:
+            self._receiver.catch_up()
+
+    @_call
+    def writer(self, envs: range | int, *, source: str | None = None) -> WriterHandle:
+        """Makes a handle through which another process on this machine adds steps to some envs.
+
+        That process starts no JAX backend. When it closes the handle, ends or is killed, its
+        unfinished episodes end as truncated, and its envs are free for another writer.
+
+        Args:
+          envs: a range of envs, or one env, whose steps then have no env axis.
+          source: with a mixture, the buffer's key.
+
+        Returns:
+          A picklable object with `add`, `extend`, `truncate` and `close`, which take the arguments
+            of `Buffer`'s methods of those names, without `state`. They wait while too many steps
+            are on their way, and raise `RuntimeError` once this `Stateful` is closed or gone.
+        """
+        with self._owner:
+            if self._receiver is None or self._receiver.is_stopped:
+                self._receiver = Receiver(self._owner, self._pace, self._writers)
+                # At exit too, and before `multiprocessing` waits for the actors to end.
+                multiprocessing.util.Finalize(self, self._receiver.stop, exitpriority=0)
+            return self._receiver.invite(self._sources.one(source), envs)
 
     @property
-    @interrupts.held
+    @_call
     def state(self) -> PyTree:
         """A copy of the state, or of a mixture's dict of states. Later writes don't change it."""
         with self._owner:
+            self._catch_up()
             copies = jax.tree.map(jnp.copy, as_given(self._owner.states))
         return as_passed(self._sources.replay, copies)
 
-    @interrupts.held
+    @_call
     def _read(self, source: str | None, method: str, *args: object, **options: object) -> PyTree:
         """Calls a method of one buffer, or with None of all together, that changes nothing."""
         with self._owner:
+            self._catch_up()
             replay, state = self._sources.choose(source, self._owner.states)
             return getattr(replay, method)(state, *args, **options)
 
-    @interrupts.held
+    @_call
     def apply(self, fn: Callable[..., tuple[PyTree, T]], *args: PyTree) -> T:
         """Runs your own function on the state: jitted, in place, and with other threads kept out.
 
@@ -118,14 +192,17 @@ class Stateful:
           `out`.
         """
         owner, args = self._owner, jax.tree.map(inputs.detached, args)
+        if self._transfers.batch_device is not None:
+            args = self._transfers.to_state(args)
         with owner:
+            self._catch_up()
             for source, room in owner.room.items():  # `fn` may add any number of steps.
                 owner.before_adding(source, room + 1)
             out = owner.change(owner.programs.apply, fn, *args)
             owner.catch_up_archives()
             return out
 
-    @interrupts.held
+    @_call
     def add(
         self,
         step: PyTree,
@@ -145,13 +222,14 @@ class Stateful:
           truncate: as in `Buffer.add`.
           priority: as in `Buffer.add`.
           wait: with `overwrite=False`, waits until other threads have made room in every env.
+            With `max_lag`, waits until the learner has caught up.
           timeout: the seconds to wait before raising `TimeoutError`. It implies `wait`.
           source: with a mixture, the buffer's key.
         """
         writer = self._writers[self._sources.one(source)]
         writer.add(step, (mask, truncate, priority), Deadline(self._owner, wait, timeout))
 
-    @interrupts.held
+    @_call
     def extend(
         self,
         steps: PyTree,
@@ -171,13 +249,14 @@ class Stateful:
           truncate: as in `Buffer.extend`.
           priority: as in `Buffer.extend`.
           wait: with `overwrite=False`, adds the steps as other threads make room for them.
+            With `max_lag`, first waits until the learner has caught up.
           timeout: as in `add`.
           source: with a mixture, the buffer's key.
         """
         writer = self._writers[self._sources.one(source)]
         writer.extend(steps, (mask, truncate, priority), Deadline(self._owner, wait, timeout))
 
-    @interrupts.held
+    @_call
     def truncate(self, mask: ArrayLike | None = None, *, source: str | None = None) -> None:
         """Ends unfinished episodes now, as truncated.
 
@@ -187,7 +266,7 @@ class Stateful:
         """
         self._writers[self._sources.one(source)].truncate(mask)
 
-    @interrupts.held
+    @_call
     def sample(
         self,
         batch_size: int,
@@ -220,9 +299,9 @@ class Stateful:
         """
         request = checks.request(batch_size, replace, beta, view)
         attempt = self._reader.sampler(self._sources.one_or_all(source), request, min_items)
-        return Deadline(self._owner, wait, timeout).retry(attempt)
+        return self._transfers.to_learner(Deadline(self._owner, wait, timeout).retry(attempt))
 
-    @interrupts.held
+    @_call
     def batches(
         self,
         batch_size: int,
@@ -237,8 +316,8 @@ class Stateful:
     ) -> Generator[Batch, None, None]:
         """Samples batches ahead of time in a thread, as `sample(wait=True)` would.
 
-        A prefetched batch may predate the latest priority updates, and a checkpoint counts it as
-        sampled.
+        That includes the transfer to `batch_device`. A prefetched batch may predate the latest
+        priority updates, and a checkpoint counts it as sampled.
 
         Args:
           batch_size: as in `sample`.
@@ -260,6 +339,7 @@ class Stateful:
         with self._owner:
             return Prefetched(self._owner, attempt, ahead, timeout)
 
+    @_call
     def get(self, index: Index, *, view: View | None = None, source: str | None = None) -> Batch:
         """Reads the items at an index.
 
@@ -271,11 +351,13 @@ class Stateful:
         Returns:
           A `Batch`.
         """
-        if source is not None:
-            index = self._sources.indices(index, source)[source]
-        return self._read(source, "get", index, view=view)
+        index, view = self._transfers.to_state((index, view))
+        indices = self._sources.indices(index, source)
+        self._transfers.check_rows("index", len(next(iter(indices.values())).t))
+        batch = self._read(source, "get", index if source is None else indices[source], view=view)
+        return self._transfers.to_learner(batch)
 
-    @interrupts.held
+    @_call
     def update_priorities(
         self,
         index: Index,
@@ -293,7 +375,7 @@ class Stateful:
           source: one buffer of a mixture to update. It is needed if `index` has no `source`.
         """
         refuse_transforms()  # Before any tracers can reach NumPy.
-        updates = {}
+        updates, (index, priority, mask) = {}, self._transfers.to_state((index, priority, mask))
         for name, rows in self._sources.indices(index, source).items():
             values, flags = inputs.update(rows, priority, mask)
             place = (rows.env, rows.t)
@@ -304,7 +386,7 @@ class Stateful:
             if updates:
                 self._owner.write(Writes(updates, {}))
 
-    @interrupts.held
+    @_call
     def write_back(
         self,
         index: Index,
@@ -321,6 +403,7 @@ class Stateful:
           mask: as in `Buffer.write_back`.
           source: one buffer of a mixture to write to. It is needed if `index` has no `source`.
         """
+        index, values, mask = self._transfers.to_state((index, values, mask))
         owner, indices = self._owner, self._sources.indices(index, source)
         with owner:
             checked = {
@@ -331,7 +414,7 @@ class Stateful:
             for name, rows in indices.items():
                 owner.change(owner.programs.edit, name, "write_back", rows, *checked[name])
 
-    @interrupts.held
+    @_call
     def pop(
         self, *, wait: bool = False, timeout: float | None = None, source: str | None = None
     ) -> Batch:
@@ -345,9 +428,10 @@ class Stateful:
         Returns:
           A `Batch` with one row for each env, invalid if that has no item.
         """
-        return self._writers[self._sources.one(source)].pop(Deadline(self._owner, wait, timeout))
+        writer = self._writers[self._sources.one(source)]
+        return self._transfers.to_learner(writer.pop(Deadline(self._owner, wait, timeout)))
 
-    @interrupts.held
+    @_call
     def epoch(self, batch_size: int, i: int, *, source: str | None = None) -> Batch:
         """Reads one minibatch of a shuffled pass over all the items.
 
@@ -360,7 +444,8 @@ class Stateful:
           A `Batch`. Rows past the last item are invalid.
         """
         with self._owner:
-            return self._reader.epoch(self._sources.one(source), batch_size, i)
+            batch = self._reader.epoch(self._sources.one(source), batch_size, i)
+        return self._transfers.to_learner(batch)
 
     def span(self, *, source: str | None = None) -> tuple[Array, Array]:
         """Finds the range of time steps that each env has stored.
@@ -384,6 +469,7 @@ class Stateful:
         """
         return self._read(source, "num_items")
 
+    @_call
     def can_sample(self, min_items: int = 1, *, source: str | None = None) -> Array:
         """Tests whether enough items are drawable.
 
@@ -398,7 +484,11 @@ class Stateful:
         needs = self._sources.needs(source, 1, replace=True)
         counts = jnp.stack([self._read(name, "num_items") for name in needs])
         enough = counts.sum() >= checks.min_items(min_items, self._reader.most_items(needs))
-        return enough & (counts >= np.array(list(needs.values()), np.int32)).all()
+        enough &= (counts >= np.array(list(needs.values()), np.int32)).all()
+        if self._pace.has_lag and not enough:
+            with self._owner:
+                self._pace.note_too_few_steps()
+        return enough
 
     def stats(self, *, source: str | None = None) -> dict[str, Array]:
         """Counts what the buffer holds, and what has gone wrong.
@@ -438,7 +528,7 @@ class Stateful:
         """
         return self._sources.buffers[self._sources.one(source)].spec(example, batch_size)
 
-    @interrupts.held
+    @_call
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint with the random keys in it, without copying the state.
 
@@ -447,6 +537,7 @@ class Stateful:
         """
         owner, replay = self._owner, self._sources.replay
         with owner:
+            self._catch_up()
             owner.catch_up_archives()
             for archive in owner.archives.values():
                 archive.flush()
@@ -464,6 +555,8 @@ class Stateful:
         samples_per_step: float | None = None,
         archive: Archive | Mapping[str, Archive] | None = None,
         device: jax.Device | None = None,
+        batch_device: jax.Device | jax.sharding.Sharding | None = None,
+        max_lag: int | None = None,
     ) -> Self:
         """Reads a checkpoint. After `Stateful.save`, sampling goes on exactly where it stopped.
 
@@ -475,14 +568,26 @@ class Stateful:
           samples_per_step: as in `Stateful`.
           archive: as in `Stateful`.
           device: as in `jaxreplay.restore`.
+          batch_device: as in `Stateful`.
+          max_lag: as in `Stateful`.
 
         Returns:
           A new `Stateful`.
         """
+        check_batch_device(batch_device)  # Before what may be a long read.
         state, progress = checkpoint.read(path, buffer, example, device)
-        self = cls(buffer, state, seed, samples_per_step=samples_per_step, archive=archive)
+        self = cls(
+            buffer,
+            state,
+            seed,
+            samples_per_step=samples_per_step,
+            archive=archive,
+            batch_device=batch_device,
+            max_lag=max_lag,
+        )
         if progress is not None:
-            self._reader.resume(progress)
+            with _mesh_for(batch_device):
+                self._reader.resume(progress)
         return self
 
 
@@ -494,5 +599,5 @@ def read_state(replay: Stateful, reader: Callable[[Engine, State], T]) -> T:
             "This `Stateful` holds a `Mixture`. Pass one of its buffers, and `replay.state[key]`."
         )
     owner, source = replay._owner, replay._sources.one(None)
-    with owner:
+    with _mesh_for(owner.transfers.batch_device), owner:
         return reader(owner.engines[source], owner.states[source])

@@ -7,7 +7,9 @@ import numpy as np
 
 from jaxreplay._src.base import AnyArray, Batch, PyTree, Rows, Schema, inputs
 from jaxreplay._src.base.arrays import INT32_MAX
+from jaxreplay._src.buffer import Engine
 from jaxreplay._src.stateful.owner import Owner
+from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.pieces import only, pieces
 from jaxreplay._src.stateful.programs import Writes
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
@@ -16,14 +18,39 @@ from jaxreplay._src.stateful.waiting import Deadline, NotYet
 Options = tuple[object, object, object]
 
 
+def stuck_ring(engine: Engine, env: int) -> str:
+    return (
+        f"The ring of env {env} is full, but holds no whole item of {engine.config.view}, so no "
+        "`pop` can make room. Raise `capacity`, or lower a codec's `episode_length`."
+    )
+
+
 class Writer:
     """Adds steps to one buffer, and pops items from it."""
 
-    def __init__(self, owner: Owner, source: str, schema: Schema):
+    def __init__(self, owner: Owner, pace: Pace, source: str, schema: Schema):
         self._owner, self._source, self._engine = owner, source, owner.engines[source]
-        self._schema = schema
+        self._pace, self.schema = pace, schema
         # The envs claimed by each call that may release the lock before it has added all its rows.
         self._claims: dict[object, np.ndarray] = {}
+        self._lent: dict[object, np.ndarray] = {}  # The envs of each writer in another process.
+
+    def lend(self, token: object, envs: np.ndarray) -> bool:
+        """Keeps all other writes out of `envs`, if none is using them. Hold the lock to call it."""
+        is_free = not any((envs & x).any() for x in (self._claims | self._lent).values())
+        if is_free:
+            self._lent[token] = envs
+        return is_free
+
+    def take_back(self, token: object) -> None:
+        self._lent.pop(token, None)
+
+    def _checked(self, steps: PyTree, lead: tuple[int, ...], options: Options) -> Rows:
+        return self._owner.transfers.to_state(inputs.rows(self.schema, steps, lead, *options))
+
+    def _check_lag(self, deadline: Deadline) -> None:
+        if deadline.waits and not self._pace.steps_allowed():
+            raise NotYet("The learner is more than `max_lag` rows behind. Nothing was written.")
 
     def _envs_of(self, mask: AnyArray | None, truncate: AnyArray | None = None) -> np.ndarray:
         """Returns `[E]`, true for the envs that a write touches."""
@@ -42,14 +69,20 @@ class Writer:
         """Takes the lock, once no other call is partway through writing to the same envs."""
         owner, claims, token = self._owner, self._claims, object()
         with owner:
-            if claims or self._waits_for_room(deadline):
+            if claims or self._lent or deadline.waits:
                 envs = self._envs_of(mask, truncate)
                 reason = "Another writer waits for room in the same envs. Nothing was written."
                 while any((envs & other).any() for other in claims.values()):
                     if not deadline.waits:
                         raise RuntimeError(f"{reason} Wait too, or give each writer its own envs.")
                     deadline.wait(reason)
-                claims[token] = envs
+                if (lent := np.flatnonzero(envs & sum(self._lent.values(), 0))).size:
+                    raise RuntimeError(
+                        f"Env {lent[0]} belongs to a `replay.writer` that is still open. Nothing "
+                        "was written. Close that writer, or leave its envs out with `mask`."
+                    )
+                if self._waits_for_room(deadline) or (deadline.waits and self._pace.has_lag):
+                    claims[token] = envs
             try:
                 yield
             finally:
@@ -62,30 +95,28 @@ class Writer:
         found = owner.programs.refused(source, owner.states[source], rows)
         refused, is_stuck = map(np.asarray, found)
         if (stuck := np.flatnonzero(refused[start] & is_stuck[0])).size:
-            raise ValueError(
-                f"The ring of env {stuck[0]} is full, but holds no whole item of "
-                f"{self._engine.config.view}, so no `pop` can make room. Raise `capacity`, or "
-                "lower a codec's `episode_length`."
-            )
+            raise ValueError(stuck_ring(self._engine, stuck[0]))
         return int(refused.any(1).argmax()) if refused.any() else None
 
     def add(self, step: PyTree, options: Options, deadline: Deadline) -> None:
-        rows = inputs.rows(self._schema, step, self._engine.env_shape, *options)
+        rows = self._checked(step, self._engine.env_shape, options)
 
         def attempt() -> None:
+            self._check_lag(deadline)
             if self._waits_for_room(deadline):
                 mask = np.ones(self._engine.env_shape, bool) if rows.mask is None else rows.mask
                 if self._first_refused(rows._replace(mask=mask), 0) is not None:
                     raise NotYet("The buffer is full, so the step was not added.")
             self._owner.before_adding(self._source, 1)
             self._owner.write(Writes({}, {self._source: rows}))
+            self._pace.note_write()
 
         with self._turn(deadline, rows.mask, rows.truncate):
             deadline.retry(attempt)
 
     def extend(self, steps: PyTree, options: Options, deadline: Deadline) -> None:
-        lead = (inputs.num_steps(self._schema, steps), *self._engine.env_shape)
-        rows = inputs.rows(self._schema, steps, lead, *options)
+        lead = (inputs.num_steps(self.schema, steps), *self._engine.env_shape)
+        rows = self._checked(steps, lead, options)
         longest = (
             self._owner.room[self._source] if self._source in self._owner.archives else INT32_MAX
         )
@@ -94,6 +125,8 @@ class Writer:
 
         def attempt() -> None:
             nonlocal piece, size, start, added
+            if not added:
+                self._check_lag(deadline)
             while added < lead[0]:
                 if start == size:
                     (piece, size), start = next(remaining), 0
@@ -108,6 +141,7 @@ class Writer:
                 self._owner.before_adding(self._source, stop - start)
                 # If this were postponed, `sample` would be compiled again for each length.
                 self._owner.write(Writes({}, {self._source: rest}), can_postpone=False)
+                self._pace.note_write()
                 start, added = stop, added + stop - start
 
         with self._turn(deadline, rows.mask, rows.truncate):
@@ -120,11 +154,13 @@ class Writer:
 
     def truncate(self, mask: object) -> None:
         mask = inputs.optional_flag("mask", mask, self._engine.env_shape, or_scalar=True)
+        mask = self._owner.transfers.to_state(mask)
         with self._turn(Deadline(self._owner, False, None), mask):
             self._owner.change(self._owner.programs.edit, self._source, "truncate", mask)
 
     def pop(self, deadline: Deadline) -> Batch:
         owner, source = self._owner, self._source
+        owner.transfers.check_rows("num_envs", self._engine.num_envs)
 
         def num_steps() -> int:
             return int(self._engine.stats(owner.states[source])["num_steps"])
@@ -137,6 +173,7 @@ class Writer:
             if deadline.waits and num_steps() < before:
                 owner.lock.notify_all()
             if deadline.waits and not batch.valid.any():
+                self._pace.note_too_few_steps()
                 raise NotYet("The buffer holds no item.")
             return batch
 

@@ -46,9 +46,9 @@ class Budget:
         if not steps.any():
             return f"compressed, with room for a ratio of {self.ratio:g}"
         per_step = nodes[steps > 0] / steps[steps > 0]
-        mean, worst = (
-            self.ratio_that_holds(self.num_steps * x) for x in (per_step.mean(), per_step.max())
-        )
+        # The room for one more step comes on top of the ratio, and would flatter a small buffer.
+        mean = self.ratio_that_holds(self.num_steps * per_step.mean() + self.tree.step_nodes)
+        worst = self.ratio_that_holds(self.num_steps * per_step.max())
         text = f"compresses {rounded_down(mean):g} times, with room for a ratio of {self.ratio:g}"
         if worst >= self.ratio:
             return text

@@ -1,0 +1,5 @@
+"""Writers in other processes.
+
+An actor's `handle` puts steps into a `channel` in shared memory. In the learner, the `receiver`
+keeps track of the channels, and `intake` moves their steps into the buffer.
+"""

@@ -1,0 +1,128 @@
+"""The connection between one actor and the learner. Nothing here starts a JAX backend.
+
+Steps travel through a ring of rows in shared memory. The actor fills a row, and only then writes
+the total number of rows sent to a pipe, so the learner never sees a part of one. There is no lock
+for a killed process to keep. The memory has no name, so the system frees it when both sides are
+gone, however they end. Either side sees the other's end as the end of the pipe.
+
+A Unix socket hands over the memory and the pipe. After that it carries only the learner's reason
+for closing.
+"""
+
+import io
+import math
+import os
+import socket
+import weakref
+from collections.abc import Callable, Sequence
+from multiprocessing.heap import Arena
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from jaxreplay._src.base import Schema, Shape
+from jaxreplay._src.base.arrays import nbytes
+
+# Each row of each env has one byte of these options.
+KEEP, TRUNCATE, HAS_PRIORITY = 1, 2, 4
+NUMBER_BYTES, LONGEST_MESSAGE = 8, 4096
+
+_ALIGNMENT = 64  # XLA reads an array that is aligned like this where it is.
+_TAKEN, _IS_CLOSED = 0, 1  # The numbers at the start of the memory, which the learner sets.
+
+Closeable = TypeVar("Closeable", socket.socket, io.FileIO)
+_not_inherited: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def not_inherited(end: Closeable) -> Closeable:
+    """A child process that kept a copy of `end` would hide its parent's death."""
+    os.set_inheritable(end.fileno(), False)
+    _not_inherited.add(end)
+    return end
+
+
+def _close_in_child() -> None:
+    for end in list(_not_inherited):
+        end.close()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_close_in_child)
+
+
+def row_specs(schema: Schema) -> list[jax.ShapeDtypeStruct]:
+    """What travels for one step: its leaves, its priority and its options."""
+    return [*schema.leaves, *(jax.ShapeDtypeStruct((), x) for x in (np.float32, np.uint8))]
+
+
+def aligned_arrays(
+    specs: Sequence[jax.ShapeDtypeStruct], lead: Shape, allocate: Callable[[int], Any]
+) -> list[np.ndarray]:
+    """Lays out one array for each spec in the memory that `allocate(nbytes)` returns."""
+    sizes = [-(-math.prod(lead) * nbytes(x) // _ALIGNMENT) * _ALIGNMENT for x in specs]
+    memory, starts = allocate(sum(sizes)), np.cumsum([0, *sizes[:-1]]).tolist()
+    places = zip(specs, starts, strict=True)
+    return [np.ndarray(lead + spec.shape, spec.dtype, memory, start) for spec, start in places]
+
+
+class Invitation(NamedTuple):
+    """What an actor needs in order to connect."""
+
+    address: str
+    number: int  # The learner finds the invitation again by this.
+    source: str
+    schema: Schema
+    envs: range
+    lead: Shape  # Of the steps that the actor adds: `(len(envs),)`, or `()`.
+    num_rows: int
+
+
+class Channel:
+    """One side's view. Row `i` of the actor's stream is at `i % num_rows` in each of `arrays`."""
+
+    def __init__(self, invitation: Invitation, lead: Shape, pipe: int, mode: str, memory: int = -1):
+        self.pipe = not_inherited(io.FileIO(pipe, mode))
+        self.num_rows, self.sent = invitation.num_rows, 0
+
+        def allocate(size: int) -> memoryview:
+            self.arena = Arena(_ALIGNMENT + size, memory)
+            whole = memoryview(self.arena.buffer)
+            self._numbers = whole[:_ALIGNMENT].cast("q")
+            return whole[_ALIGNMENT:]
+
+        specs = row_specs(invitation.schema)
+        self.arrays = aligned_arrays(specs, (self.num_rows, *lead), allocate)
+
+    def touch(self) -> None:
+        """Uses all the memory now, so that the next channel sees how much is really left."""
+        for array in self.arrays:
+            array.fill(0)
+
+    @property
+    def taken(self) -> int:
+        """How many rows are in the buffer. Their places may be used again."""
+        return self._numbers[_TAKEN]
+
+    @taken.setter
+    def taken(self, number: int) -> None:
+        self._numbers[_TAKEN] = number
+
+    @property
+    def is_closed(self) -> bool:
+        """Set before the learner last reads the pipe, so an actor knows if it may be too late."""
+        return bool(self._numbers[_IS_CLOSED])
+
+    def refuse_more(self) -> None:
+        self._numbers[_IS_CLOSED] = 1
+
+    def send(self, number: int) -> None:
+        """The actor's side. A system call also makes the rows visible first, on any processor."""
+        self.sent += number
+        self.pipe.write(self.sent.to_bytes(NUMBER_BYTES))
+
+    def receive(self) -> bool:
+        """The learner's side. Updates `sent`, and returns whether the actor may send more."""
+        while numbers := self.pipe.read(NUMBER_BYTES * self.num_rows):
+            self.sent = int.from_bytes(numbers[-NUMBER_BYTES:])
+        return numbers is None  # The pipe is empty, but not at its end.

@@ -1,0 +1,142 @@
+"""Moves the rows of all of a buffer's channels into it, in one write."""
+
+import dataclasses
+import math
+import mmap
+
+import numpy as np
+
+from jaxreplay._src.base import Rows, Schema
+from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.stateful.actors.channel import (
+    HAS_PRIORITY,
+    KEEP,
+    TRUNCATE,
+    Channel,
+    aligned_arrays,
+    row_specs,
+)
+from jaxreplay._src.stateful.owner import Owner
+from jaxreplay._src.stateful.pace import Pace
+from jaxreplay._src.stateful.programs import Writes
+from jaxreplay._src.stateful.writer import stuck_ring
+
+_MOST_ROWS, _MOST_BYTES = 1024, 2**24  # In one write.
+_CHANNEL_ROWS, _CHANNEL_BYTES = 4096, 2**24
+_FEWEST_ROWS_UNDER_LAG = 16
+
+
+@dataclasses.dataclass(eq=False)
+class Feed:
+    """One actor's channel, as the learner sees it."""
+
+    channel: Channel
+    envs: range
+    has_ended: bool = False
+    error: str | None = None
+
+    @property
+    def waiting(self) -> int:
+        return self.channel.sent - self.channel.taken
+
+    @property
+    def columns(self) -> slice:
+        return slice(
+            self.envs.start, self.envs.stop if self.envs.stop >= 0 else None, self.envs.step
+        )
+
+    def next_rows(self) -> tuple[bool, int]:
+        """Whether the next row has priorities, and how many rows in a row are like it in that."""
+        channel = self.channel
+        rows = np.arange(channel.taken, channel.sent) % channel.num_rows
+        kinds = channel.arrays[-1][rows, 0] & HAS_PRIORITY
+        return bool(kinds[0]), int((kinds != kinds[0]).argmax()) or len(rows)
+
+
+class Intake:
+    """Hold the owner's lock to call `take`."""
+
+    def __init__(self, owner: Owner, pace: Pace, source: str, schema: Schema):
+        self._owner, self._pace, self._source = owner, pace, source
+        self._engine, self._specs = owner.engines[source], row_specs(schema)
+        affordable = _MOST_BYTES // (self._engine.num_envs * nbytes(self._specs))
+        most = min(affordable, owner.room[source] if source in owner.archives else _MOST_ROWS)
+        # Each length is compiled once, so there are few.
+        self._lengths = [n for n in (4, 16, 64, 256, _MOST_ROWS) if n <= most] or [1]
+        lead = self._lengths[-1], self._engine.num_envs
+        self._block = aligned_arrays(
+            self._specs, lead, lambda size: mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        )
+
+    def channel_rows(self, num_envs: int) -> int:
+        """The length of the channel of a writer that has this many envs."""
+        most = min(_CHANNEL_BYTES // (num_envs * nbytes(self._specs)), _CHANNEL_ROWS)
+        # Steps on their way are as stale as those that are owed, so `max_lag` limits them too.
+        under_lag = max(self._pace.lag_in_steps / self._engine.num_envs, _FEWEST_ROWS_UNDER_LAG)
+        return max(int(min(most, under_lag)), 2)
+
+    def take(self, feeds: list[Feed], is_last_call: bool = False) -> bool:
+        """Adds some of the waiting rows, and returns whether any could be added."""
+        feeds = [feed for feed in feeds if feed.waiting and not feed.error]
+        allowed = self._pace.steps_allowed() if feeds and not is_last_call else math.inf
+        # An actor that has ended isn't held back, since the learner may be waiting for its exit.
+        limits = {
+            feed: math.inf if feed.has_ended else allowed / sum(len(f.envs) for f in feeds)
+            for feed in feeds
+        }
+        runs = {feed: feed.next_rows() for feed in feeds if limits[feed]}
+        has_added = False
+        for has_priority in (False, True):
+            counts = {
+                feed: math.ceil(min(number, limits[feed]))
+                for feed, (kind, number) in runs.items()
+                if kind == has_priority
+            }
+            has_added |= bool(counts) and self._add(counts, has_priority, is_last_call)
+        return has_added
+
+    def _add(self, counts: dict[Feed, int], has_priority: bool, is_last_call: bool) -> bool:
+        owner, source = self._owner, self._source
+        fitting = (n for n in reversed(self._lengths) if n <= 2 * max(counts.values()))
+        length = next(fitting, self._lengths[0])
+        counts = {feed: min(number, length) for feed, number in counts.items()}
+        owner.check_whole()  # The last write may still be reading the block.
+        self._gather(counts, length)
+        if not (self._engine.config.overwrite or is_last_call):
+            counts = self._without_refused(counts, length)
+        if not any(counts.values()):
+            return False
+        owner.before_adding(source, max(counts.values()))
+        owner.write(Writes({}, {source: self._rows(length, has_priority)}), can_postpone=False)
+        self._pace.note_write()
+        for feed, number in counts.items():
+            feed.channel.taken += number
+        return True
+
+    def _gather(self, counts: dict[Feed, int], length: int) -> None:
+        self._block[-1][:length] = 0
+        for feed, number in counts.items():
+            start = feed.channel.taken % feed.channel.num_rows
+            before_end = min(number, feed.channel.num_rows - start)
+            for block, ring in zip(self._block, feed.channel.arrays, strict=True):
+                block[:before_end, feed.columns] = ring[start : start + before_end]
+                block[before_end:number, feed.columns] = ring[: number - before_end]
+
+    def _rows(self, length: int, has_priority: bool) -> Rows:
+        lead = length, *self._engine.env_shape
+        *leaves, priority, options = (x[:length].reshape(lead + x.shape[2:]) for x in self._block)
+        mask, truncate = (options & bit != 0 for bit in (KEEP, TRUNCATE))
+        return Rows(list(leaves), mask, truncate, priority if has_priority else None)
+
+    def _without_refused(self, counts: dict[Feed, int], length: int) -> dict[Feed, int]:
+        """Leaves the rows that a full queue has no room for in their channels."""
+        owner, source, fitting = self._owner, self._source, {}
+        found = owner.programs.refused(source, owner.states[source], self._rows(length, False))
+        refused, is_stuck = map(np.asarray, found)
+        for feed, number in counts.items():
+            rows = refused[:, feed.columns].any(1)
+            fitting[feed] = int(rows.argmax()) if rows.any() else number
+            self._block[-1][fitting[feed] : length, feed.columns] = 0
+            if (stuck := np.flatnonzero((refused[0] & is_stuck[0])[feed.columns])).size:
+                feed.error = stuck_ring(self._engine, feed.envs[stuck[0]])
+        return fitting

@@ -1,0 +1,69 @@
+"""Moves arguments to the state's device, and batches to the learner's."""
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxreplay._src.base import AnyArray, Array, Batch, PyTree
+from jaxreplay._src.stateful.programs import States
+
+
+def check_batch_device(value: object) -> None:
+    if not (value is None or isinstance(value, jax.Device | Sharding)):
+        raise ValueError(
+            "`batch_device` must be a device, such as `jax.devices()[0]`, or a sharding, such as "
+            f"`jax.NamedSharding(mesh, PartitionSpec('data'))`, got {value!r:.80}."
+        )
+    if len(getattr(value, "spec", ())) > 1:
+        raise ValueError(
+            "`batch_device` is used for every array of a batch, and they share only their first "
+            f"axis. Give it a `PartitionSpec` with at most one entry, got {value}."
+        )
+
+
+def pinned(states: States) -> States:
+    """JAX would move a state that was made under `jax.default_device`, unless it is told not to."""
+    return jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), states)
+
+
+class Transfers:
+    def __init__(self, states: States, batch_device: jax.Device | Sharding | None):
+        self.batch_device = batch_device
+        self._home = next(iter(states.values())).small_array.sharding
+        self._devices = self._home.device_set
+        if isinstance(self._home, jax.NamedSharding):
+            self._home = jax.NamedSharding(self._home.mesh, jax.sharding.PartitionSpec())
+
+    def _is_elsewhere(self, leaf: object) -> bool:
+        if type(leaf) is np.ndarray or not isinstance(leaf, Array):
+            return False
+        if isinstance(leaf, jax.core.Tracer):
+            return False
+        devices = leaf.sharding.device_set
+        return leaf.committed if devices < self._devices else devices != self._devices
+
+    def _moved(self, array: Array) -> AnyArray:
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) or array.weak_type:
+            return jax.device_put(array, self._home)
+        return np.array(array)  # Then a small write can be postponed, and join the next `sample`.
+
+    def to_state(self, tree: PyTree) -> PyTree:
+        """Returns `tree` with no array on other devices than the state's."""
+        if not any(map(self._is_elsewhere, jax.tree.leaves(tree))):
+            return tree
+        return jax.tree.map(lambda x: self._moved(x) if self._is_elsewhere(x) else x, tree)
+
+    def check_rows(self, name: str, number: int) -> None:
+        """Call it before making a batch, which may use up items or an allowance."""
+        if not isinstance(self.batch_device, Sharding):
+            return
+        try:
+            self.batch_device.shard_shape((number,))
+        except ValueError:
+            raise ValueError(
+                f"`{name}` gives {number} rows, which `batch_device` can't split evenly: "
+                f"{self.batch_device}. Make it a multiple of the number of devices along that axis."
+            ) from None
+
+    def to_learner(self, batch: Batch) -> Batch:
+        return batch if self.batch_device is None else jax.device_put(batch, self.batch_device)
