@@ -6,6 +6,9 @@ Batches go to the first accelerator if there is one, and otherwise to a second C
 """
 
 import argparse
+import collections
+import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -23,6 +26,7 @@ class NumPyRing:
         self.frames, self.device, self.random = frames, device, np.random.default_rng(0)
         self.action, self.reward = np.zeros(CAPACITY, np.int32), np.ones(CAPACITY, np.float32)
         self.terminated = np.arange(CAPACITY) % EPISODE_LENGTH == EPISODE_LENGTH - 1
+        self.truncated = np.zeros(CAPACITY, bool)
 
     def sample(self, batch_size):
         t = self.random.integers(CAPACITY, size=batch_size)
@@ -32,16 +36,27 @@ class NumPyRing:
             "next_obs": self.frames[stack + 1],
             "action": self.action[t],
             "reward": self.reward[t],
+            "terminated": self.terminated[t],
+            "truncated": self.truncated[t],
             "discount": np.float32(DISCOUNT) * ~self.terminated[t],
             "t": t.astype(np.int32),
         }
         return jax.device_put(batch, self.device)
 
+    def batches(self, batch_size):
+        """Keeps two batches ahead in a thread, as `Stateful.batches` does."""
+        with ThreadPoolExecutor(1) as thread:
+            ahead = collections.deque(thread.submit(self.sample, batch_size) for _ in range(2))
+            while True:
+                batch = ahead.popleft().result()
+                ahead.append(thread.submit(self.sample, batch_size))
+                yield batch
+
 
 def host_replay(ring, host):
     """A `Stateful` with the same steps."""
     stacks = np.moveaxis(np.lib.stride_tricks.sliding_window_view(ring.frames, 4, 0), -1, 1)
-    steps = {"obs": stacks[:-1], "next_obs": stacks[1:], "truncated": np.zeros(CAPACITY, bool)}
+    steps = {"obs": stacks[:-1], "next_obs": stacks[1:], "truncated": ring.truncated}
     steps |= {"action": ring.action, "reward": ring.reward, "terminated": ring.terminated}
     buffer = Buffer(CAPACITY, view=Transitions(discount=DISCOUNT), codecs={"obs": FrameStack(4)})
     state = buffer.init({name: x[0] for name, x in steps.items()}, device=host)
@@ -51,18 +66,18 @@ def host_replay(ring, host):
     return replay
 
 
-def row(ring, replay, size, turns):
-    batches = replay.batches(size)
-    calls = {
-        "batches": lambda _: jax.block_until_ready(next(batches)),
-        "sample": lambda _: jax.block_until_ready(replay.sample(size)),
-        "NumPy": lambda _: jax.block_until_ready(ring.sample(size)),
-    }
+def row(contenders, method, size, turns):
+    def delivering(replay):
+        if method == "batches":
+            draw = functools.partial(next, replay.batches(size))
+        else:
+            draw = functools.partial(replay.sample, size)
+        return lambda _: jax.block_until_ready(draw())
+
     # Long turns, so that the few batches which are prefetched between them count for little.
-    timings = take_turns(calls, turns, seconds=1.0)
-    batches.close()
-    speeds = [size * 8 * ring.frames[0].nbytes / x.median / 1e3 for x in timings.values()]
-    return [str(size), *(f"{x:.2f}" for x in speeds), f"**{speeds[0] / speeds[2]:.2f}**"]
+    timings = take_turns(dict(enumerate(map(delivering, contenders))), turns, seconds=1.0)
+    ours, theirs = (size * 8 * 84 * 84 / x.median / 1e3 for x in timings.values())
+    return f"| `{method}({size})` | {ours:.2f} | {theirs:.2f} | **{ours / theirs:.2f}** |"
 
 
 def main():
@@ -74,10 +89,11 @@ def main():
     ring = NumPyRing(frames, jax.devices()[0])
     replay = host_replay(ring, jax.devices("cpu")[1])
     print(f"{hardware()}; jax {jax.__version__}, NumPy {np.__version__}\n")
-    print("| batch size | `batches`, GB/s | `sample`, GB/s | NumPy ring, GB/s | times faster |")
-    print("|--:|--:|--:|--:|--:|")
+    print("| call | jaxreplay, GB/s | NumPy ring, GB/s | times faster |")
+    print("|---|--:|--:|--:|")
     for size in (32, 256):
-        print(f"| {' | '.join(row(ring, replay, size, args.turns))} |", flush=True)
+        for method in ("sample", "batches"):
+            print(row((replay, ring), method, size, args.turns), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A state on one device that serves a learner on another: a GPU if there is one, or a second CPU."""
+"""A state on the host that serves a learner on a GPU if there is one, or on a second CPU."""
 
 import gc
 import threading
@@ -145,9 +145,9 @@ def test_a_sharded_state_and_a_mixture_serve_another_device(host, learner):
 
 
 def test_batches_are_transferred_ahead_while_others_can_write(host, learner, monkeypatch):
-    buffer = Buffer(8)
-    replay = Stateful(buffer, buffer.init(0, device=host), batch_device=learner)
-    replay.add(1)
+    buffer, ones = Buffer(8), np.ones(2**16, np.int32)
+    replay = Stateful(buffer, buffer.init(ones, device=host), batch_device=learner)
+    replay.add(ones)
     started, may_finish, device_put = threading.Semaphore(0), threading.Semaphore(1), jax.device_put
 
     def slow_transfer(*args):
@@ -157,12 +157,12 @@ def test_batches_are_transferred_ahead_while_others_can_write(host, learner, mon
 
     monkeypatch.setattr(jax, "device_put", slow_transfer)
     batches = replay.batches(2, prefetch=1)
-    assert next(batches).data.tolist() == [1, 1]
+    assert (next(batches).data == 1).all()
     assert all(started.acquire(timeout=PATIENCE) for _ in range(2))  # The second is under way.
-    replay.add(2)
+    replay.add(2 * ones)
     assert replay.num_items() == 2
     may_finish.release(2)
-    assert next(batches).data.tolist() == [1, 1]
+    assert (next(batches).data == 1).all()
     batches.close()
 
 

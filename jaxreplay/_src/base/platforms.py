@@ -112,6 +112,11 @@ def platform_of(device: jax.Device | None = None) -> Platform:
     return BY_NAME.get(getattr(chosen, "platform", chosen), GPU)
 
 
+def is_host(device: jax.Device) -> bool:
+    """Whether NumPy can read the device's arrays where they are."""
+    return bool(device.platform == "cpu")
+
+
 def _scan_by_doubling(combine: Combine, values: Array) -> Array:
     """A prefix scan whose reach doubles in each pass. `lax.cumsum` is ten times slower on a CPU."""
     size = len(values)

@@ -6,15 +6,25 @@ import itertools
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxreplay._src.base import Array, Platform
-from jaxreplay._src.base.arrays import INT32_MAX, arange, loop, put, put_distinct, take
+from jaxreplay._src.base.arrays import INT32_MAX, arange, loop, put_distinct, take
 
 T = TypeVar("T")
 
 _MOST_PADDING = 0.22
 # A TPU splits a gather of much longer rows in two, and copies the array to do so.
 _LONGEST_ROW = 8192
+
+
+def _put_records(array: Array, index: tuple[Array, Array], start: int, values: Array) -> Array:
+    """As `put`, in the form that XLA's CPU compiler wants. For any other, it copies `values`."""
+    axes = [*index, jnp.full_like(index[0], start)] if start else index
+    places = jnp.stack([axis.ravel() for axis in axes], -1)
+    numbers = lax.ScatterDimensionNumbers((1, 2, 3), (), tuple(range(len(axes))))
+    records = values.reshape(len(places), 1, 1, values.shape[-1])
+    return lax.scatter(array, places, records, numbers, mode="drop") if records.size else array
 
 
 class GridSize(NamedTuple):
@@ -71,12 +81,11 @@ class _Plain(Grid):
     def write(
         self, array: Array, env: Array, slot: Array, mask: Array, start: int, values: Array
     ) -> Array:
+        # A CPU uses no atomics anyway, and this way all arrays share their indices.
+        if self.whole_records:
+            index = self._axes(env, jnp.where(mask, slot, self.length))
+            return _put_records(array, index, start, values)
         entries = slice(start, start + values.shape[-1])
-        if (
-            self.whole_records
-        ):  # A CPU uses no atomics anyway, and this way all arrays share their indices.
-            slot = jnp.where(mask, slot, self.length)
-            return put(array, (*self._axes(env, slot), entries), values)
         return put_distinct(array, (*self._axes(env, slot), entries), values, mask)
 
 

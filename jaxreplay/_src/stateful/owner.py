@@ -47,7 +47,8 @@ class Owner:
         self.sources, self.archives, states = sources, archives, placed_together(members)
         states = states if batch_device is None else pinned(states)
         self.transfers = Transfers(states, batch_device)
-        self.programs, self.lock = Programs(sources, states), interrupts.Lock()
+        self.programs = Programs(sources, states, self.transfers.wants_parcels)
+        self.lock = interrupts.Lock()
         self.engines = self.programs.engines
         # How many new steps an env is sure to keep, and a bound on how many aren't archived yet.
         self.room = {m.name: m.engine.config.storage(m.state).always_held for m in members}

@@ -12,6 +12,7 @@ from typing import Any
 from jaxreplay._src.base import Batch
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.owner import Owner
+from jaxreplay._src.stateful.parcels import Parcel
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
 
 # Long enough for a call that is compiling. With no limit, a thread that holds the lock could hang.
@@ -21,7 +22,7 @@ _STOP_SECONDS = 10
 class _Worker(threading.Thread):
     """Puts batches in `ready` while there is `room`. An error goes there too, and stops it."""
 
-    def __init__(self, owner: Owner, attempt: Callable[[], Batch], ahead: int):
+    def __init__(self, owner: Owner, attempt: Callable[[], Batch | Parcel], ahead: int):
         super().__init__(name="jaxreplay-prefetch", daemon=True)
         # A `SimpleQueue` can wait for ever if a signal comes just as its timeout ends.
         self.ready: queue.Queue[Batch | Exception] = queue.Queue()
@@ -31,7 +32,7 @@ class _Worker(threading.Thread):
         self.handing_over = threading.Lock()  # Keeps `overdue_by` from outliving its batch.
         self._owner, self._attempt, self._deadline = owner, attempt, Deadline(owner, True, None)
 
-    def _produce(self) -> Batch | None:
+    def _produce(self) -> Batch | Parcel | None:
         try:
             return None if self.is_stopped else self._attempt()
         except NotYet as reason:
@@ -42,8 +43,8 @@ class _Worker(threading.Thread):
     def run(self) -> None:
         try:
             while self.room.acquire() and not self.is_stopped:
-                if (batch := self._deadline.retry(self._produce)) is not None:
-                    batch = self._owner.transfers.to_learner(batch)  # While others may write.
+                if (drawn := self._deadline.retry(self._produce)) is not None:
+                    batch = self._owner.transfers.to_learner(drawn)  # While others may write.
                     with self.handing_over:
                         self.ready.put(batch)
                         self.overdue_by = None
@@ -59,7 +60,7 @@ class Prefetched(Generator[Batch, None, None]):
     """
 
     def __init__(
-        self, owner: Owner, attempt: Callable[[], Batch], ahead: int, timeout: float | None
+        self, owner: Owner, attempt: Callable[[], Batch | Parcel], ahead: int, timeout: float | None
     ):
         self._lock, self._timeout = owner.lock, timeout
         self._worker = _Worker(owner, attempt, ahead)

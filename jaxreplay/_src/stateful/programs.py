@@ -17,6 +17,7 @@ from jaxreplay._src.base.ordering import after
 from jaxreplay._src.buffer import Request, State, engine_of, writing
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture.mixture import as_passed, members_of
+from jaxreplay._src.stateful.parcels import Parcel
 from jaxreplay._src.stateful.sources import Sources
 
 Leaves = list[Array]
@@ -70,8 +71,8 @@ class Programs:
     The buffers are closed over, since passing their floats would cost a transfer in each call.
     """
 
-    def __init__(self, sources: Sources, states: States):
-        self._sources, self._replay = sources, sources.replay
+    def __init__(self, sources: Sources, states: States, makes_parcels: bool):
+        self._sources, self._replay, self._makes_parcels = sources, sources.replay, makes_parcels
         self.engines = {name: engine_of(buffer) for name, buffer in sources.buffers.items()}
         self.treedef = structure(jax.eval_shape(self.as_held, states))
         self.write = self._donating(lambda *args: (self._written(*args), None))
@@ -117,7 +118,7 @@ class Programs:
 
     def _sample(
         self, states: States, source: str | None, request: Request, key_data: Array
-    ) -> tuple[Array, Batch, Array]:
+    ) -> tuple[Array, Batch | Parcel, Array]:
         """Returns the next key, the batch, and `[*items of each buffer, all rows valid]`."""
         size, replace, beta, view = request.size, request.replace, request.beta, request.view
         key, batch_key = jax.random.split(jax.random.wrap_key_data(key_data))
@@ -126,7 +127,7 @@ class Programs:
         names = self._sources.needs(source, size, replace)
         stored = (self.engines[name].num_items(states[name], view) for name in names)
         status = jnp.array([*stored, batch.valid.all().astype(jnp.int32)])
-        return jax.random.key_data(key), batch, status
+        return jax.random.key_data(key), Parcel.of(batch) if self._makes_parcels else batch, status
 
     def _sample_leaves(self, leaves: Leaves, *args: PyTree) -> PyTree:
         return self._sample(self.treedef.unflatten(leaves), *args)

@@ -10,6 +10,7 @@ from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Request, checks
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
+from jaxreplay._src.stateful.parcels import Parcel
 from jaxreplay._src.stateful.waiting import NotYet
 from jaxreplay._src.views.base import View
 
@@ -34,7 +35,9 @@ class Reader:
     def most_items(self, names: Iterable[str], view: View | None = None) -> int:
         return sum(self._owner.engines[name].most_items(view) for name in names)
 
-    def sampler(self, source: str | None, request: Request, min_items: int) -> Callable[[], Batch]:
+    def sampler(
+        self, source: str | None, request: Request, min_items: int
+    ) -> Callable[[], Batch | Parcel]:
         """Checks `min_items`, and returns a function that makes one attempt to sample."""
         size, needs = request.size, self._owner.sources.needs(source, request.size, request.replace)
         for name, number in needs.items():
@@ -46,7 +49,7 @@ class Reader:
         self._owner.transfers.check_rows("batch_size", size)
         request = self._owner.transfers.to_state(request)
 
-        def draw() -> Batch:
+        def draw() -> Batch | Parcel:
             self._pace.check_allowance(size)
             key, batch, status = self._owner.sample(source, request, self._key)
             *counts, is_filled = np.asarray(status).tolist()
@@ -64,7 +67,7 @@ class Reader:
             self._pace.note_sample(size)
             return batch
 
-        def attempt() -> Batch:
+        def attempt() -> Batch | Parcel:
             try:
                 return draw()
             except NotYet:

@@ -1,10 +1,15 @@
 """Moves arguments to the state's device, and batches to the learner's."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
 from jaxreplay._src.base import AnyArray, Array, Batch, PyTree
+from jaxreplay._src.base.jax_internals import on_one_device
+from jaxreplay._src.base.platforms import is_host
+from jaxreplay._src.stateful.parcels import Contents, Parcel
 from jaxreplay._src.stateful.programs import States
 
 
@@ -21,6 +26,10 @@ def check_batch_device(value: object) -> None:
         )
 
 
+def _is_key(array: AnyArray) -> bool:
+    return not isinstance(array.dtype, np.dtype)
+
+
 def pinned(states: States) -> States:
     """JAX would move a state that was made under `jax.default_device`, unless it is told not to."""
     return jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), states)
@@ -33,6 +42,11 @@ class Transfers:
         self._devices = self._home.device_set
         if isinstance(self._home, jax.NamedSharding):
             self._home = jax.NamedSharding(self._home.mesh, jax.sharding.PartitionSpec())
+        is_on_host = len(self._devices) == 1 and all(map(is_host, self._devices))
+        self.wants_parcels = is_on_host and batch_device is not None
+        is_device = isinstance(batch_device, jax.Device)
+        self._target: Any = on_one_device(batch_device) if is_device else batch_device
+        self._unpack = jax.jit(Contents.small_arrays, out_shardings=self._target)
 
     def _is_elsewhere(self, leaf: object) -> bool:
         if type(leaf) is np.ndarray or not isinstance(leaf, Array):
@@ -43,7 +57,7 @@ class Transfers:
         return leaf.committed if devices < self._devices else devices != self._devices
 
     def _moved(self, array: Array) -> AnyArray:
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) or array.weak_type:
+        if _is_key(array) or array.weak_type:
             return jax.device_put(array, self._home)
         return np.array(array)  # Then a small write can be postponed, and join the next `sample`.
 
@@ -65,5 +79,10 @@ class Transfers:
                 f"{self.batch_device}. Make it a multiple of the number of devices along that axis."
             ) from None
 
-    def to_learner(self, batch: Batch) -> Batch:
-        return batch if self.batch_device is None else jax.device_put(batch, self.batch_device)
+    def to_learner(self, batch: Batch | Parcel) -> Batch:
+        if not isinstance(batch, Parcel):
+            return batch if self.batch_device is None else jax.device_put(batch, self._target)
+        # NumPy views of the host's arrays move faster than the arrays themselves do.
+        small = self._unpack(batch.contents, np.asarray(batch.words))
+        large = [x if _is_key(x) else np.asarray(x) for x in batch.large]
+        return batch.contents.batch(small, jax.device_put(large, self._target))
