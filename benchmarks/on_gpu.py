@@ -20,7 +20,9 @@ TESTS = [
     [f"{CONTRACT}[pad-stride-uniform-plain-2x7-queue]"],
     ["tests/base/test_platforms.py", "-k", "gpu and (deep_tree or every_dtype)"],
     ["tests/samplers/test_distributions.py", "-k", "gpu and (follows or drift or unevenly)"],
+    [f"{CONTRACT}[3-step-max-squeezed-2x7]"],
     ["tests/buffer/test_reference.py"],
+    ["tests/stateful/test_host_replay.py"],
 ]
 
 

@@ -10,7 +10,7 @@ import sys
 from unittest import mock
 
 MODULES = ["jaxreplay", "jaxreplay.datasets", "jaxreplay.plot"]
-EXAMPLES = ["jaxreplay.examples.dqn", "jaxreplay.examples.sac", "jaxreplay.examples.recurrent"]
+EXAMPLES = [f"jaxreplay.examples.{name}" for name in ("dqn", "sac", "recurrent", "actors")]
 
 
 def parameters(function):

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxreplay
-from jaxreplay.examples import dqn, recurrent, sac
+from jaxreplay.examples import actors, dqn, recurrent, sac
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimizing_compiler")]
 
@@ -35,6 +35,10 @@ def test_dqn_learns_on_the_gpus_form(mean_return, use_form):
         jax.tree_util.tree_leaves_with_path(jax.eval_shape(dqn.start, jax.random.key(0)))
     )
     assert mean_return(dqn) >= 475
+
+
+def test_dqn_learns_from_actors_in_other_processes(mean_return):
+    assert mean_return(actors) >= 475
 
 
 def test_sac_swings_the_pendulum_up(mean_return):

@@ -53,7 +53,7 @@ class Owner:
         # How many new steps an env is sure to keep, and a bound on how many aren't archived yet.
         self.room = {m.name: m.engine.config.storage(m.state).always_held for m in members}
         self._unarchived = dict.fromkeys(self.room, 0)
-        self.times_closed, self.refuses_steps = 0, False
+        self.times_closed, self.refuses_steps, self.num_changes = 0, False, 0
         self._leaves: Leaves = jax.tree.leaves(self.programs.as_held(states))
         self._pending, self._is_known_whole = _NO_WRITES, False
         self._unreported: Exception | None = None
@@ -102,7 +102,7 @@ class Owner:
         self.lock.notify_all()
 
     def _run(self, program: Program, *args: PyTree) -> PyTree:
-        self._is_known_whole = False
+        self._is_known_whole, self.num_changes = False, self.num_changes + 1
         self._leaves, out, structure = program(self._leaves, *args)
         self._pending = _NO_WRITES
         return structure.treedef.unflatten(out)
@@ -150,6 +150,7 @@ class Owner:
             return
         if writes.updates or self._pending.rows:
             self._flush()
+        self.num_changes += 1
         self._pending = Writes(writes.updates or self._pending.updates, writes.rows)
         self.lock.notify_all()
 

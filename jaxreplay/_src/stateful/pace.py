@@ -25,15 +25,16 @@ class Pace:
         # These are counted only with `samples_per_step`.
         self._steps_added = self.rows_sampled = 0
         self._end = None if samples_per_step is None else self._ends()
-        self._learner_waits = False
+        self._counted_at, self._learner_waits = owner.num_changes, False
 
     def _ends(self) -> np.ndarray:
         engines, states = self._owner.engines, self._owner.states
         return np.hstack([engine.span(states[name])[1] for name, engine in engines.items()])
 
     def steps_added(self) -> int:
-        if self._end is not None:
+        if self._end is not None and self._counted_at != self._owner.num_changes:
             before, self._end = self._end, self._ends()
+            self._counted_at = self._owner.num_changes
             self._steps_added += int((self._end - before).view(np.uint32).sum(dtype=np.int64))
         return self._steps_added
 

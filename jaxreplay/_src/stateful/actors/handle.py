@@ -22,7 +22,7 @@ from jaxreplay._src.stateful.actors.channel import (
     not_inherited,
 )
 
-_POLL_SECONDS = 0.001
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.008
 _NOTHING = (1, 0)  # An empty range.
 _LEARNER_IS_GONE = "The `Stateful` was closed, or its process has ended."
 
@@ -204,10 +204,12 @@ class WriterHandle:
             channel = self._channel = self._connect()
         if channel.sent - channel.taken == channel.num_rows:
             self._send(channel, 0)  # In case a Ctrl-C came between counting rows and sending that.
+        seconds = _FIRST_POLL_SECONDS
         while channel.sent - channel.taken == channel.num_rows:
             assert self._socket is not None
-            if wait([self._socket], _POLL_SECONDS):
+            if wait([self._socket], seconds):
                 self._give_up()
+            seconds = min(2 * seconds, _LONGEST_POLL_SECONDS)
         return channel
 
     def _connect(self) -> Channel:

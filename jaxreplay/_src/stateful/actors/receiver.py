@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import secrets
 import socket
@@ -166,9 +167,8 @@ class Receiver:
             has_added = self._add_rows()
             self._greet_callers()
             feeds = self._feeds()
-            if not has_added and any(feed.waiting for feed in feeds):
-                # Only the learner can make room, and it notifies when it does.
-                self._owner.lock.wait(time.monotonic() + interrupts.LONGEST_WAIT)
+            if any(f.waiting for f in feeds) and not (has_added and self._pace.steps_allowed()):
+                self._wait_for_learner()
                 return
             is_behind |= any(f.waiting > f.channel.num_rows // 8 or f.has_ended for f in feeds)
             is_idle = not any(feed.waiting for feed in feeds)
@@ -177,6 +177,13 @@ class Receiver:
             wait(sources, interrupts.LONGEST_WAIT)  # type: ignore[arg-type]
         if not is_behind:
             time.sleep(_GATHER_SECONDS)
+
+    def _wait_for_learner(self) -> None:
+        """Only the learner can make room. Under `max_lag`, this waits for a good deal of it."""
+        pace, end = self._pace, time.monotonic() + interrupts.LONGEST_WAIT
+        self._owner.lock.wait(end)
+        while time.monotonic() < end and pace.steps_allowed() < pace.lag_in_steps / 2 < math.inf:
+            self._owner.lock.wait(end)
 
     def _read_pipes(self) -> None:
         for feed in self._feeds():
