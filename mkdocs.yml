@@ -9,6 +9,7 @@ nav:
   - datasets.md
   - data.md
   - scaling.md
+  - actors.md
   - performance.md
   - plots.md
   - migrating.md

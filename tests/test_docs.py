@@ -42,6 +42,17 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
 
 
+@pytest.mark.slow
+def test_the_script_that_starts_actors_runs(tmp_path):
+    """Its block is marked `py`, since it can run only as a file."""
+    (script,) = re.findall(
+        r"^```py\n(.*?)^```$", (ROOT / "docs/actors.md").read_text(), re.M | re.S
+    )
+    (tmp_path / "script.py").write_text(script)
+    done = run_module("script", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def run_module(*arguments, cwd, **environment):
     command = [sys.executable, "-m", *map(str, arguments)]
     options = {"capture_output": True, "text": True, "timeout": 600}
