@@ -28,7 +28,7 @@ optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.adam(learning_rat
 
 def q_values(params: Any, x: Any) -> Any:
     """A network in one flat vector. It runs on NumPy in the actors, and on JAX in the learner."""
-    x = x * np.float32([1, 1, 10, 1])  # The pole's angle is much smaller than the rest.
+    x = x * np.array([1, 1, 10, 1], np.float32)  # The pole's angle is the smallest by far.
     for inputs, outputs in LAYERS:
         layer, params = params[: (inputs + 1) * outputs], params[(inputs + 1) * outputs :]
         x = x @ layer[outputs:].reshape(inputs, outputs) + layer[:outputs]
@@ -83,7 +83,7 @@ def returns(params: np.ndarray, random: np.random.Generator) -> Iterator[float]:
 def train(random: np.random.Generator, seed: int) -> np.ndarray:
     context = multiprocessing.get_context("spawn")  # JAX's threads don't survive a fork.
     shared_params = context.RawArray("f", NUM_PARAMS)
-    latest = np.frombuffer(shared_params, np.float32)  # type: ignore[call-overload]
+    latest = np.frombuffer(shared_params, np.float32)
     latest[:] = random.normal(0, 0.15, NUM_PARAMS)
     carry = latest.copy(), latest.copy(), optimizer.init(latest)
 

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract import Case, Harness
-from helpers import KEY, assert_same, everything, index, stack
+from helpers import KEY, assert_same, enable_x64, everything, index, stack
 from stateful import actor_programs
 from stateful.actor_programs import numbered
 from stateful.test_stateful import PATIENCE, Pure
@@ -288,13 +289,83 @@ def test_max_lag_holds_writers_back_but_never_the_learner(in_process, pool):
     assert "closed" in str(adding.exception(PATIENCE))
 
 
-def test_a_writer_that_closes_is_not_held_back():
+def test_a_writer_that_closes_is_not_held_back_but_the_next_one_is(pool):
     with replay_of(Buffer(50), samples_per_step=1, max_lag=0) as replay:
         with replay.writer(0) as writer:
             writer.extend(steps(9))
         assert replay.num_items() == 9
         with pytest.raises(TimeoutError, match="`max_lag`"):
             replay.extend(steps(2), timeout=0)
+
+        late = replay.writer(0)
+        late.extend(steps(3))
+        closing = pool.submit(late.close)
+        assert settled(lambda: int(replay.num_items())) == 9
+        replay.sample(9)
+        closing.result(PATIENCE)
+        assert replay.num_items() == 12
+
+
+@pytest.mark.slow
+def test_max_lag_is_shared_fairly_between_the_buffers_of_a_mixture():
+    mixture = Mixture({"a": Buffer(500), "b": Buffer(500)})
+    states = {name: buffer.init(numbered(0)) for name, buffer in mixture.buffers.items()}
+    with Stateful(mixture, states, samples_per_step=1, max_lag=400) as replay:
+        replay.extend(steps(401), source="a")
+        writers = [replay.writer(0, source=name) for name in states]
+        for writer in writers:
+            writer.extend(steps(100))
+        replay.sample(40)
+        assert [int(replay.num_items(source=name)) for name in states] == [421, 20]
+
+
+@pytest.mark.slow
+def test_max_lag_does_not_stall_a_queue_that_is_polled():
+    with replay_of(Buffer(8, overwrite=False), samples_per_step=1, max_lag=0) as replay:
+        (writer := replay.writer(0)).extend(steps(12))
+        popped = []
+
+        def has_all():
+            batch = jax.device_get(replay.pop())
+            popped.extend(batch.data["head"][batch.valid])
+            return len(popped) == 12
+
+        until(has_all)
+        writer.close()
+    assert popped == list(range(12))
+
+
+def test_envs_are_free_after_a_ctrl_c_while_connecting_or_an_end_without_close(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with replay_of(Buffer(20)) as replay:
+        with monkeypatch.context() as patch:
+            patch.setattr(socket, "recv_fds", interrupted)
+            with pytest.raises(KeyboardInterrupt), replay.writer(0) as interrupted_writer:
+                interrupted_writer.add(numbered(9))
+        for number in range(0, 6, 2):
+            replay.writer(0).add(numbered(number))
+            replay.add(numbered(number + 1))
+    assert stored(replay)["head"].tolist() == list(range(6))
+
+
+@pytest.mark.slow
+def test_settings_of_the_calling_thread_and_of_sockets_do_no_harm():
+    socket.setdefaulttimeout(1e-6)
+    try:
+        with enable_x64(True), replay_of(Buffer(4), np.float64(0)) as replay:
+            with replay.writer(0) as writer:
+                writer.add(0.1)
+            assert next(replay.batches(1, timeout=PATIENCE)).data.tolist() == [0.1]
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def test_a_temporary_folder_with_too_long_a_path_is_named(monkeypatch):
+    monkeypatch.setattr("jaxreplay._src.stateful.actors.receiver.get_temp_dir", lambda: "/a" * 99)
+    with pytest.raises(OSError, match="TMPDIR"):
+        replay_of(Buffer(4)).writer(0)
 
 
 @pytest.mark.parametrize(

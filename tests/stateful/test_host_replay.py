@@ -144,6 +144,18 @@ def test_a_sharded_state_and_a_mixture_serve_another_device(host, learner):
     assert (devices_of(batch), devices_of(replay.state)) == ({learner}, {host})
 
 
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("width", [1, 2**15], ids=["small batches", "large batches"])
+def test_the_training_loop_whose_writes_join_the_next_draw(width, host, learner):
+    buffer = Buffer(8, sampler=Prioritized(1.0, eps=0.0))
+    replay = Stateful(buffer, buffer.init(np.zeros(width), device=host), batch_device=learner)
+    for number in range(5):
+        replay.add(np.full(width, number))
+        batch = replay.sample(2)
+        assert (batch.data == number).all()
+        replay.update_priorities(batch.index, 0 * batch.weight)
+
+
 def test_batches_are_transferred_ahead_while_others_can_write(host, learner, monkeypatch):
     buffer, ones = Buffer(8), np.ones(2**16, np.int32)
     replay = Stateful(buffer, buffer.init(ones, device=host), batch_device=learner)

@@ -110,6 +110,19 @@ def without_mesh() -> contextlib.AbstractContextManager[None]:
     return jax.set_mesh(None)
 
 
+def with_current_x64(function: Callable[[], None]) -> Callable[[], None]:
+    """For a new thread, which would not see a `with jax.enable_x64()` around the calling code."""
+    module: Any = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
+    is_enabled = jax.dtypes.canonicalize_dtype(float).itemsize == 8
+
+    def run() -> None:
+        is_same = is_enabled == (jax.dtypes.canonicalize_dtype(float).itemsize == 8)
+        with contextlib.nullcontext() if is_same else module.enable_x64(is_enabled):
+            function()
+
+    return run
+
+
 def key_name(key: object) -> str:
     """Returns one entry of a pytree's key path as a plain name, without brackets or a dot."""
     names = (

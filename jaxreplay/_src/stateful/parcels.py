@@ -10,10 +10,10 @@ from jaxreplay._src.base.packing import Packed, pack, unpack
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)  # Comparing by identity is quick.
+@dataclasses.dataclass(frozen=True)
 class Contents:
     treedef: PyTree
-    places: list[Packed | None]  # For each leaf of the batch. None if it is not in the words.
+    places: tuple[Packed | None, ...]  # For each leaf of the batch. None if it is not in the words.
 
     def small_arrays(self, words: AnyArray) -> list[Array]:
         return list(unpack(list(filter(None, self.places)), words))
@@ -32,5 +32,5 @@ class Parcel(NamedTuple):
     def of(cls, batch: Batch) -> "Parcel":
         leaves, treedef = jax.tree.flatten(batch)
         leaves, words = pack(leaves)
-        places = [leaf if isinstance(leaf, Packed) else None for leaf in leaves]
+        places = tuple(leaf if isinstance(leaf, Packed) else None for leaf in leaves)
         return cls(Contents(treedef, places), words, jax.tree.leaves(leaves))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from jaxreplay._src.base import Batch
+from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.parcels import Parcel
@@ -23,7 +24,9 @@ class _Worker(threading.Thread):
     """Puts batches in `ready` while there is `room`. An error goes there too, and stops it."""
 
     def __init__(self, owner: Owner, attempt: Callable[[], Batch | Parcel], ahead: int):
-        super().__init__(name="jaxreplay-prefetch", daemon=True)
+        super().__init__(
+            target=with_current_x64(self._work), name="jaxreplay-prefetch", daemon=True
+        )
         # A `SimpleQueue` can wait for ever if a signal comes just as its timeout ends.
         self.ready: queue.Queue[Batch | Exception] = queue.Queue()
         self.room, self.is_stopped = threading.Semaphore(ahead), False
@@ -40,7 +43,7 @@ class _Worker(threading.Thread):
                 raise TimeoutError(f"Gave up after {self.overdue_by:g} s. {reason}") from None
             raise
 
-    def run(self) -> None:
+    def _work(self) -> None:
         try:
             while self.room.acquire() and not self.is_stopped:
                 if (drawn := self._deadline.retry(self._produce)) is not None:

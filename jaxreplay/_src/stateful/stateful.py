@@ -69,8 +69,8 @@ class Stateful:
         each step that is added, to any buffer. Steps that are already in `state` don't count.
       archive: an `Archive`, which gets every step before it can be overwritten. Call `close`, or
         use `with`, so that it gets the last ones. For a mixture, a dict of archives by key.
-      batch_device: the device or sharding on which batches are returned. With a state from
-        `init(example, device=jax.devices("cpu")[0])`, replay stays in host memory.
+      batch_device: the device or sharding on which batches are returned. If `init` was given a CPU
+        as its `device`, replay stays in host memory.
       max_lag: with `samples_per_step`, writers wait while the learner may sample more than this
         many rows. That holds for those from `writer`, and for calls with `wait=True`.
 

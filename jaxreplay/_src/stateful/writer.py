@@ -1,7 +1,7 @@
 """Writes for any number of threads. Each call's rows stay together, and it can wait for room."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Writer:
         # The envs claimed by each call that may release the lock before it has added all its rows.
         self._claims: dict[object, np.ndarray] = {}
         self._lent: dict[object, np.ndarray] = {}  # The envs of each writer in another process.
+        self.catch_up: Callable[[], None] = lambda: None  # Takes back those of writers that ended.
 
     def lend(self, token: object, envs: np.ndarray) -> bool:
         """Keeps all other writes out of `envs`, if none is using them. Hold the lock to call it."""
@@ -44,6 +45,9 @@ class Writer:
 
     def take_back(self, token: object) -> None:
         self._lent.pop(token, None)
+
+    def _lent_among(self, envs: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(envs & sum(self._lent.values(), 0))
 
     def _checked(self, steps: PyTree, lead: tuple[int, ...], options: Options) -> Rows:
         return self._owner.transfers.to_state(inputs.rows(self.schema, steps, lead, *options))
@@ -76,7 +80,9 @@ class Writer:
                     if not deadline.waits:
                         raise RuntimeError(f"{reason} Wait too, or give each writer its own envs.")
                     deadline.wait(reason)
-                if (lent := np.flatnonzero(envs & sum(self._lent.values(), 0))).size:
+                if self._lent_among(envs).size:
+                    self.catch_up()
+                if (lent := self._lent_among(envs)).size:
                     raise RuntimeError(
                         f"Env {lent[0]} belongs to a `replay.writer` that is still open. Nothing "
                         "was written. Close that writer, or leave its envs out with `mask`."
@@ -172,9 +178,10 @@ class Writer:
             batch = owner.change(owner.programs.pop, source, notify=not deadline.waits)
             if deadline.waits and num_steps() < before:
                 owner.lock.notify_all()
-            if deadline.waits and not batch.valid.any():
+            if (deadline.waits or self._pace.has_lag) and not batch.valid.any():
                 self._pace.note_too_few_steps()
-                raise NotYet("The buffer holds no item.")
+                if deadline.waits:
+                    raise NotYet("The buffer holds no item.")
             return batch
 
         return deadline.retry(attempt)

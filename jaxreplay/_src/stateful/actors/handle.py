@@ -216,12 +216,16 @@ class WriterHandle:
         if self._refusal is not None:
             raise RuntimeError(self._refusal)
         invitation, self._socket = self._invitation, not_inherited(socket.socket(socket.AF_UNIX))
+        self._socket.setblocking(True)  # Whatever default timeout the program has set.
         try:
             self._socket.connect(invitation.address)
             self._socket.sendall(invitation.number.to_bytes(NUMBER_BYTES))
             message, files, *_ = socket.recv_fds(self._socket, 1, 2)
         except (FileNotFoundError, ConnectionError):
             message, files = b"", []
+        except BaseException:  # After a Ctrl-C, the learner must not keep the envs for this writer.
+            self._socket.close()
+            raise
         if not files:
             raise RuntimeError(self._last_message(message))
         pipe, memory = files

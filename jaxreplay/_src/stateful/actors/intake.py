@@ -32,12 +32,22 @@ class Feed:
 
     channel: Channel
     envs: range
+    began_within_lag: bool
     has_ended: bool = False
     error: str | None = None
 
     @property
     def waiting(self) -> int:
         return self.channel.sent - self.channel.taken
+
+    @property
+    def may_finish(self) -> bool:
+        """`max_lag` lets an actor that has ended finish, since the learner may be joining it.
+
+        That doesn't hold for one that came too late to begin, or a series of short-lived writers
+        would never be held back.
+        """
+        return self.has_ended and (self.began_within_lag or self.channel.taken > 0)
 
     @property
     def columns(self) -> slice:
@@ -75,15 +85,10 @@ class Intake:
         under_lag = max(self._pace.lag_in_steps / self._engine.num_envs, _FEWEST_ROWS_UNDER_LAG)
         return max(int(min(most, under_lag)), 2)
 
-    def take(self, feeds: list[Feed], is_last_call: bool = False) -> bool:
+    def take(self, feeds: list[Feed], rows_allowed: float, is_last_call: bool) -> bool:
         """Adds some of the waiting rows, and returns whether any could be added."""
         feeds = [feed for feed in feeds if feed.waiting and not feed.error]
-        allowed = self._pace.steps_allowed() if feeds and not is_last_call else math.inf
-        # An actor that has ended isn't held back, since the learner may be waiting for its exit.
-        limits = {
-            feed: math.inf if feed.has_ended else allowed / sum(len(f.envs) for f in feeds)
-            for feed in feeds
-        }
+        limits = {feed: math.inf if feed.may_finish else rows_allowed for feed in feeds}
         runs = {feed: feed.next_rows() for feed in feeds if limits[feed]}
         has_added = False
         for has_priority in (False, True):

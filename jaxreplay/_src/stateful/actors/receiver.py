@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base import Schema
+from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.actors.channel import (
@@ -81,10 +82,20 @@ class Receiver:
         # In a folder that only this user can open.
         self._address = f"{get_temp_dir()}/replay-{secrets.token_hex(4)}"
         self._listener = not_inherited(socket.socket(socket.AF_UNIX))
-        self._listener.bind(self._address)
+        try:
+            self._listener.bind(self._address)
+        except OSError as error:
+            self._listener.close()
+            raise OSError(
+                f"Writers need a socket file, which can't be made at {self._address}: {error}. Set "
+                "the variable TMPDIR to a local folder with a short path."
+            ) from error
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
-        self._thread = threading.Thread(target=self._run, name="jaxreplay-receiver", daemon=True)
+        for writer in writers.values():
+            writer.catch_up = self.catch_up
+        run = with_current_x64(self._run)
+        self._thread = threading.Thread(target=run, name="jaxreplay-receiver", daemon=True)
         self._thread.start()
 
     def invite(self, source: str, envs: object) -> WriterHandle:
@@ -191,7 +202,10 @@ class Receiver:
 
     def _add_rows(self, is_last_call: bool = False) -> bool:
         """Makes one write to each buffer, and lets go of the actors that are done."""
-        taken = [x.take(self._feeds(name), is_last_call) for name, x in self._intakes.items()]
+        num_envs = sum(len(feed.envs) for feed in self._feeds() if feed.waiting)
+        # The same for every env, whichever buffer of a mixture it is in.
+        rows = self._pace.steps_allowed() / num_envs if num_envs and not is_last_call else math.inf
+        taken = [x.take(self._feeds(name), rows, is_last_call) for name, x in self._intakes.items()]
         for actor in list(self._actors):
             if (feed := actor.feed) and (feed.error or (feed.has_ended and not feed.waiting)):
                 self._truncate(actor)
@@ -217,6 +231,7 @@ class Receiver:
             assert isinstance(end, socket.socket)
             self._callers.remove(end)
             number = b""
+            end.setblocking(True)
             with contextlib.suppress(ConnectionError):
                 number = end.recv(NUMBER_BYTES)
             if len(number) == NUMBER_BYTES:
@@ -236,7 +251,7 @@ class Receiver:
         os.set_blocking(reading, False)
         with not_inherited(open(writing, "wb", buffering=0)):
             channel = Channel(actor.invitation, (len(envs),), reading, "r")
-            actor.feed = Feed(channel, envs)
+            actor.feed = Feed(channel, envs, began_within_lag=self._pace.steps_allowed() > 0)
             channel.touch()
             self._truncate(actor)  # The actor's steps don't continue anyone else's episode.
             with contextlib.suppress(ConnectionError):  # Then the pipe ends at once.
