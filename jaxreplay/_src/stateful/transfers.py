@@ -51,7 +51,8 @@ class Transfers:
     def _is_elsewhere(self, leaf: object) -> bool:
         if type(leaf) is np.ndarray or not isinstance(leaf, Array):
             return False
-        if isinstance(leaf, jax.core.Tracer):
+        # On old versions of JAX, a key that wraps a NumPy array has no sharding.
+        if isinstance(leaf, jax.core.Tracer) or not hasattr(leaf, "sharding"):
             return False
         devices = leaf.sharding.device_set
         return leaf.committed if devices < self._devices else devices != self._devices
