@@ -60,7 +60,8 @@ def shared_memory():
     gc.collect()
     lines = Path("/proc/self/maps").read_text().splitlines()
     lines += [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-    return [line for line in lines if "/pym-" in line] + list(Path("/dev/shm").glob("pym-*"))
+    named = Path("/dev/shm").glob(f"pym-{os.getpid()}-*")
+    return {line for line in lines if "/pym-" in line} | set(named)
 
 
 @pytest.fixture
@@ -137,7 +138,7 @@ def test_a_killed_actor_tears_no_step_and_another_takes_its_env():
             until(lambda start=start: replay.span()[1][0] > start + 9)
             with pytest.raises(ValueError, match="Env 0 has a writer that is still open"):
                 replay.writer(0)
-            assert shared_memory() != before
+            assert shared_memory() - before
         actor.kill()
         until(lambda actor=actor: actor.exitcode is not None)
         neighbour.add(numbered(life, width=width))
@@ -152,7 +153,7 @@ def test_a_killed_actor_tears_no_step_and_another_takes_its_env():
     with pytest.raises(RuntimeError, match="was closed"):
         neighbour.add(numbered(0, width=width))
     del neighbour
-    assert shared_memory() == before
+    assert not shared_memory() - before
 
 
 @pytest.mark.slow

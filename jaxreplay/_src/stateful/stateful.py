@@ -130,6 +130,9 @@ class Stateful:
                     self._receiver.close()
             finally:
                 self._owner.close()
+            receiver = self._receiver
+        if receiver is not None:
+            receiver.stop()
 
     def _catch_up(self) -> None:
         """Adds the steps that writers have sent. Hold the lock to call it."""

@@ -138,7 +138,7 @@ class Receiver:
             self._disconnect(reason)
 
     def stop(self) -> None:
-        """For a `Stateful` that is dropped, or a program that ends, without a `close`."""
+        """Ends the thread, which lets go of the shared memory. Don't hold the lock to call it."""
         self.is_stopped = True
         if self._thread is not threading.current_thread():
             self._thread.join(_STOP_SECONDS)
