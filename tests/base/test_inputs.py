@@ -398,17 +398,8 @@ def test_both_kinds_of_key_draw_the_same():
 
 def test_the_public_names():
     assert sorted(jaxreplay.__all__) == [
-        *(
-            "Archive",
-            "Batch",
-            "Buffer",
-            "Cast",
-            "Codec",
-            "Compressed",
-            "Episodes",
-            "Fields",
-            "FrameStack",
-        ),
+        *("Archive", "Batch", "Buffer", "Cast", "Codec", "Compressed", "Episodes", "Fields"),
+        "FrameStack",
         *("Hindsight", "Index", "Mixture", "Prioritized", "ReturnPriority", "Sequences"),
         *(
             "Sharded",

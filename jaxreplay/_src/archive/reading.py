@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreplay._src.archive.shard import COMPUTED_FLAGS, Layout, Leaf, Rows
 from jaxreplay._src.base import AnyArray, Array, Index
-from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.base.arrays import is_key, nbytes
 from jaxreplay._src.base.fields import FLAGS, functions_of
 from jaxreplay._src.base.jax_internals import generator_of
 from jaxreplay._src.base.schema import children
@@ -27,8 +27,7 @@ _LARGEST_READ = 2**26  # In bytes.
 
 
 def _key_impl(leaf: Array) -> str | None:
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return generator_of(leaf) if is_key else None
+    return generator_of(leaf) if is_key(leaf) else None
 
 
 def _head(leaf: Array, count: int) -> np.ndarray:

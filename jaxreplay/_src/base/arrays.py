@@ -105,13 +105,18 @@ def native(array: np.ndarray) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def is_key(array: Any) -> bool:
+    """Whether an array, or a shape and dtype, is of random keys."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def to_bits(values: Array) -> Array:
     """Returns the bit patterns as unsigned integers. Keys and complex numbers gain a last axis.
 
     Bits compare exactly, and XLA scatters them in place, which it doesn't do for bfloat16 and
     float8.
     """
-    if jax.dtypes.issubdtype(values.dtype, jax.dtypes.prng_key):
+    if is_key(values):
         return jax.random.key_data(values)
     if jnp.iscomplexobj(values):
         return to_bits(jnp.stack([values.real, values.imag], axis=-1))

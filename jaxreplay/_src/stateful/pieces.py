@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.base import AnyArray, Rows
-from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.base.arrays import is_key, nbytes
 
 _SHORTEST, _MOST_BYTES = 16, 2**26
 
@@ -25,8 +25,7 @@ def _padded(array: AnyArray, start: int, stop: int, length: int) -> AnyArray:
     if stop - start == length == len(array):
         return array
     # On the host if possible, since on a device each new shape would be compiled.
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    if is_key or not getattr(array, "is_fully_addressable", True):
+    if is_key(array) or not getattr(array, "is_fully_addressable", True):
         padding = jnp.zeros_like(array, shape=(length - stop + start, *array.shape[1:]))
         return jnp.concatenate([array[start:stop], padding])
     padded = np.zeros((length, *array.shape[1:]), array.dtype)

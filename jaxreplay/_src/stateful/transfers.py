@@ -7,6 +7,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxreplay._src.base import AnyArray, Array, Batch, PyTree
+from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import on_one_device
 from jaxreplay._src.base.platforms import is_host
 from jaxreplay._src.stateful.parcels import Contents, Parcel
@@ -24,10 +25,6 @@ def check_batch_device(value: object) -> None:
             "`batch_device` is used for every array of a batch, and they share only their first "
             f"axis. Give it a `PartitionSpec` with at most one entry, got {value}."
         )
-
-
-def _is_key(array: AnyArray) -> bool:
-    return not isinstance(array.dtype, np.dtype)
 
 
 def pinned(states: States) -> States:
@@ -58,7 +55,7 @@ class Transfers:
         return leaf.committed if devices < self._devices else devices != self._devices
 
     def _moved(self, array: Array) -> AnyArray:
-        if _is_key(array) or array.weak_type:
+        if is_key(array) or array.weak_type:
             return jax.device_put(array, self._home)
         return np.array(array)  # Then a small write can be postponed, and join the next `sample`.
 
@@ -85,5 +82,5 @@ class Transfers:
             return batch if self.batch_device is None else jax.device_put(batch, self._target)
         # NumPy views of the host's arrays move faster than the arrays themselves do.
         small = self._unpack(batch.contents, np.asarray(batch.words))
-        large = [x if _is_key(x) else np.asarray(x) for x in batch.large]
+        large = [x if is_key(x) else np.asarray(x) for x in batch.large]
         return batch.contents.batch(small, jax.device_put(large, self._target))

@@ -72,8 +72,9 @@ class Writer:
     ) -> Iterator[None]:
         """Takes the lock, once no other call is partway through writing to the same envs."""
         owner, claims, token = self._owner, self._claims, object()
+        may_pause = self._waits_for_room(deadline) or (deadline.waits and self._pace.has_lag)
         with owner:
-            if claims or self._lent or deadline.waits:
+            if claims or self._lent or may_pause:
                 envs = self._envs_of(mask, truncate)
                 reason = "Another writer waits for room in the same envs. Nothing was written."
                 while any((envs & other).any() for other in claims.values()):
@@ -87,7 +88,7 @@ class Writer:
                         f"Env {lent[0]} belongs to a `replay.writer` that is still open. Nothing "
                         "was written. Close that writer, or leave its envs out with `mask`."
                     )
-                if self._waits_for_room(deadline) or (deadline.waits and self._pace.has_lag):
+                if may_pause:
                     claims[token] = envs
             try:
                 yield

@@ -23,7 +23,6 @@ from jaxreplay._src.stateful.actors.channel import (
 )
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.008
-_NOTHING = (1, 0)  # An empty range.
 _LEARNER_IS_GONE = "The `Stateful` was closed, or its process has ended."
 
 
@@ -164,8 +163,8 @@ class WriterHandle:
             if type(value) is np.ndarray:
                 is_usual = value.dtype == dtype and value.shape == shape
             else:
-                low, high = bounds = scalars.get(type(value), _NOTHING)
-                is_usual = bounds is not _NOTHING and low <= value <= high
+                bounds = scalars.get(type(value))
+                is_usual = bounds is not None and bounds[0] <= value <= bounds[1]
             if not is_usual:
                 leaves[i] = np.asarray(inputs.step_leaf(self._schema, i, value, self._lead))
         return leaves

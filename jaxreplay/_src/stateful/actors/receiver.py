@@ -12,10 +12,10 @@ from multiprocessing.connection import wait
 from multiprocessing.util import get_temp_dir
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from jaxreplay._src.base import Schema
+from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.host import interrupts
@@ -57,11 +57,15 @@ def _checked_envs(envs: object, num_envs: int) -> range:
 
 def _check_has_no_keys(schema: Schema) -> None:
     for path, leaf in zip(schema.paths, schema.leaves, strict=True):
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             raise ValueError(
                 f"`{show(path)}` holds random keys, which a writer can't send without starting "
                 "JAX. Store `jax.random.key_data(key)` instead."
             )
+
+
+def _failure(error: Exception) -> str:
+    return f"The learner could not add the steps. {type(error).__name__}: {error}"
 
 
 def _hang_up(connection: socket.socket, reason: str = "") -> None:
@@ -132,7 +136,7 @@ class Receiver:
                 if actor.feed is not None:
                     self._truncate(actor)
         except Exception as error:
-            reason = f"The learner could not add the steps. {type(error).__name__}: {error}"
+            reason = _failure(error)
             raise
         finally:
             self._disconnect(reason)
@@ -162,7 +166,7 @@ class Receiver:
                 self._serve()
         except Exception as error:
             if not self.is_stopped:  # Otherwise `close` has taken away what it was waiting on.
-                reason = f"The learner could not add the steps. {type(error).__name__}: {error}"
+                reason = _failure(error)
                 with self._owner.lock:
                     self._owner.report_later(error)
         finally:
