@@ -23,6 +23,14 @@ def goal_reward(achieved, desired):
     return -abs(achieved - desired) / 4
 
 
+def reward_with_info(achieved, desired, id):
+    return goal_reward(achieved, desired) + 1.0 * (id % 2 == 0).astype(np.float32)
+
+
+def is_reached(achieved, desired, id):
+    return (achieved == desired) | (id % 7 == 0)
+
+
 VIEWS = {
     "steps": {"kind": "Steps"},
     "1-step": {"kind": "Transitions", "n_step": 1, "discount": 0.5},
@@ -41,6 +49,15 @@ VIEWS = {
     },
     "drop": {"kind": "Sequences", "length": 2, "boundary": "drop"},
     "drop-stride": {"kind": "Sequences", "length": 3, "stride": 2, "boundary": "drop"},
+    "cross-history": {"kind": "Sequences", "length": 2, "before": 2, "stride": 2},
+    "pad-history": {
+        "kind": "Sequences",
+        "length": 2,
+        "before": 3,
+        "boundary": "pad",
+        "fill": "edge",
+    },
+    "drop-history": {"kind": "Sequences", "length": 1, "before": 1, "boundary": "drop"},
     "episodes": {"kind": "Episodes", "max_length": 4},
     "future": {
         "kind": "Hindsight",
@@ -57,6 +74,17 @@ VIEWS = {
         "strategy": "final",
         "ratio": 1.0,
         "discount": 0.9,
+    },
+    "reached": {
+        "kind": "Hindsight",
+        "reward_fn": reward_with_info,
+        "horizon": 3,
+        "strategy": "episode",
+        "terminated_fn": is_reached,
+        "info_fields": ("id",),
+        "n_step": 3,
+        "discount": 0.9,
+        "next_fields": ("obs",),
     },
 }
 
@@ -244,7 +272,10 @@ CALLS = st.lists(
     st.fixed_dictionaries(
         {
             "name": st.sampled_from(
-                ["extend", "add", "add", "add", "update", "pop", "truncate", "write_back"]
+                [
+                    *["extend", "add", "add", "add", "update", "pop"] * 2,
+                    *["truncate", "write_back", "refresh", "clear"],
+                ]
             ),
             "seed": st.integers(0, 999),
             "kept": st.sampled_from([0.8, 1.0, 0.3]),
@@ -264,6 +295,12 @@ QUICK = settings(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+def with_mass_rule(buffer, alpha, eps):
+    """The same buffer, plain or sharded, with other float settings in any `Prioritized`."""
+    settings = {".alpha": float(alpha), ".eps": float(eps)}
+    return jax.tree_util.tree_map_with_path(lambda keys, x: settings.get(str(keys[-1]), x), buffer)
 
 
 def on_host(batch):
@@ -362,6 +399,16 @@ class Harness:
         mask = random.random(self.num_envs) < call["kept"]
         self.model.truncate(mask)
         self.state = self.buffer.truncate(self.state, self.per_env(mask))
+
+    def clear(self, random, call):
+        mask = random.random(self.num_envs) < 0.5
+        self.model.clear(mask)
+        self.state = self.buffer.clear(self.state, self.per_env(mask))
+
+    def refresh(self, random, call):
+        alpha, eps = random.choice([0.0, 0.4, 0.7, 1.0]), random.choice([0.0, 1e-6, 0.1])
+        self.model.refresh_priorities(alpha, eps)
+        self.state = with_mass_rule(self.buffer, alpha, eps).refresh_priorities(self.state)
 
     def some_steps(self, random):
         """Mostly stored steps, some twice, among stale, future and invalid ones."""
@@ -471,6 +518,23 @@ class Harness:
         assert distinct.valid.tolist() == [row < len(possible) for row in range(size)]
         assert sorted(self.valid_pairs(distinct)) == possible
         self.check_chances(distinct, chances, beta)
+
+    def check_episode_spans(self):
+        pairs = [*self.nearby(), (-1, 0), (self.num_envs, 0)]
+        first, last, ended = on_host(self.buffer.episode_span(self.state, self.index(pairs)))
+        for row, pair in enumerate(pairs):
+            if (expected := self.model.episode_span(*pair)) is None:
+                assert (last[row] < first[row], ended[row]) == (True, False)
+            else:
+                times = ((int(t[row]) - self.origin) % 2**32 for t in (first, last))
+                assert (*times, ended[row]) == expected
+
+    def check_newest(self, key, last):
+        expected, size = self.model.newest(last), self.buffer.capacity + 1
+        batch = on_host(self.buffer.sample(self.state, key, size, replace=False, last=last))
+        assert sorted(self.valid_pairs(batch)) == sorted(expected)
+        self.check_rows(batch, self.model.possible_draws)
+        self.check_chances(batch, {item: 1 / len(expected) for item in expected}, beta=0)
 
     def check_epoch(self, key):
         batches = [

@@ -3,6 +3,7 @@
 It keeps every step for ever, and works out from scratch what is stored and what is drawable.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -43,6 +44,7 @@ def ends(step):
 class Env:
     steps: list = field(default_factory=list)
     oldest: int = 0
+    last_popped: int = -1
     frames: list = field(default_factory=list)  # For each step, where its frames begin.
     num_frames: int = 0
 
@@ -59,6 +61,13 @@ class Env:
             if ends(step):
                 break
         return found
+
+    def history(self, t, view):
+        """The times of the steps that the item at `t` looks back on, whether they exist or not."""
+        first = t - view.get("before", 0)
+        return range(
+            max(first, self.episode_start(t)) if view.get("boundary") == "pad" else first, t
+        )
 
 
 class ListModel:
@@ -93,6 +102,11 @@ class ListModel:
 
     def window(self, env, t, view):
         """The steps of the item at `t`; "waiting" if some are still to come; None if never."""
+        found, first = self.from_start(env, t, view), env.history(t, view).start
+        limit = max(env.oldest, env.episode_start(t) if view.get("boundary") == "drop" else 0)
+        return found if first >= limit or found == "waiting" else None
+
+    def from_start(self, env, t, view):
         kind = view["kind"]
         if kind == "Steps":
             return [env.steps[t]]
@@ -115,7 +129,8 @@ class ListModel:
         return found if t + needed <= len(env.steps) else "waiting"
 
     def starts(self, env):
-        return [t for t in range(env.oldest, len(env.steps)) if self.on_stride(env, t)]
+        times = range(max(env.oldest, env.last_popped + 1), len(env.steps))
+        return [t for t in times if self.on_stride(env, t)]
 
     def drawable(self):
         return [
@@ -127,6 +142,17 @@ class ListModel:
 
     def is_stored(self, e, t):
         return 0 <= e < len(self.envs) and self.envs[e].oldest <= t < len(self.envs[e].steps)
+
+    def newest(self, number):
+        by_env = ([item for item in self.drawable() if item[0] == e] for e in range(len(self.envs)))
+        return [item for items in by_env for item in items[::-1][:number]]
+
+    def episode_span(self, e, t):
+        if not self.is_stored(e, t):
+            return None
+        env = self.envs[e]
+        rest = env.run(t, len(env.steps))
+        return max(env.episode_start(t), env.oldest), t + len(rest) - 1, ends(rest[-1])
 
     def masses(self):
         if self.sampler is None:
@@ -160,7 +186,15 @@ class ListModel:
             for step in steps + following:
                 step["obs"]["desired_goal"] = step["next_obs"]["desired_goal"] = goal
             for i, step in enumerate(steps):
-                step["reward"] = view["reward_fn"](self.achieved(env, t + i), goal)
+                arguments = self.achieved(env, t + i), goal
+                info = {name: step[name] for name in view.get("info_fields", ())}
+                step["reward"] = view["reward_fn"](*arguments, **info)
+                if "terminated_fn" in view:
+                    reached = bool(view["terminated_fn"](*arguments, **info))
+                    step["truncated"] = step["truncated"] or (step["terminated"] and not reached)
+                    step["terminated"] = reached
+                    if reached:
+                        del steps[i + 1 :]
         last, total, factor = steps[-1], 0.0, 1.0
         for step in steps:
             total += factor * step["reward"]
@@ -180,11 +214,17 @@ class ListModel:
 
     def padded(self, env, t, steps, view):
         width = view.get("length") or view["max_length"]
-        shown = steps[:width]
+        real = {s: env.steps[s] for s in env.history(t, view)} | dict(enumerate(steps[:width], t))
+        times = range(t - view.get("before", 0), t + width)
+
+        def padding(s):
+            nearest = real[min(real, key=lambda other: abs(other - s))]
+            return nearest if view.get("fill") == "edge" else zeros_like(nearest)
+
         found = {
-            "data": stacked(shown + [zeros_like(steps[0])] * (width - len(shown))),
-            "mask": [i < len(shown) for i in range(width)],
-            "first": [i < len(shown) and env.episode_start(t + i) == t + i for i in range(width)],
+            "data": stacked([real[s] if s in real else padding(s) for s in times]),
+            "mask": [s in real for s in times],
+            "first": [s in real and env.episode_start(s) == s for s in times],
         }
         if view["kind"] == "Episodes":
             found["length"] = len(steps)
@@ -199,6 +239,9 @@ class ListModel:
             return [self.item(e, t)]
         env = self.envs[e]
         reach = range(t, t + len(env.run(t, self.view["horizon"])))
+        if self.view.get("strategy") == "episode":
+            first = max(env.episode_start(t), env.oldest, t - self.view["horizon"] + 1)
+            reach = range(first, reach.stop)
         if not self.has_next_obs:
             if self.window(env, t, self.view)[-1]["terminated"]:
                 return [self.item(e, t)]
@@ -276,6 +319,24 @@ class ListModel:
     def truncate(self, mask):
         self.add(None, [False] * len(mask), mask, None)
 
+    def clear(self, mask):
+        for env in itertools.compress(self.envs, mask):
+            if env.steps and not ends(env.steps[-1]):
+                env.steps[-1]["truncated"] = True
+            env.oldest = len(env.steps)
+
+    def refresh_priorities(self, alpha, eps):
+        if self.sampler is None:
+            return
+        self.sampler = self.sampler | {"alpha": alpha, "eps": eps}
+        live = [
+            self.priorities.get((e, t), 0)
+            for e, env in enumerate(self.envs)
+            for t in self.starts(env)
+            if self.window(env, t, self.view) and env.history(t, self.view).start >= env.oldest
+        ]
+        self.largest = max([1.0, *live])
+
     def accepts(self, priority):
         if self.sampler is None:
             return False
@@ -329,5 +390,10 @@ class ListModel:
             live = [t for t, window in windows.items() if window is not None]
             has_item = bool(live) and windows[live[0]] != "waiting"
             popped.append(((e, live[0]), self.item(e, live[0])) if has_item else None)
-            env.oldest = [*live[has_item:], len(env.steps)][0]
+            env.last_popped = live[0] if has_item else env.last_popped
+            following = [*live[has_item:], len(env.steps)][0]
+            first = env.history(following, self.view).start
+            if self.view.get("boundary") == "drop":
+                first = max(first, env.episode_start(following))
+            env.oldest = max(env.oldest, first)
         return popped

@@ -48,6 +48,14 @@ CASES = [
     Case("final", "uniform", "cast", style="board"),
     Case("pad", "uniform", "compressed", overwrite=False),
     Case("3-step", "max", "squeezed"),
+    Case("cross-history", "uniform", "plain", overwrite=False),
+    Case("cross-history", "max", "frames"),
+    Case("pad-history", "uniform", "shared", overwrite=False),
+    Case("pad-history", "return", "plain"),
+    Case("drop-history", "uniform", "plain", length=4),
+    Case("drop-history", "fixed", "chain", overwrite=False),
+    Case("reached", "uniform", "plain", overwrite=False),
+    Case("reached", "max", "frames", style="board"),
 ]
 
 
@@ -77,6 +85,8 @@ def test_buffer_agrees_with_the_list_model(case, calls, origin):
         harness = Harness(case, origin)
         harness.run(calls)
         harness.check_epoch(jax.random.key(1))
+        harness.check_episode_spans()
+        harness.check_newest(jax.random.key(2), calls[0]["seed"] % 5)
 
 
 @pytest.mark.slow

@@ -76,8 +76,8 @@ class Archive:
         """Copies the steps that are not yet archived to the host, and writes any full shards.
 
         Call it outside `jit`, before any env adds more steps than its ring holds, and before
-        `pop`. After resuming from a checkpoint, steps that repeat archived ones are skipped, and
-        steps that differ are appended.
+        `pop` or `clear`. After resuming from a checkpoint, steps that repeat archived ones are
+        skipped, and steps that differ are appended.
 
         Args:
           buffer: a `Buffer` or a `Sharded` buffer.
@@ -117,7 +117,7 @@ class Archive:
             env = int(missed.argmax())
             warnings.warn(
                 f"The archive in {self._directory} missed {missed.sum()} steps, which were "
-                f"overwritten or popped before `write` saw them ({missed[env]} of env {env}, "
+                f"overwritten or removed before `write` saw them ({missed[env]} of env {env}, "
                 f"before t={oldest[env]}). The remaining steps were archived. Call `write` more "
                 "often, or raise the buffer's `capacity`.",
                 stacklevel=4,

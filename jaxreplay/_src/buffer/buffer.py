@@ -75,7 +75,7 @@ class Buffer(FrontEnd, Summarized):
             )
         if not isinstance(self.fields, Fields):
             raise ValueError(f"`fields` must be a `Fields(...)`, got {self.fields!r}.")
-        checks.ring_holds(self.view, self.view.starts(self.fields).length, length, rings)
+        checks.ring_holds(self.view, self.view.starts(self.fields).longest, length, rings)
         self.sampler.check_window(self.view.window)
         codecs = parse_codecs(self.codecs) or None
         normalize(self, capacity=length * rings, num_envs=num_envs, codecs=codecs)

@@ -13,6 +13,7 @@ from jaxreplay._src.base.arrays import INT32_MAX, nbytes
 from jaxreplay._src.base.display import differences
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
+from jaxreplay._src.buffer.config import Pool
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.reading import Request
 from jaxreplay._src.buffer.state import State
@@ -99,12 +100,16 @@ def key(value: Any) -> Array:
     return value
 
 
-def request(size: object, replace: object, beta: Scalar | None, view: View | None) -> Request:
+def request(
+    size: object, replace: object, beta: Scalar | None, view: View | None, last: object
+) -> Request:
     if view is not None:
         is_view(view)
     if beta is not None:
         beta = inputs.scalar("beta", real_number("beta", beta), jnp.float32)
-    return Request(batch_size(size), boolean("replace", replace), beta, view)
+    return Request(
+        batch_size(size), boolean("replace", replace), beta, Pool(view, last_steps(last))
+    )
 
 
 def is_view(value: object) -> None:
@@ -147,6 +152,10 @@ def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bo
         )
 
 
+def has_episodes(engine: Engine, value: State) -> None:
+    engine.config.storage(value).schema.require_flags("`episode_span`")
+
+
 def written_back(
     engine: Engine, value: State, values: object, mask: object, size: int
 ) -> tuple[dict[str, dict[int, AnyArray]], AnyArray | None]:
@@ -176,6 +185,13 @@ def written_back(
             widths.update(lead[1:])
         if leaves and 0 not in widths:
             fields[name] = leaves
+    if (starts := engine.config.starts).before and starts.longest in widths:
+        warnings.warn(
+            f"`write_back` writes from each item's start, which is at position {starts.before} of "
+            f"`batch.data`, but `values` have {starts.longest} steps, as if they began with the "
+            f"history. Pass `values[:, {starts.before}:]`.",
+            stacklevel=3,
+        )
     if mask is None:
         return fields, None
     if inputs.ndim("mask", mask) == 2 and len(widths) == 1:

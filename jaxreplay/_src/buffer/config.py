@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Fields, MeshAxes, Platform, Schema, pytree
+from jaxreplay._src.base import AnyArray, Array, Fields, MeshAxes, Platform, Schema, pytree
 from jaxreplay._src.base.fields import without_functions
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.buffer.state import COUNTERS, Signature, State
@@ -17,6 +17,17 @@ from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.storage.layout import Codecs, columns_of
 from jaxreplay._src.storage.storage import Storage, StoredSteps
 from jaxreplay._src.views.base import View
+
+
+@pytree
+class Pool:
+    """The items that `sample` chooses among."""
+
+    view: View | None = None  # Another view than the buffer's, with evenly spaced starts.
+    last: AnyArray | None = None  # Only so many of each env's newest items.
+
+
+OWN_ITEMS = Pool()
 
 
 @pytree
@@ -64,18 +75,19 @@ class Config:
         storage.check(state.arrays)
         return StoredSteps(storage, state.arrays, state.ring, frozenset(self.view.sparse_fields))
 
-    def items(self, state: State, view: View | None = None) -> Items:
-        """Returns the drawable items, or those of another view with evenly spaced starts."""
-        state = state.unpacked()
-        return items_of((view or self.view).starts(self.fields), state.ring, state.listed)
+    def items(self, state: State, pool: Pool = OWN_ITEMS) -> Items:
+        state, view = state.unpacked(), pool.view or self.view
+        listed = state.listed if pool.view is None else None
+        items = items_of(view.starts(self.fields), self.steps(state), listed)
+        return items if pool.last is None else items.newest(jnp.asarray(pool.last))
 
-    def sampler_for(self, view: View | None) -> Sampler:
-        """Priorities belong to the buffer's own items, so any other view is sampled uniformly."""
-        return self.sampler if view is None else Uniform()
+    def sampler_for(self, pool: Pool) -> Sampler:
+        """Priorities cover all the buffer's own items, so any other pool is drawn uniformly."""
+        return self.sampler if pool.view is None and pool.last is None else Uniform()
 
-    def total(self, state: State, view: View | None = None) -> Array:
+    def total(self, state: State, pool: Pool = OWN_ITEMS) -> Array:
         """Returns the mass that `sample` draws from, a float32 scalar."""
-        return self.sampler_for(view).total(state.unpacked().sampler_state, self.items(state, view))
+        return self.sampler_for(pool).total(state.unpacked().sampler_state, self.items(state, pool))
 
     def empty_state(self, schema: Schema, signature: Signature, platform: Platform) -> State:
         self.view.check(schema)
@@ -83,8 +95,8 @@ class Config:
         ring = Ring.empty(self.num_envs, self.length, platform)
         storage = self._storage_for(schema, platform)
         for column in storage.columns:
-            column.holder.check_holds(min(max(self.starts.length, self.view.window), self.length))
-        listed = None if self.starts.evenly_spaced else StartList.empty(ring)
+            column.holder.check_holds(min(max(self.starts.longest, self.view.window), self.length))
+        listed = StartList.empty(ring) if self.starts.needs_list else None
         arrays, sampler_state = storage.init(), self.sampler.init(ring, self.mesh_axes)
         counters = {name: jnp.zeros((), jnp.int32) for name in COUNTERS}
         schema = dataclasses.replace(schema, fields=without_functions(self.fields))

@@ -96,6 +96,16 @@ class Engine:
         ended = self.run(writing.truncate, state, (read_notes.all_reads(state), 0), (mask, 0))
         return read_notes.written(self.config, ended, state)
 
+    def clear(self, state: State, mask: AnyArray | None) -> State:
+        rest = self.run(writing.clear, state, (read_notes.sampler_reads(state), 0), (mask, 0))
+        return read_notes.written(self.config, rest, state)
+
+    def refresh_priorities(self, state: State) -> State:
+        if not self.config.sampler.takes_priorities:
+            return state
+        fresh = self.run(writing.refresh_priorities, state, (read_notes.sampler_reads(state), 0))
+        return read_notes.written(self.config, fresh, state)
+
     def update_priorities(
         self, state: State, index: Index, priority: AnyArray, mask: AnyArray | None
     ) -> State:
@@ -128,6 +138,9 @@ class Engine:
 
     def epoch(self, state: State, key: Array, i: AnyArray, size: int) -> Batch:
         return self.noted(state, reading.epoch(self.config, state, key, i, size))
+
+    def episode_span(self, state: State, index: Index) -> reading.EpisodeSpan:
+        return self.noted(state, reading.episode_span(self.config, state, index))
 
     def span(self, state: State) -> tuple[Array, Array]:
         return self.run(summaries.span, state, static=(bool(self.env_shape),))

@@ -105,6 +105,23 @@ class FrontEnd(abc.ABC):
         mask = inputs.optional_flag("mask", mask, engine.env_shape, or_scalar=True)
         return engine.truncate(state, mask)
 
+    def clear(self, state: State, mask: ArrayLike | None = None) -> State:
+        """Empties envs, and ends their episodes.
+
+        `t` goes on, so older indices are stale. The totals in `stats` and the largest priority
+        so far are kept. With `Prioritized`, this takes one pass over the capacity.
+
+        Args:
+          state: the buffer's state.
+          mask: `[E]` or one flag, true for the envs to empty. By default, all of them.
+
+        Returns:
+          The new state.
+        """
+        engine = engine_of(self, state)
+        mask = inputs.optional_flag("mask", mask, engine.env_shape, or_scalar=True)
+        return engine.clear(state, mask)
+
     def sample(
         self,
         state: State,
@@ -114,6 +131,7 @@ class FrontEnd(abc.ABC):
         beta: Scalar | None = None,
         replace: bool = True,
         view: View | None = None,
+        last: Scalar | None = None,
     ) -> Batch:
         """Samples a batch of items.
 
@@ -127,11 +145,14 @@ class FrontEnd(abc.ABC):
             the number of items are then invalid.
           view: another view to sample, uniformly: `Steps`, `Transitions` if the steps have a
             `next_obs`, or `Sequences` with `boundary="cross"` or, at stride 1, `"pad"`.
+          last: draws uniformly among each env's newest `last` items, whatever the sampler. It may
+            be traced.
 
         Returns:
           A `Batch`. If there is nothing to sample, `batch.valid` is false and the weights are 0.
         """
-        engine, request = engine_of(self, state), checks.request(batch_size, replace, beta, view)
+        engine = engine_of(self, state)
+        request = checks.request(batch_size, replace, beta, view, last)
         checks.other_view(engine, state, view, to_sample=True)
         return engine.sample(state, checks.key(key), request)
 
@@ -172,6 +193,21 @@ class FrontEnd(abc.ABC):
         engine, index = engine_of(self, state), inputs.index(index)
         return engine.update_priorities(state, index, *inputs.update(index, priority, mask))
 
+    def refresh_priorities(self, state: State) -> State:
+        """Works out all masses again, in one pass over the capacity.
+
+        The state takes on this buffer's `alpha` and `eps`, which may differ from those of `init`.
+        The `"max"` for new items becomes the largest priority now stored, and at least 1. With
+        `Uniform`, nothing changes.
+
+        Args:
+          state: the buffer's state.
+
+        Returns:
+          The new state.
+        """
+        return engine_of(self, state).refresh_priorities(state)
+
     def write_back(
         self,
         state: State,
@@ -188,7 +224,7 @@ class FrontEnd(abc.ABC):
         Args:
           state: the buffer's state.
           index: `B` items.
-          values: top-level fields by name. Leading shape `[B]` writes each item's first step, and
+          values: top-level fields by name. Leading shape `[B]` writes each item's start, and
             `[B, L]` writes `L` steps from there. That stops at the episode's end, unless the view
             is `Steps` or `Sequences(boundary="cross")`. The episode flags, and fields under
             `FrameStack`, `SharedNext` or `Compressed`, can't be written.
@@ -239,6 +275,22 @@ class FrontEnd(abc.ABC):
           `(oldest, end)`, both int32 `[E]`: the `t` of the oldest stored step, and of the next one.
         """
         return engine_of(self, state).span(state)
+
+    def episode_span(self, state: State, index: Index) -> tuple[Array, Array, Array]:
+        """Finds the stored part of the episode that each step is in.
+
+        Args:
+          state: the buffer's state.
+          index: any `B` steps, such as `batch.index`.
+
+        Returns:
+          `(first, last, ended)`, each `[B]`: the `t` of the episode's oldest and newest stored
+            step, and whether the newest ends it. For a step that isn't stored, `last < first` and
+            `ended` is false.
+        """
+        engine = engine_of(self, state)
+        checks.has_episodes(engine, state)
+        return engine.episode_span(state, inputs.index(index))
 
     def num_items(self, state: State) -> Array:
         """Counts the drawable items.

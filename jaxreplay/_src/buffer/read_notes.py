@@ -39,7 +39,8 @@ def written(config: Config, state: State, earlier: State | None) -> State:
         columns = zip(config.storage(state).columns, state.arrays.held, strict=True)
         held = [column.holder.results_of_write(arrays) for column, arrays in columns]
         of_sampler = config.sampler.results_of_write(state.sampler_state)
-        noted(state, (state.words, state.ring.size, held, of_sampler))
+        cursors = state.words, state.ring.size, state.listed and state.listed.count
+        noted(state, (cursors, held, of_sampler))
     return state
 
 

@@ -11,7 +11,7 @@ from jaxreplay._src.base.arrays import arange, zeroed
 from jaxreplay._src.base.batch import importance_weights
 from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.settings import static
-from jaxreplay._src.buffer.config import Config
+from jaxreplay._src.buffer.config import Config, Pool
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.rings import Position
 from jaxreplay._src.samplers.base import Draw
@@ -19,6 +19,9 @@ from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import View
 
 _LARGEST_BLANKED = 1024
+
+# `(first, last, ended)`, each `[B]`. For a step that isn't stored, they are 0, -1 and false.
+EpisodeSpan = tuple[Array, Array, Array]
 
 
 @pytree
@@ -28,7 +31,7 @@ class Request:
     size: int = static()
     replace: bool = static()
     beta: Scalar | None
-    view: View | None
+    pool: Pool
 
 
 def batch_at(
@@ -67,7 +70,7 @@ def _draw(config: Config, state: State, key: Array, request: Request) -> tuple[D
     """Also returns the key that it used. On a mesh, each device has its own."""
     if config.mesh_axes:
         key = jax.random.fold_in(key, jax.lax.axis_index(config.mesh_axes))
-    sampler, items = config.sampler_for(request.view), config.items(state, request.view)
+    sampler, items = config.sampler_for(request.pool), config.items(state, request.pool)
     return sampler.draw(state.sampler_state, items, key, request.size, request.replace), key
 
 
@@ -79,10 +82,10 @@ def arrivals(config: Config, state: State, key: Array, request: Request) -> PyTr
 
 @compiled()
 def sample(config: Config, state: State, key: Array, request: Request) -> Batch:
-    state, view = state.unpacked(), request.view or config.view
+    state, view = state.unpacked(), request.pool.view or config.view
     (at, valid, probability, _), key = _draw(config, state, key, request)
     batch = batch_at(config.steps(state), view, at, valid, probability, key=key)
-    sampler = config.sampler_for(request.view)
+    sampler = config.sampler_for(request.pool)
     # On a mesh, even uniform draws need weights, since devices may hold unequal numbers of items.
     if not (sampler.needs_weights or config.mesh_axes):
         return batch
@@ -101,6 +104,16 @@ def get(config: Config, state: State, index: Index, view: View | None) -> Batch:
     items = config.items(state)
     probability = config.sampler.probability(state.sampler_state, items, at)
     return batch_at(steps, config.view, at, stored & items.contains(at), probability)
+
+
+@compiled()
+def episode_span(config: Config, state: State, index: Index) -> EpisodeSpan:
+    steps = config.steps(state)
+    ring, (at, stored) = steps.ring, steps.ring.locate(index.env, index.t)
+    last = ring.later(at, steps.run_length(at, ring.length) - 1)
+    first = jnp.where(stored, ring.t(steps.earliest_of_episode(at)), 0)
+    found = first, jnp.where(stored, ring.t(last), -1), stored & steps.marks(last).done
+    return ring.platform.computed_once(found)
 
 
 @compiled(4)

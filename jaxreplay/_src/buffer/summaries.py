@@ -13,7 +13,7 @@ from jaxreplay._src.base.arrays import arange, count, leading, saturating_sum, s
 from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.returns import return_dtype
 from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.buffer.config import Config
+from jaxreplay._src.buffer.config import Config, Pool
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.storage.storage import Storage
 from jaxreplay._src.views.base import View
@@ -47,14 +47,14 @@ def stored_specs(storage: Storage, env_shape: Shape) -> dict[str, jax.ShapeDtype
 
 @compiled()
 def num_items(config: Config, state: State, view: View | None) -> Array:
-    total = config.items(state, view).total
+    total = config.items(state, Pool(view)).total
     return lax.psum(total, config.mesh_axes) if config.mesh_axes else total
 
 
 @compiled()
-def total_mass(config: Config, state: State, view: View | None) -> Array:
+def total_mass(config: Config, state: State, pool: Pool) -> Array:
     """`[1]`, so that on a mesh the result has one entry for each device."""
-    return config.total(state, view)[None]
+    return config.total(state, pool)[None]
 
 
 @compiled(2)

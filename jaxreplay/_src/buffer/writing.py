@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Rows
-from jaxreplay._src.base.arrays import arange, count, int32, put_distinct
+from jaxreplay._src.base.arrays import arange, count, int32, put_distinct, take
 from jaxreplay._src.base.compiling import REPLICATED, compiled
 from jaxreplay._src.base.fields import FLAGS
 from jaxreplay._src.base.ordering import after
@@ -30,12 +30,17 @@ def _after_storing(config: Config, state: State, plan: WritePlan, priority: Arra
     starts = config.starts
     state = dataclasses.replace(state, ring=plan.after)
     steps = config.steps(state)
-    completed = starts.completed(plan)
-    completed = completed._replace(mask=completed.mask & plan.survives(completed.offset))
+    completed, oldest = starts.completed(plan), starts.oldest(steps)
+    is_stored = plan.at(completed.offset).age <= oldest[None]
+    completed = completed._replace(mask=completed.mask & is_stored)
+    evicted_early = steps.storage.most_evicted_early(plan.num_rows)
+    if number := min(evicted_early + starts.before, config.length):
+        expired = plan.after.each_env(oldest[None] + arange(1, number + 1)[:, None])
+        completed = completed._replace(expired=expired)
     listed = state.listed
     if listed is not None:
-        most_evicted = max(plan.num_rows, steps.storage.most_evicted_early(plan.num_rows))
-        listed = listed.updated(plan, completed, min(most_evicted, config.length))
+        most_expired = max(plan.num_rows, evicted_early) + starts.before
+        listed = listed.updated(plan, completed, oldest, min(most_expired, config.length))
     sampler_state, rejected = config.sampler.add(
         state.sampler_state, steps, plan, completed, priority
     )
@@ -65,8 +70,9 @@ def refused(config: Config, state: State, rows: Rows) -> tuple[Array, Array]:
     Returns those as `[T, E]` flags, and `[1, E]` flags for the envs where `pop` can't make room.
     """
     state, (leaves, mask, _, _) = state.unpacked(), _with_both_axes(config, state, rows)
-    is_all_waiting = config.starts.oldest_waiting(state.ring) == state.ring.size
-    is_stuck = is_all_waiting & (config.items(state).counts == 0)
+    starts, ring = config.starts, state.ring
+    needs_all = starts.steps_needed(config.steps(state), starts.oldest_waiting(ring)) == ring.size
+    is_stuck = needs_all & (config.items(state).counts == 0)
     return _refused(config, state, leaves, mask), is_stuck[None]
 
 
@@ -95,6 +101,45 @@ def truncate(config: Config, state: State, reads: PyTree, mask: AnyArray | None)
     plan = WritePlan.plan(state.ring, no_step, config.starts.stride, no_step, no_step, truncate=cut)
     arrays = config.storage(state).mark_cuts(state.arrays, plan)
     return _after_storing(config, dataclasses.replace(state, arrays=arrays), plan, None)
+
+
+def with_newest(config: Config, state: State, size: Array) -> State:
+    """Keeps only each env's newest `size` steps of an unpacked state, and the items in them."""
+    ring = dataclasses.replace(state.ring, size=size)
+    state = dataclasses.replace(state, ring=ring)
+    oldest = config.starts.oldest(config.steps(state))
+    return dataclasses.replace(
+        state,
+        listed=state.listed and state.listed.up_to_age(ring, oldest),
+        sampler_state=config.sampler.forget(state.sampler_state, ring, oldest),
+    )
+
+
+@_compiled_write
+def clear(config: Config, state: State, reads: PyTree, mask: AnyArray | None) -> State:
+    state = state.unpacked()
+    cleared = after(reads, jnp.broadcast_to(True if mask is None else mask, config.num_envs))
+    no_step = jnp.zeros_like(cleared)[None]
+    ring = WritePlan.plan(
+        state.ring, no_step, config.starts.stride, no_step, no_step, truncate=cleared[None]
+    ).after
+    size = jnp.where(cleared, 0, ring.size)
+    return with_newest(config, dataclasses.replace(state, ring=ring), size).packed()
+
+
+@_compiled_write
+def refresh_priorities(config: Config, state: State, reads: PyTree) -> State:
+    state = state.unpacked()
+    # Every new priority depends on its ring's size, and so waits for the reads.
+    size = after((reads, config.sampler.results_of_write(state.sampler_state)), state.ring.size)
+    state = dataclasses.replace(state, ring=dataclasses.replace(state.ring, size=size))
+    items, oldest = config.items(state), config.starts.oldest(config.steps(state))
+
+    def is_waiting(at: Position) -> Array:
+        return config.starts.is_waiting(state.ring, at) & (at.age <= take(oldest, at.env))
+
+    sampler_state = config.sampler.refresh(state.sampler_state, items, is_waiting)
+    return dataclasses.replace(state, sampler_state=sampler_state).packed()
 
 
 @_compiled_write
@@ -164,7 +209,8 @@ def pop(config: Config, state: State, reads: PyTree) -> tuple[State, Batch]:
     # Even if there was no item, steps that can no longer start one are freed. Otherwise they could
     # fill a queue for good.
     next_start = items.age(env, jnp.ones_like(env))
-    size = jnp.where(items.counts > 1, next_start, config.starts.oldest_waiting(ring))
+    next_start = jnp.where(items.counts > 1, next_start, config.starts.oldest_waiting(ring))
+    size = config.starts.steps_needed(steps, next_start)
     removed = after((reads, probability), has_item)
     state = dataclasses.replace(
         state,

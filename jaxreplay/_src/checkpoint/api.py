@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import overload
+from typing import NamedTuple, overload
 
 import jax
 import numpy as np
@@ -13,7 +13,8 @@ from jax.sharding import Sharding
 from jaxreplay._src.base import Array, Json, PathLike, PyTree, Schema
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import without_mesh
-from jaxreplay._src.buffer import Buffer, Engine, State, engine_of
+from jaxreplay._src.base.settings import boolean
+from jaxreplay._src.buffer import Buffer, Config, Engine, State, engine_of
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
 from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.host.progress import progress_bar
@@ -23,6 +24,11 @@ from jaxreplay._src.sharded.sharded import Sharded
 
 # Saving holds one chunk beside the state. Below some size, more chunks would only cost time.
 _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22
+
+
+class _Options(NamedTuple):
+    device: jax.Device | None
+    keep_newest: bool
 
 
 @jax.jit
@@ -46,6 +52,11 @@ def _with_head(engine: Engine, state: State, arrays: logical.Arrays) -> State:
 @functools.partial(jax.jit, donate_argnums=1)
 def _with_chunk(engine: Engine, state: State, chunk: Array, arrays: logical.Arrays) -> State:
     return engine.run(logical.with_chunk, state, (chunk, None), (arrays, 0))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _changed(change: Callable[[Config, State], State], engine: Engine, state: State) -> State:
+    return engine.run(change, state)
 
 
 def _sharding(engine: Engine, state: State) -> Sharding:
@@ -129,16 +140,17 @@ def _read_group(group: Path, manifest: Json, kind: str, sharding: Sharding) -> l
 
 
 def _read_buffer(
-    path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, device: jax.Device | None
+    path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, options: _Options
 ) -> State:
     engine, files, prefix = engine_of(buffer), path / manifest["generation"], manifest["prefix"]
-    matching.check_buffer(
-        path, manifest, _unsharded(buffer), Schema.of(example, engine.config.fields)
-    )
-    state = buffer.init(example, device=device)
+    schema = Schema.of(example, engine.config.fields)
+    matching.check_buffer(path, manifest, _unsharded(buffer), schema, options.keep_newest)
+    state = buffer.init(example, device=options.device)
     specs = _chunk_of.eval_shape(engine, state, np.int32(0), manifest["chunk_width"])
     matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)
     sharding = _sharding(engine, state)
+    if shrinks := _unsharded(buffer).capacity < manifest["settings"]["capacity"]:
+        state = _changed(logical.begin_shrinking, engine, state)
 
     head = hosts.on_all(_read_group, files / f"{prefix}head", manifest, "head", sharding)
     state = _with_head(engine, state, head)
@@ -148,12 +160,10 @@ def _read_buffer(
             arrays = hosts.on_all(_read_group, group, manifest, "chunk", sharding)
             state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
             advance(nbytes(specs))
-    return state
+    return _changed(logical.end_shrinking, engine, state) if shrinks else state
 
 
-def _read(
-    path: Path, manifest: Json, replay: Replay, example: PyTree, device: jax.Device | None
-) -> PyTree:
+def _read(path: Path, manifest: Json, replay: Replay, example: PyTree, options: _Options) -> PyTree:
     buffers = mixture.named_buffers(replay)
     saved = {
         source["name"]: manifest | source | {"prefix": f"source-{i}."}
@@ -161,15 +171,15 @@ def _read(
     }
     matching.check_sources(path, set(saved), set(buffers) - {mixture.ALONE})
     if not isinstance(replay, Mixture):
-        return _read_buffer(path, manifest | {"prefix": ""}, replay, example, device)
+        return _read_buffer(path, manifest | {"prefix": ""}, replay, example, options)
     is_by_key = isinstance(example, Mapping) and set(example) == set(buffers)
     examples = example if is_by_key else dict.fromkeys(buffers, example)
-    states = {n: _read_buffer(path, saved[n], buffers[n], examples[n], device) for n in buffers}
+    states = {n: _read_buffer(path, saved[n], buffers[n], examples[n], options) for n in buffers}
     return mixture.placed_together(mixture.members_of(replay, states))
 
 
 def read(
-    path: PathLike, replay: Replay, example: PyTree, device: jax.Device | None
+    path: PathLike, replay: Replay, example: PyTree, device: jax.Device | None, keep_newest: bool
 ) -> tuple[PyTree, Json | None]:
     """Returns the state, and what a `Stateful` saved beside it, if one did.
 
@@ -177,6 +187,7 @@ def read(
     the directory. If a save comes in between, the manifest names a new generation, and it retries.
     """
     path, takes_lock = disk.local_path(path, may_exist=True), jax.process_count() > 1
+    options = _Options(device, boolean("keep_newest", keep_newest))
 
     def lock(stack: contextlib.ExitStack) -> None:
         directory.read_manifest(path)  # So that a wrong path is reported, and not created.
@@ -191,7 +202,7 @@ def read(
                 hosts.on_first(lock, stack)
             manifest = hosts.on_all(directory.read_manifest, path)
             try:
-                return _read(path, manifest, replay, example, device), manifest["stateful"]
+                return _read(path, manifest, replay, example, options), manifest["stateful"]
             except directory.Damaged:
                 if jax.process_count() > 1 or directory.read_manifest(path) == manifest:
                     raise
@@ -224,15 +235,30 @@ def save(path: PathLike, buffer: Replay, state: State | States) -> None:
 
 @overload
 def restore(
-    path: PathLike, buffer: Buffer | Sharded, example: PyTree, *, device: jax.Device | None = None
+    path: PathLike,
+    buffer: Buffer | Sharded,
+    example: PyTree,
+    *,
+    device: jax.Device | None = None,
+    keep_newest: bool = False,
 ) -> State: ...
 @overload
 def restore(
-    path: PathLike, buffer: Mixture, example: PyTree, *, device: jax.Device | None = None
+    path: PathLike,
+    buffer: Mixture,
+    example: PyTree,
+    *,
+    device: jax.Device | None = None,
+    keep_newest: bool = False,
 ) -> dict[str, State]: ...
 @interrupts.held
 def restore(
-    path: PathLike, buffer: Replay, example: PyTree, *, device: jax.Device | None = None
+    path: PathLike,
+    buffer: Replay,
+    example: PyTree,
+    *,
+    device: jax.Device | None = None,
+    keep_newest: bool = False,
 ) -> State | dict[str, State]:
     """Reads a checkpoint.
 
@@ -245,10 +271,12 @@ def restore(
       example: the example that was given to `init`. For a `Mixture`, it may also be a dict with
         an example under each of the mixture's keys.
       device: as in `Buffer.init`. It may be of another kind than the one that saved.
+      keep_newest: if true, a capacity may be smaller too. Each env then gets as many of its newest
+        steps as fit.
 
     Returns:
       The state, or a mixture's dict of states. It has the saved items and priorities. A key draws
         the same batch as before if capacity, sharding, kind of device and the order of a mixture's
         buffers are unchanged.
     """
-    return read(path, buffer, example, device)[0]
+    return read(path, buffer, example, device, keep_newest)[0]

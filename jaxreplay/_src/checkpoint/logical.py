@@ -6,6 +6,7 @@ first, so it can be split over any number of devices. Samplers and holders choos
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 from jaxreplay._src.base import Array, Path, PyTree, Saved
 from jaxreplay._src.base.arrays import arange, count, saturating_sum, zeroed
 from jaxreplay._src.base.schema import path_of
-from jaxreplay._src.buffer import Config, State
+from jaxreplay._src.buffer import Config, State, writing
 from jaxreplay._src.buffer.state import COUNTERS
 from jaxreplay._src.rings import Position, Ring
+from jaxreplay._src.storage.holders import Holder
 from jaxreplay._src.storage.storage import MARKS, Marks
 
 Arrays = dict[str, Array]
@@ -90,11 +92,30 @@ def chunk_of(config: Config, state: State, chunk: Array, width: int) -> Arrays:
     return _named(_chunk(config, state, _positions(state.ring, chunk, width)))
 
 
+def _with_held(config: Config, state: State, change: Callable[[Holder, PyTree], PyTree]) -> State:
+    columns = zip(config.storage(state).columns, state.arrays.held, strict=True)
+    held = [change(column.holder, arrays) for column, arrays in columns]
+    return dataclasses.replace(state, arrays=dataclasses.replace(state.arrays, held=held))
+
+
+def begin_shrinking(config: Config, state: State) -> State:
+    """Prepares an empty state for the head and chunks of a larger capacity."""
+    return _with_held(config, state.unpacked(), lambda h, x: h.begin_shrinking(x)).packed()
+
+
+def end_shrinking(config: Config, state: State) -> State:
+    """Drops the steps whose shared frames didn't fit, and the items that needed lost steps."""
+    state = _with_held(config, state.unpacked(), lambda h, x: h.end_shrinking(x))
+    size = config.storage(state).num_retained(state.arrays, state.ring)
+    return writing.with_newest(config, state, size).packed()
+
+
 def with_head(config: Config, state: State, arrays: Arrays) -> State:
     """Sets the cursors and counters of an empty state, which is then ready for the chunks."""
     state = state.unpacked()
     saved = _filled(_head(config, state), arrays)
     ring = dataclasses.replace(state.ring, **{to: saved[()][name] for name, to in _CURSORS.items()})
+    ring = dataclasses.replace(ring, size=jnp.minimum(ring.size, ring.length))
     columns = zip(config.storage(state).columns, state.arrays.held, strict=True)
     held = [column.holder.load_head(each, saved[column.paths[0]]) for column, each in columns]
     return dataclasses.replace(
@@ -121,10 +142,10 @@ def with_chunk(config: Config, state: State, chunk: Array, arrays: Arrays) -> St
         for role, path in enumerate(column.paths):
             entries |= storage.entries(i, role, column.holder.load_record(saved[path], at))
     records = storage.table.write(state.arrays.records, entries, at.env, at.slot, ring.holds(at))
-    by_time = Position(*(part.T for part in at))
+    by_time, drawable = Position(*(part.T for part in at)), saved[()]["drawable"] & ring.holds(at)
     return dataclasses.replace(
         state,
         arrays=dataclasses.replace(state.arrays, records=records, held=held),
-        listed=state.listed and state.listed.appended(ring, by_time, saved[()]["drawable"].T),
+        listed=state.listed and state.listed.appended(ring, by_time, drawable.T),
         sampler_state=config.sampler.load_chunk(state.sampler_state, saved[()], ring, at),
     ).packed()

@@ -23,8 +23,8 @@ KINDS: dict[type, tuple[str, ...]] = {
 }
 _MISMATCH = "`{}` is {} in the file and {} here"
 _SAME_SETTINGS = (
-    "Build the buffer with the saved settings. Only `capacity` may be larger, and the ratio of "
-    "`Compressed` lower."
+    "Build the buffer with the saved settings. Only `capacity` may be larger, or smaller with "
+    "`keep_newest=True`, and the ratio of `Compressed` lower."
 )
 # A chunk's other arrays default to zeros if a file lacks them, but these hold the fields.
 _OF_FIELDS = ("values", "entries", "entry_age")
@@ -54,15 +54,24 @@ def _fields(schema: Schema) -> dict[str, str]:
     return forms_of(dict(zip(map(show, schema.paths), schema.leaves, strict=True)))
 
 
+def _as_written(number: object) -> float:
+    """Through `str`, so that a float32 0.6 is written as 0.6."""
+    return float(str(np.asarray(number, np.float32).ravel()[0]))
+
+
 def _fixed_by_init(sampler: Sampler, head: Arrays) -> dict[str, float]:
-    # Through `str`, so that a float32 0.6 is written as 0.6.
-    firsts = {name: np.asarray(head[name].addressable_data(0))[0] for name in sampler.fixed_by_init}
-    return {name: float(str(number)) for name, number in firsts.items()}
+    return {name: _as_written(head[name].addressable_data(0)) for name in sampler.fixed_by_init}
 
 
 def description(buffer: Buffer, schema: Schema, head: Arrays) -> Json:
     fixed = _fixed_by_init(buffer.sampler, head)
-    return {"settings": _settings(buffer), "fixed_by_init": fixed, "fields": _fields(schema)}
+    return {
+        "settings": _settings(buffer),
+        "fixed_by_init": fixed,
+        # After `refresh_priorities` by another buffer, these differ from the state's.
+        "of_buffer": {name: _as_written(getattr(buffer.sampler, name)) for name in fixed},
+        "fields": _fields(schema),
+    }
 
 
 def _gives_more_room(name: str, saved: Any, found: Any) -> bool:
@@ -105,18 +114,21 @@ def check_sources(path: Path, saved: set[str], wanted: set[str]) -> None:
         )
 
 
-def check_buffer(path: Path, manifest: Json, buffer: Buffer, schema: Schema) -> None:
+def check_buffer(
+    path: Path, manifest: Json, buffer: Buffer, schema: Schema, keep_newest: bool
+) -> None:
     """Checks what can be checked before any memory is allocated."""
-    _require_none(
-        "; ".join(_differences(manifest["settings"], buffer, "")), path, manifest, _SAME_SETTINGS
-    )
+    settings = manifest["settings"] | ({"capacity": buffer.capacity} if keep_newest else {})
+    _require_none("; ".join(_differences(settings, buffer, "")), path, manifest, _SAME_SETTINGS)
     fix = "Pass the example that was saved, with `jax_enable_x64` as it was."
     _require_none(differences(manifest["fields"], _fields(schema), _MISMATCH), path, manifest, fix)
 
 
 def check_state(path: Path, manifest: Json, sampler: Sampler, head: Arrays, chunk: Arrays) -> None:
-    fixed = differences(manifest["fixed_by_init"], _fixed_by_init(sampler, head), _MISMATCH)
-    _require_none(fixed, path, manifest, _SAME_SETTINGS)
+    if (here := _fixed_by_init(sampler, head)) != manifest.get("of_buffer"):
+        fixed = differences(manifest["fixed_by_init"], here, _MISMATCH)
+        fix = "Restore with the saved values. To change them, then call `refresh_priorities`."
+        _require_none(fixed, path, manifest, fix)
     saved, found = (
         {name: form for name, form in forms.items() if name.split("/")[0] in _OF_FIELDS}
         for forms in (manifest["chunk"], forms_of(chunk))

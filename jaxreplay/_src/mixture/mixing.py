@@ -18,7 +18,7 @@ from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.display import array_type, differences
 from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.base.settings import static
-from jaxreplay._src.buffer import Engine, Request, State, reading, summaries
+from jaxreplay._src.buffer import Engine, Pool, Request, State, reading, summaries
 from jaxreplay._src.mixture.shares import divide, most_rows
 from jaxreplay._src.views.base import View
 
@@ -33,9 +33,9 @@ class Member:
     engine: Engine
     state: State
 
-    def total_mass(self, view: View | None) -> Array:
+    def total_mass(self, pool: Pool) -> Array:
         """One entry for each of its devices."""
-        return self.engine.run(summaries.total_mass, self.state, (view, None))
+        return self.engine.run(summaries.total_mass, self.state, (pool, None))
 
 
 def index_of(index: Index, source: int) -> Index:
@@ -121,7 +121,7 @@ def _from_pool(members: list[Member], drawn: Drawn, key: Array) -> Batch:
 @functools.partial(jax.jit, static_argnums=1)
 def sample(members: list[Member], shares: Shares, key: Array, request: Request) -> Batch:
     *keys, own_key = jax.random.split(key, len(members) + 1)
-    size, view, beta, batches, arrivals = request.size, request.view, request.beta, [], []
+    size, pool, beta, batches, arrivals = request.size, request.pool, request.beta, [], []
     for i, (member, key) in enumerate(zip(members, keys, strict=True)):
         engine, state = member.engine, member.state
         # A buffer with no share draws a spare row, so that its shapes are checked all the same.
@@ -130,10 +130,10 @@ def sample(members: list[Member], shares: Shares, key: Array, request: Request) 
         batches.append(engine.sample(state, key, of_buffer))
         if not (shares or request.replace):
             arrivals.append(engine.run(reading.arrivals, state, (key, None), (request, None)))
-    args = members, (batches, [member.total_mass(view) for member in members], arrivals), own_key
+    args = members, (batches, [member.total_mass(pool) for member in members], arrivals), own_key
     batch = _by_shares(*args, shares, size) if shares else _from_pool(*args)
     if beta is None:
-        samplers = (member.engine.config.sampler_for(view) for member in members)
+        samplers = (member.engine.config.sampler_for(pool) for member in members)
         beta = next((sampler.default_beta for sampler in samplers if sampler.needs_weights), 0.0)
     weight = compiled()(importance_weights)(batch.probability, batch.valid, beta)
     return dataclasses.replace(batch, weight=weight)
@@ -149,4 +149,4 @@ def get(members: list[Member], shares: Shares, index: Index, view: View | None) 
 
     assert index.source is not None
     batches = [m.engine.get(m.state, index_of(index, i), view) for i, m in enumerate(members)]
-    return join(batches, [member.total_mass(None) for member in members], index.source)
+    return join(batches, [member.total_mass(Pool()) for member in members], index.source)

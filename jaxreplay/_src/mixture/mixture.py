@@ -102,6 +102,7 @@ class Mixture:
         beta: Scalar | None = None,
         replace: bool = True,
         view: View | None = None,
+        last: Scalar | None = None,
     ) -> Batch:
         """Samples one batch from all the buffers.
 
@@ -114,11 +115,13 @@ class Mixture:
             fixed shares are usually meant to bias the batch.
           replace: as in `Buffer.sample`.
           view: as in `Buffer.sample`.
+          last: as in `Buffer.sample`, for the envs of every buffer.
 
         Returns:
           A `Batch` whose index has a `source`.
         """
-        members, request = members_of(self, states), checks.request(batch_size, replace, beta, view)
+        members = members_of(self, states)
+        request = checks.request(batch_size, replace, beta, view, last)
         for member in members:
             checks.other_view(member.engine, member.state, view, to_sample=True)
         return _noted(members, mixing.sample(members, self._shares, checks.key(key), request))

@@ -10,7 +10,7 @@ from jaxreplay._src.base import Array, pytree
 from jaxreplay._src.base.arrays import arange, count, take, wrap
 from jaxreplay._src.rings.grids import Grid, GridSize, grid_for
 from jaxreplay._src.rings.ring import Position, Ring, WritePlan
-from jaxreplay._src.rings.starts import CompletedStarts, Starts
+from jaxreplay._src.rings.starts import CompletedStarts, EpisodeBounds, Starts
 
 
 def _grid(ring: Ring) -> Grid:
@@ -39,15 +39,26 @@ class StartList:
         head = wrap(self.head + number, ring.length)
         return dataclasses.replace(self, head=head, count=self.count - number)
 
+    def up_to_age(self, ring: Ring, oldest: Array) -> "StartList":
+        """Drops any number of starts: those past the `[E]` age `oldest`."""
+        items, env = _ListedItems(ring, self), arange(ring.num_envs)
+        number = ring.platform.largest_where(
+            lambda n: (n <= self.count) & (items.age(env, n - 1) > oldest),
+            ring.length,
+            oldest,
+            self,
+        )
+        return self.without_oldest(ring, number)
+
     def updated(
-        self, plan: WritePlan, completed: CompletedStarts, most_evicted: int
+        self, plan: WritePlan, completed: CompletedStarts, oldest: Array, most_expired: int
     ) -> "StartList":
-        """Drops the starts that a write evicted, then appends those that it completed."""
+        """Drops the starts past the `[E]` age `oldest`, and appends those just completed."""
         ring = plan.after
-        rank = arange(most_evicted)[:, None]
+        rank = arange(most_expired)[:, None]
         position = wrap(self.head[None] + rank, ring.length)
-        oldest = _entry(ring, self.t, arange(ring.num_envs)[None], position)
-        expired = (rank < self.count[None]) & (ring.end[None] - oldest > ring.size[None])
+        t = _entry(ring, self.t, arange(ring.num_envs)[None], position)
+        expired = (rank < self.count[None]) & (ring.end[None] - t > oldest[None])
         rest = self.without_oldest(ring, ring.platform.computed_once(count(expired, 0)))
         return rest.appended(ring, plan.at(completed.offset), completed.mask)
 
@@ -98,15 +109,38 @@ class Items(abc.ABC):
         )
         return self.ring.at(env, self.age(env, rank - take(before, env)))
 
+    def newest(self, number: Array) -> "Items":
+        """Returns each env's newest `number` items, or all if it has fewer."""
+        return _NewestItems(self.ring, self, jnp.maximum(self.counts - jnp.maximum(number, 0), 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class _NewestItems(Items):
+    among: Items
+    skipped: Array  # [E]
+
+    @property
+    def counts(self) -> Array:
+        return self.among.counts - self.skipped
+
+    def age(self, env: Array, rank: Array) -> Array:
+        return self.among.age(env, rank + take(self.skipped, env))
+
+    def contains(self, at: Position) -> Array:
+        is_recent = (take(self.counts, at.env) > 0) & (at.age <= self.age(at.env, jnp.int32(0)))
+        return self.among.contains(at) & is_recent
+
 
 @dataclasses.dataclass(frozen=True)
 class _EvenItems(Items):
     youngest: Array
+    oldest: Array | None  # None if every stored step is recent enough.
     stride: int
 
     @property
     def counts(self) -> Array:
-        return jnp.maximum(self.ring.size - self.youngest + self.stride, 0) // self.stride
+        oldest = self.ring.size if self.oldest is None else self.oldest
+        return jnp.maximum(oldest - self.youngest + self.stride, 0) // self.stride
 
     def age(self, env: Array, rank: Array) -> Array:
         oldest = self.youngest + (self.counts - 1) * self.stride
@@ -114,7 +148,8 @@ class _EvenItems(Items):
 
     def contains(self, at: Position) -> Array:
         distance = at.age - take(self.youngest, at.env)
-        return (distance >= 0) & (distance % self.stride == 0)
+        found = (distance >= 0) & (distance % self.stride == 0)
+        return found if self.oldest is None else found & (at.age <= take(self.oldest, at.env))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,8 +171,10 @@ class _ListedItems(Items):
         return (rank < take(self.counts, at.env)) & (self.age(at.env, rank) == at.age)
 
 
-def items_of(starts: Starts, ring: Ring, listed: StartList | None) -> Items:
-    if starts.evenly_spaced:
-        return _EvenItems(ring, starts.youngest(ring), starts.stride)
-    assert listed is not None
-    return _ListedItems(ring, listed)
+def items_of(starts: Starts, steps: EpisodeBounds, listed: StartList | None) -> Items:
+    """Without a list, the starts must be evenly spaced."""
+    ring = steps.ring
+    if listed is not None:
+        return _ListedItems(ring, listed)
+    oldest = starts.oldest(steps) if starts.before else None
+    return _EvenItems(ring, starts.youngest(ring), oldest, starts.stride)

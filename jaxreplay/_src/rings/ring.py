@@ -82,9 +82,12 @@ class Ring:
 
     def window(self, at: Position, length: int) -> Position:
         """Returns `[..., length]` consecutive positions from each of `at`."""
-        shape = (*at.env.shape, length)
-        repeated = Position(*(jnp.broadcast_to(part[..., None], shape) for part in at))
-        return self.later(repeated, jnp.broadcast_to(arange(length), shape))
+        return self.around(at, jnp.broadcast_to(arange(length), (*at.env.shape, length)))
+
+    def around(self, at: Position, steps: Array) -> Position:
+        """Like `later`, for `[..., n]` numbers of steps from each of `at`."""
+        repeated = Position(*(jnp.broadcast_to(part[..., None], steps.shape) for part in at))
+        return self.later(repeated, steps)
 
     def phase(self, stride: int) -> Array:
         """Returns `[E]`, the number of steps ever added modulo `stride`, exact despite overflow."""

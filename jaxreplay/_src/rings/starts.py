@@ -1,18 +1,19 @@
 """Rules for which steps start an item, and for when that item has all its steps.
 
-Within an env, starts become drawable in the order of their steps, and are evicted in that order.
+Within an env, starts become drawable in the order of their steps, and expire in that order. An
+item expires when the first of its steps is evicted. With a history, that is before its start is.
 """
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import arange, count, int32, take
-from jaxreplay._src.rings.ring import Ring, WritePlan
+from jaxreplay._src.rings.ring import Position, Ring, WritePlan
 
 
 class CompletedStarts(NamedTuple):
@@ -24,6 +25,22 @@ class CompletedStarts(NamedTuple):
     look_back: int | None  # How many steps before the write a candidate can be, if that is bounded.
     is_run: bool  # Whether each candidate is at the same step as the one before it, or the next.
     covers_write: bool = False  # Whether the last candidates are the write's own rows.
+    # `[N, E]` consecutive positions, among which is every start that expired and kept its slot.
+    # No item starts at any of them. None if an item can only expire by being overwritten.
+    expired: Position | None = None
+
+
+class EpisodeBounds(Protocol):
+    """Says where the stored episodes begin and end, which the cursors alone don't."""
+
+    @property
+    def ring(self) -> Ring: ...
+
+    def is_first(self, at: Position) -> Array: ...
+
+    def run_length(self, at: Position, limit: int) -> Array: ...
+
+    def steps_before(self, at: Position, limit: int) -> Array: ...
 
 
 def _rows(plan: WritePlan) -> Array:
@@ -37,15 +54,29 @@ def _on_stride(limit: Array, phase: Array, stride: int) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Starts(abc.ABC):
-    """Items start every `stride` steps, and need up to `length` steps to be stored."""
+    """Items start every `stride` steps.
+
+    Each needs up to `length` steps from its start on, and a history of up to `before` steps.
+    """
 
     length: int
     stride: int = 1
+    before: int = 0
+
+    @property
+    def longest(self) -> int:
+        """The most steps that an item needs."""
+        return self.before + self.length
 
     @property
     def evenly_spaced(self) -> bool:
-        """Whether every `stride`-th stored step, from `youngest` back, is a drawable start."""
+        """Whether every `stride`-th step from `youngest` to `oldest` is a drawable start."""
         return False
+
+    @property
+    def needs_list(self) -> bool:
+        """Whether a buffer of these items must keep a list of their starts."""
+        return not self.evenly_spaced
 
     @property
     def shortest(self) -> int:
@@ -63,6 +94,25 @@ class Starts(abc.ABC):
     def youngest(self, ring: Ring) -> Array:
         """If `evenly_spaced`, returns `[E]`: the newest complete start's age, stored or not."""
         raise NotImplementedError
+
+    def oldest(self, steps: EpisodeBounds) -> Array:
+        """Returns `[E]`, the greatest age at which a start can still have its history."""
+        size = steps.ring.size
+        return jnp.maximum(size - self.before, 0) if self.before else size
+
+    def is_waiting(self, ring: Ring, at: Position) -> Array:
+        """Whether each of the stored steps `at` is a start that isn't complete yet."""
+        distance = take(self.oldest_waiting(ring), at.env) - at.age
+        return (distance >= 0) & (distance % self.stride == 0)
+
+    def steps_needed(self, steps: EpisodeBounds, age: Array) -> Array:
+        """Returns `[E]`: how many stored steps the items from `age` on, and all to come, need."""
+        if not self.before:
+            return age
+        return jnp.minimum(age + self._history(steps, age), steps.ring.size)
+
+    def _history(self, steps: EpisodeBounds, age: Array) -> Array | int:
+        return self.before
 
     def most_items(self, ring_length: int) -> int:
         """The most items that one ring can ever hold."""
@@ -82,7 +132,7 @@ class CrossingWindows(Starts):
 
     @property
     def shortest(self) -> int:
-        return self.length
+        return self.longest
 
     def completed(self, plan: WritePlan) -> CompletedStarts:
         offset = plan.offset - (self.length - 1)
@@ -101,7 +151,7 @@ class CrossingWindows(Starts):
         return _on_stride(limit, ring.phase(self.stride), self.stride)
 
     def most_items(self, ring_length: int) -> int:
-        return (ring_length - self.length) // self.stride + 1
+        return (ring_length - self.longest) // self.stride + 1
 
 
 class _WindowsInEpisodes(Starts):
@@ -111,6 +161,11 @@ class _WindowsInEpisodes(Starts):
         incomplete = jnp.minimum(jnp.minimum(ring.size, ring.open), self.length - 1)
         return _on_stride(incomplete, ring.open, self.stride)
 
+    def _history(self, steps: EpisodeBounds, age: Array) -> Array:
+        ring = steps.ring
+        stored = steps.steps_before(ring.each_env(age), self.before)
+        return jnp.where(age > 0, stored, jnp.minimum(ring.open, self.before))
+
 
 class PaddedWindows(_WindowsInEpisodes):
     """Windows that stop at the episode's end, so that end completes all its remaining starts."""
@@ -118,6 +173,21 @@ class PaddedWindows(_WindowsInEpisodes):
     @property
     def evenly_spaced(self) -> bool:
         return self.stride == 1
+
+    @property
+    def needs_list(self) -> bool:
+        # An episode's first step must stay as history after `pop` has taken its item.
+        return super().needs_list or self.before > 0
+
+    def oldest(self, steps: EpisodeBounds) -> Array:
+        """Only the episode whose first step is gone lacks any history."""
+        size = steps.ring.size
+        if not self.before:
+            return size
+        at = steps.ring.each_env(size)
+        return jnp.where(
+            steps.is_first(at) | (size == 0), size, size - steps.run_length(at, self.before)
+        )
 
     def completed(self, plan: WritePlan) -> CompletedStarts:
         wait = self.length - 1
@@ -167,17 +237,17 @@ class FullWindows(_WindowsInEpisodes):
 
     @property
     def shortest(self) -> int:
-        return self.length
+        return self.longest
 
     def completed(self, plan: WritePlan) -> CompletedStarts:
         in_episode = plan.episode_length - self.length
-        mask = plan.keep & (in_episode >= 0) & (in_episode % self.stride == 0)
+        mask = plan.keep & (in_episode >= self.before) & (in_episode % self.stride == 0)
         return CompletedStarts(
             plan.offset - (self.length - 1), mask, _rows(plan), self.length - 1, is_run=True
         )
 
     def most_items(self, ring_length: int) -> int:
-        return (ring_length - self.length) // min(self.stride, self.length) + 1
+        return (ring_length - self.longest) // min(self.stride, self.longest) + 1
 
 
 class WholeEpisodes(Starts):
@@ -190,6 +260,9 @@ class WholeEpisodes(Starts):
 
     def oldest_waiting(self, ring: Ring) -> Array:
         return jnp.where(ring.open <= ring.size, ring.open, 0)
+
+    def is_waiting(self, ring: Ring, at: Position) -> Array:
+        return at.age == take(self.oldest_waiting(ring), at.env)
 
     def lost_episodes(self, plan: WritePlan) -> Array:
         return count(plan.ends & (plan.episode_length > plan.after.length))

@@ -1,6 +1,7 @@
 """What every sampler provides."""
 
 import abc
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 from jaxreplay._src.base import Array, MeshAxes, Part, PyTree, Saved, Scalar, Schema
@@ -28,7 +29,7 @@ class Sampler(Part, abc.ABC):
 
     takes_priorities: ClassVar[bool] = False  # Whether `update_priorities` does anything.
     needs_weights: ClassVar[bool] = True  # Whether some items can be more likely than others.
-    # The settings that `init` fixes, by their names in `save_head`. `restore` compares them.
+    # The settings that a state keeps, by their names in `save_head`. `restore` compares them.
     fixed_by_init: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -79,6 +80,16 @@ class Sampler(Part, abc.ABC):
 
     def remove(self, state: PyTree, ring: Ring, at: Position, mask: Array) -> PyTree:
         """Forgets the items that `pop` takes."""
+        return state
+
+    def forget(self, state: PyTree, ring: Ring, oldest: Array) -> PyTree:
+        """Forgets every step past the `[E]` age `oldest`. It may pass over the capacity."""
+        return state
+
+    def refresh(
+        self, state: PyTree, items: Items, is_waiting: Callable[[Position], Array]
+    ) -> PyTree:
+        """Adopts this sampler's settings. `is_waiting` finds the items that aren't complete."""
         return state
 
     def save_head(self, state: PyTree, ring: Ring) -> Saved:

@@ -6,6 +6,7 @@ zero. Other leaves are zero.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, MeshAxes, Saved, Scalar, Schema, draws, pytree
 from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, take
+from jaxreplay._src.base.ordering import after
 from jaxreplay._src.base.settings import (
     boolean,
     normalize,
@@ -23,14 +25,12 @@ from jaxreplay._src.base.settings import (
 )
 from jaxreplay._src.rings import CompletedStarts, Items, Position, Ring, WritePlan
 from jaxreplay._src.samplers.base import Draw, Sampler
+from jaxreplay._src.samplers.mass_rule import MassRule
 from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.sum_tree import empty_tree
 from jaxreplay._src.samplers.sum_tree.base import SumTree
 from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, to_entry, to_mass
 from jaxreplay._src.storage.storage import StoredSteps
-
-# Even with this mass in each of 2^30 slots, the most that a buffer has, the total is finite.
-MAX_MASS = 2.0**96
 
 
 @pytree
@@ -39,8 +39,7 @@ class Priorities:
 
     tree: SumTree
     largest: Array  # The largest priority accepted so far, and at least 1.
-    alpha: Array
-    eps: Array
+    rule: MassRule
     mesh_axes: MeshAxes = static()  # The mesh axes over which `largest` is shared, if any.
 
     def largest_of(self, priority: Array, accepted: Array) -> Array:
@@ -48,13 +47,16 @@ class Priorities:
         largest = jnp.where(accepted, jnp.abs(priority), 0).max(-1)
         return largest if self.mesh_axes is None else jax.lax.pmax(largest, self.mesh_axes)
 
-    def entry(self, priority: Array) -> Array:
-        mass = (jnp.abs(priority) + self.eps) ** self.alpha
-        return to_entry(jnp.minimum(mass, MAX_MASS))
-
 
 def _leaf(ring: Ring, at: Position) -> Array:
     return at.env * ring.length + at.slot
+
+
+def _every_slot(ring: Ring, tree: SumTree) -> tuple[Position, Array]:
+    """Returns the position of each of the tree's leaves, and whether it holds a step."""
+    env, slot = jnp.divmod(tree.every_leaf, jnp.int32(ring.length))
+    at = ring.at_slot(jnp.minimum(env, ring.num_envs - 1), slot)
+    return at, (env < ring.num_envs) & ring.holds(at)
 
 
 def _one_in_each_block(ring: Ring, run: Array) -> Array:
@@ -83,11 +85,12 @@ class Prioritized(Sampler):
         weight = (num_items * probability)**-beta / the largest such value in the batch
 
     Rounding errors don't build up, however long the run, and an item of mass zero is never sampled.
+    A state keeps the `alpha` and `eps` that it was created with, until `refresh_priorities`.
 
     Attributes:
-      alpha: the priority exponent. 0 samples uniformly. It is fixed by `init`.
+      alpha: the priority exponent. 0 samples uniformly.
       beta: the importance-sampling exponent. 1 corrects the bias fully. `sample` can override it.
-      eps: keeps an item of priority zero from never being sampled. It is fixed by `init`.
+      eps: keeps an item of priority zero from never being sampled.
       initial: the priority of a new item that was given none: `"max"` for the largest so far (at
         least 1), a number, or a `ReturnPriority`.
       stratified: whether each row of a batch comes from its own equal part of the total mass. The
@@ -135,9 +138,9 @@ class Prioritized(Sampler):
             )
 
     def init(self, ring: Ring, mesh_axes: MeshAxes) -> Priorities:
-        alpha, eps = (jnp.asarray(x, jnp.float32) for x in (self.alpha, self.eps))
-        tree = empty_tree(ring.num_envs * ring.length, ring.platform)
-        return Priorities(tree, jnp.float32(1), alpha, eps, mesh_axes)
+        rule = MassRule.of(self.alpha, self.eps)
+        tree = empty_tree(ring.num_envs * ring.length, ring.platform, rule.ceiling)
+        return Priorities(tree, jnp.float32(1), rule, mesh_axes)
 
     def add(
         self,
@@ -148,10 +151,9 @@ class Prioritized(Sampler):
         priority: Array | None,
     ) -> tuple[Priorities, Array | None]:
         ring, tree, changed = plan.after, state.tree, []
-        if most := steps.storage.most_evicted_early(plan.num_rows):
-            left = ring.each_env(ring.size[None] + arange(1, most + 1)[:, None])
-            tree = tree.set(_leaf(ring, left), 0, left.age <= ring.length)
-            changed.append(_one_in_each_block(ring, _leaf(ring, left)))
+        if (expired := completed.expired) is not None:
+            tree = tree.set(_leaf(ring, expired), 0, expired.age <= ring.length)
+            changed.append(_one_in_each_block(ring, _leaf(ring, expired)))
 
         given = jnp.zeros_like(plan.offset)
         largest = jnp.broadcast_to(state.largest, (plan.num_rows,))
@@ -159,7 +161,7 @@ class Prioritized(Sampler):
         if priority is not None:
             accepted = plan.keep & jnp.isfinite(priority)
             rejected = count(plan.keep & ~accepted)
-            given = jnp.where(accepted, state.entry(priority) + HELD_BACK, 0)
+            given = jnp.where(accepted, state.rule.entry(priority) + HELD_BACK, 0)
             largest_given = ring.platform.running_max(state.largest_of(priority, accepted))
             largest = jnp.maximum(largest, largest_given)
         new = _leaf(ring, plan.at(plan.offset))
@@ -180,12 +182,12 @@ class Prioritized(Sampler):
             initial = self.initial.of(steps, at, oldest)
             not_finite = count(completed.mask & (waiting >= 0) & jnp.isnan(initial))
             rejected = not_finite if rejected is None else rejected + not_finite
-            entry = state.entry(jnp.where(jnp.isnan(initial), 1.0, initial))
+            entry = state.rule.entry(jnp.where(jnp.isnan(initial), 1.0, initial))
         elif isinstance(self.initial, str):
-            entry = state.entry(state.largest if priority is None else largest)
+            entry = state.rule.entry(state.largest if priority is None else largest)
             entry = entry if priority is None else take(entry, completed.row)
         else:
-            entry = state.entry(jnp.asarray(self.initial, jnp.float32))
+            entry = state.rule.entry(jnp.asarray(self.initial, jnp.float32))
         entry = jnp.where(waiting < 0, waiting & INT32_MAX, entry)
         rows = leaf, jnp.where(completed.mask, entry, waiting), mask
         # XLA turns a scatter of one value into a slice update, and on a mesh it repeats that on a
@@ -200,11 +202,32 @@ class Prioritized(Sampler):
         leaf = _leaf(ring, at)
         return dataclasses.replace(state, tree=state.tree.set(leaf, 0, mask).refresh(leaf))
 
+    def forget(self, state: Priorities, ring: Ring, oldest: Array) -> Priorities:
+        tree, (at, is_stored) = state.tree, _every_slot(ring, state.tree)
+        stays = is_stored & (at.age <= take(after(tree.total, oldest), at.env))
+        tree = tree.with_leaves(jnp.where(stays, tree.leaves, 0), tree.ceiling)
+        return dataclasses.replace(state, tree=tree)
+
+    def refresh(
+        self, state: Priorities, items: Items, is_waiting: Callable[[Position], Array]
+    ) -> Priorities:
+        old, new = state.rule, MassRule.of(self.alpha, self.eps)
+        leaves, (at, is_stored) = state.tree.leaves, _every_slot(items.ring, state.tree)
+        is_held_back, is_item = leaves < 0, is_stored & items.contains(at)
+        priority = old.priority(leaves & INT32_MAX)
+        counts = is_item | (is_stored & is_held_back & is_waiting(at))
+        largest = jnp.maximum(state.largest_of(priority.ravel(), counts.ravel()), 1)
+        # Masses that needn't change are left alone, so that they aren't rounded again.
+        changes = (is_item | is_held_back) & ((old.alpha != new.alpha) | (old.eps != new.eps))
+        leaves = jnp.where(changes, new.entry(priority) | (leaves & HELD_BACK), leaves)
+        tree = state.tree.with_leaves(leaves, new.ceiling)
+        return dataclasses.replace(state, tree=tree, largest=largest, rule=new)
+
     def update(
         self, state: Priorities, items: Items, at: Position, priority: Array, mask: Array
     ) -> tuple[Priorities, Array]:
         accepted, leaf = mask & jnp.isfinite(priority), _leaf(items.ring, at)
-        entry = state.entry(priority) + int32(~items.contains(at)) * HELD_BACK
+        entry = state.rule.entry(priority) + int32(~items.contains(at)) * HELD_BACK
         tree = state.tree.set_largest(leaf, entry, accepted).refresh(leaf)
         largest = jnp.maximum(state.largest, state.largest_of(priority, accepted))
         return dataclasses.replace(state, tree=tree, largest=largest), count(mask & ~accepted)
@@ -213,7 +236,7 @@ class Prioritized(Sampler):
         return state.tree.total
 
     def probability(self, state: Priorities, items: Items, at: Position) -> Array:
-        return _share(to_mass(state.tree.entries(_leaf(items.ring, at))), state.tree)
+        return _share(state.tree.masses(_leaf(items.ring, at)), state.tree)
 
     def draw(self, state: Priorities, items: Items, key: Array, size: int, replace: bool) -> Draw:
         arrival = None
@@ -235,11 +258,14 @@ class Prioritized(Sampler):
         return state.tree.total
 
     def save_head(self, state: Priorities, ring: Ring) -> Saved:
-        scalars = {"largest_priority": state.largest, "alpha": state.alpha, "eps": state.eps}
+        rule = state.rule
+        scalars = {"largest_priority": state.largest, "alpha": rule.alpha, "eps": rule.eps}
         return {name: jnp.broadcast_to(x, ring.num_envs) for name, x in scalars.items()}
 
     def load_head(self, state: Priorities, saved: Saved) -> Priorities:
-        return dataclasses.replace(state, largest=saved["largest_priority"][0])
+        rule = MassRule(saved["alpha"][0], saved["eps"][0])
+        tree = dataclasses.replace(state.tree, ceiling=rule.ceiling)
+        return Priorities(tree, saved["largest_priority"][0], rule, state.mesh_axes)
 
     def save_chunk(self, state: Priorities, ring: Ring, at: Position) -> Saved:
         entry = state.tree.entries(_leaf(ring, at))

@@ -17,6 +17,7 @@ from jaxreplay._src.base.platforms import platform_of
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.buffer import Config, Engine, Request, State, read_notes
 from jaxreplay._src.buffer.engine import Split, T
+from jaxreplay._src.buffer.reading import EpisodeSpan
 from jaxreplay._src.sharded import per_device
 from jaxreplay._src.views.base import View
 
@@ -142,6 +143,13 @@ class ShardedEngine(Engine):
         args = (index, split), (view, None)
         batch = self.run(per_device.get, state, *args, static=(split == 0,), out=split)
         return self._drawn(state, batch) if split == 0 else self.noted(state, batch)
+
+    def episode_span(self, state: State, index: Index) -> EpisodeSpan:
+        split = self.split_of(index)
+        found = self.run(
+            per_device.episode_span, state, (index, split), static=(split == 0,), out=split
+        )
+        return read_notes.noted(state, found) if split == 0 else self.noted(state, found)
 
     def epoch(self, state: State, key: Array, i: AnyArray, size: int) -> Batch:
         self.per_device("batch_size", size)

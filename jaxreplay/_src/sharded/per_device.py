@@ -55,12 +55,21 @@ def _merged(batch: Batch, add: Callable[[Array], Array]) -> Batch:
 
 def sample(config: Config, state: State, key: Array, request: reading.Request) -> Batch:
     batch = reading.sample(config, state, key, request)
-    return _globalized(config, batch, config.total(state, request.view))
+    return _globalized(config, batch, config.total(state, request.pool))
 
 
 def get(config: Config, state: State, index: Index, view: View | None, is_split: bool) -> Batch:
     batch = _globalized(config, reading.get(config, state, index, view), config.total(state))
     return batch if is_split else _merged(batch, lambda x: lax.psum(x, config.mesh_axes))
+
+
+def episode_span(config: Config, state: State, index: Index, is_split: bool) -> reading.EpisodeSpan:
+    first, last, ended = reading.episode_span(config, state, index)
+    if is_split:
+        return first, last, ended
+    # Only one device has each step, and the others add zeros.
+    first, end, ended = lax.psum((first, last + 1, int32(ended)), config.mesh_axes)
+    return first, end - 1, ended > 0
 
 
 def pop(config: Config, state: State, reads: PyTree) -> tuple[State, Batch]:

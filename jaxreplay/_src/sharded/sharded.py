@@ -26,10 +26,10 @@ class Sharded(FrontEnd):
     `probability` accounts for that, and with `beta=1` the importance weights correct it. With
     `Uniform`, `beta` defaults to 1, so weights are 1 while the devices hold equal numbers of items.
 
-    `get`, `update_priorities` and `write_back` stay on each device when given a sampled batch's own
-    `index`. Any other index, such as one that was built, sliced, returned from `jit`, or passed
-    through a `Mixture` or a `Stateful`, is first sent to all devices. `epoch` shuffles over all
-    devices, so its rows move between them.
+    `get`, `episode_span`, `update_priorities` and `write_back` stay on each device when given a
+    sampled batch's own `index`. Any other index, such as one that was built, sliced, returned from
+    `jit`, or passed through a `Mixture` or a `Stateful`, is first sent to all devices. `epoch`
+    shuffles over all devices, so its rows move between them.
 
     Attributes:
       buffer: the whole buffer. Its `num_envs` must be a multiple of the size of `axis`.

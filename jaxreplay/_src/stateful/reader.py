@@ -35,16 +35,28 @@ class Reader:
     def most_items(self, names: Iterable[str], view: View | None = None) -> int:
         return sum(self._owner.engines[name].most_items(view) for name in names)
 
+    def _check_last(self, last: int, needs: dict[str, int], distinct: int) -> None:
+        """Raises if no number of steps could fill the batch, so that `wait` would never end."""
+        envs = {name: self._owner.engines[name].num_envs for name in needs}
+        of_shares = (-(-needs[name] // envs[name]) for name in needs)
+        if last < (least := max(-(-distinct // sum(envs.values())), *of_shares)):
+            raise ValueError(
+                f"`last={last}` leaves too few items for this batch. Raise it to at least {least}."
+            )
+
     def sampler(
         self, source: str | None, request: Request, min_items: int
     ) -> Callable[[], Batch | Parcel]:
         """Checks `min_items`, and returns a function that makes one attempt to sample."""
         size, needs = request.size, self._owner.sources.needs(source, request.size, request.replace)
+        view, last = request.pool.view, request.pool.last
         for name, number in needs.items():
-            checks.min_items(number, self.most_items([name], request.view), f"{name}'s share")
-        most = self.most_items(needs, request.view)
+            checks.min_items(number, self.most_items([name], view), f"{name}'s share")
+        most = self.most_items(needs, view)
         distinct = 1 if request.replace else checks.min_items(size, most, "batch_size")
         needed = max(checks.min_items(min_items, most), distinct)
+        if last is not None:
+            self._check_last(int(last), needs, distinct)
 
         self._owner.transfers.check_rows("batch_size", size)
         request = self._owner.transfers.to_state(request)
@@ -61,7 +73,7 @@ class Reader:
             if not is_filled:
                 raise NotYet(
                     f"The buffer's {stored} items can't fill this batch: too many have a priority "
-                    "mass of zero, or a device has too few."
+                    "mass of zero, or a device or `last` leaves too few."
                 )
             self._key = key
             self._pace.note_sample(size)

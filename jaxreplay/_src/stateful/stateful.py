@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PathLike, PyTree, Scalar, inputs
+from jaxreplay._src.base.arrays import select
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import real_number, whole_number
 from jaxreplay._src.buffer import Engine, Spec, State, checks
@@ -270,6 +271,21 @@ class Stateful:
         self._writers[self._sources.one(source)].truncate(mask)
 
     @_call
+    def clear(self, mask: ArrayLike | None = None, *, source: str | None = None) -> None:
+        """Empties envs, and ends their episodes. An archive gets their steps first.
+
+        Args:
+          mask: as in `Buffer.clear`.
+          source: with a mixture, the buffer's key.
+        """
+        owner, name = self._owner, self._sources.one(source)
+        mask = inputs.optional_flag("mask", mask, owner.engines[name].env_shape, or_scalar=True)
+        with owner:
+            self._catch_up()
+            owner.catch_up_archives()
+            owner.change(owner.programs.edit, name, "clear", self._transfers.to_state(mask))
+
+    @_call
     def sample(
         self,
         batch_size: int,
@@ -277,6 +293,7 @@ class Stateful:
         beta: Scalar | None = None,
         replace: bool = True,
         view: View | None = None,
+        last: int | None = None,
         min_items: int = 1,
         wait: bool = False,
         timeout: float | None = None,
@@ -289,7 +306,8 @@ class Stateful:
           beta: as in `Buffer.sample`.
           replace: as in `Buffer.sample`.
           view: as in `Buffer.sample`.
-          min_items: the fewest drawable items to sample from.
+          last: as in `Buffer.sample`.
+          min_items: the fewest drawable items that the buffer must hold, whatever `last` is.
           wait: waits for other threads to add steps, instead of raising.
           timeout: as in `add`.
           source: one buffer of a mixture to sample from. By default, the whole mixture.
@@ -300,7 +318,7 @@ class Stateful:
         Raises:
           RuntimeError: if there are too few items, or `samples_per_step` doesn't allow the batch.
         """
-        request = checks.request(batch_size, replace, beta, view)
+        request = checks.request(batch_size, replace, beta, view, last)
         attempt = self._reader.sampler(self._sources.one_or_all(source), request, min_items)
         return self._transfers.to_learner(Deadline(self._owner, wait, timeout).retry(attempt))
 
@@ -313,6 +331,7 @@ class Stateful:
         beta: Scalar | None = None,
         replace: bool = True,
         view: View | None = None,
+        last: int | None = None,
         min_items: int = 1,
         timeout: float | None = None,
         source: str | None = None,
@@ -328,6 +347,7 @@ class Stateful:
           beta: as in `sample`.
           replace: as in `sample`.
           view: as in `sample`.
+          last: as in `sample`.
           min_items: as in `sample`.
           timeout: the seconds to wait for each batch before raising `TimeoutError`.
           source: as in `sample`.
@@ -335,7 +355,7 @@ class Stateful:
         Returns:
           An endless generator of batches. Its `close()` ends the thread.
         """
-        request = checks.request(batch_size, replace, beta, view)
+        request = checks.request(batch_size, replace, beta, view, last)
         attempt = self._reader.sampler(self._sources.one_or_all(source), request, min_items)
         ahead = whole_number("prefetch", prefetch)
         timeout = None if timeout is None else real_number("timeout", timeout)
@@ -388,6 +408,21 @@ class Stateful:
         with self._owner:
             if updates:
                 self._owner.write(Writes(updates, {}))
+
+    @_call
+    def refresh_priorities(self, *, source: str | None = None) -> None:
+        """Works out all masses again, as `Buffer.refresh_priorities` does.
+
+        For another `alpha` or `eps`, call that method of another buffer, through `apply`.
+
+        Args:
+          source: one buffer of a mixture. By default, all of them.
+        """
+        owner = self._owner
+        names = self._sources.buffers if source is None else [self._sources.one(source)]
+        with owner:
+            for name in names:
+                owner.change(owner.programs.edit, name, "refresh_priorities")
 
     @_call
     def write_back(
@@ -460,6 +495,27 @@ class Stateful:
           `(oldest, end)`, as from `Buffer.span`.
         """
         return self._read(self._sources.one(source), "span")
+
+    @_call
+    def episode_span(
+        self, index: Index, *, source: str | None = None
+    ) -> tuple[Array, Array, Array]:
+        """Finds the stored part of the episode that each step is in.
+
+        Args:
+          index: as in `Buffer.episode_span`.
+          source: one buffer of a mixture to look in. It is needed if `index` has no `source`.
+
+        Returns:
+          `(first, last, ended)`, as from `Buffer.episode_span`, on `batch_device` if there is one.
+        """
+        indices = self._sources.indices(self._transfers.to_state(index), source)
+        self._transfers.check_rows("index", len(next(iter(indices.values())).t))
+        found = None
+        for name, rows in indices.items():
+            span = self._read(name, "episode_span", rows)
+            found = span if found is None else select(rows.env != -1, span, found)
+        return self._transfers.to_learner(found)
 
     def num_items(self, *, source: str | None = None) -> Array:
         """Counts the drawable items.
@@ -560,6 +616,7 @@ class Stateful:
         device: jax.Device | None = None,
         batch_device: jax.Device | jax.sharding.Sharding | None = None,
         max_lag: int | None = None,
+        keep_newest: bool = False,
     ) -> Self:
         """Reads a checkpoint. After `Stateful.save`, sampling goes on exactly where it stopped.
 
@@ -573,12 +630,13 @@ class Stateful:
           device: as in `jaxreplay.restore`.
           batch_device: as in `Stateful`.
           max_lag: as in `Stateful`.
+          keep_newest: as in `jaxreplay.restore`.
 
         Returns:
           A new `Stateful`.
         """
         check_batch_device(batch_device)  # Before what may be a long read.
-        state, progress = checkpoint.read(path, buffer, example, device)
+        state, progress = checkpoint.read(path, buffer, example, device, keep_newest)
         self = cls(
             buffer,
             state,

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxreplay._src.base import AnyArray, Array, Batch, PyTree
+from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import on_one_device
 from jaxreplay._src.base.platforms import is_host
@@ -77,7 +77,8 @@ class Transfers:
                 f"{self.batch_device}. Make it a multiple of the number of devices along that axis."
             ) from None
 
-    def to_learner(self, batch: Batch | Parcel) -> Batch:
+    def to_learner(self, batch: PyTree) -> PyTree:
+        """Returns a batch, or any other arrays with a row for each item, on `batch_device`."""
         if not isinstance(batch, Parcel):
             return batch if self.batch_device is None else jax.device_put(batch, self._target)
         # NumPy views of the host's arrays move faster than the arrays themselves do.

@@ -90,6 +90,14 @@ class Holder(Part):
     def load_chunk(self, arrays: PyTree, saved: Saved, at: Position) -> PyTree:
         return arrays
 
+    def begin_shrinking(self, arrays: PyTree) -> PyTree:
+        """Prepares the arrays of `init` to load a checkpoint of a larger capacity."""
+        return arrays
+
+    def end_shrinking(self, arrays: PyTree) -> PyTree:
+        """Returns the arrays in their usual form, once all of that checkpoint is loaded."""
+        return arrays
+
     def save_record(self, arrays: PyTree, record: PyTree, at: Position) -> Saved:
         """The records of the steps `at`, in terms that don't depend on the capacity."""
         return {"values": jax.tree.map(to_bits, record)}
@@ -141,7 +149,7 @@ class RingHolder(Holder, abc.ABC):
         return {"entries": zeroed(at.age <= head["num_entries"][:, None], bits)}
 
     def load_chunk(self, arrays: RingArrays, saved: Saved, at: Position) -> RingArrays:
-        place = at.env, self.length - at.age, at.age <= self.length
+        place = at.env, jnp.maximum(self.length - at.age, 0), at.age <= self.length
         values = self.table.write_tree(
             arrays.values, _from_bits(saved["entries"], self.entry), *place
         )

@@ -199,12 +199,24 @@ class Storage:
             return plan
         size = plan.after.size
         oldest = plan.after.each_env(size[None] - arange(most)[:, None])
-        retained = [
-            holder.retains(arrays.held[i], self.record(arrays, i, 0, oldest), oldest.env)
-            for i, holder in self._shared()
-        ]
-        gone = (oldest.age >= 1) & ~functools.reduce(jnp.logical_and, retained)
+        gone = (oldest.age >= 1) & ~self._retains(arrays, oldest)
         return plan.shrunk(size - count(gone, 0))
+
+    def _retains(self, arrays: StorageArrays, at: Position) -> Array:
+        """Whether the holders still have all that the steps `at` point to."""
+        retained = (
+            holder.retains(arrays.held[i], self.record(arrays, i, 0, at), at.env)
+            for i, holder in self._shared()
+        )
+        return functools.reduce(jnp.logical_and, retained, jnp.ones_like(at.env, bool))
+
+    def num_retained(self, arrays: StorageArrays, ring: Ring) -> Array:
+        """Returns `[E]`, how many of the ring's newest steps the holders have all the values of."""
+
+        def has_step(age: Array) -> Array:
+            return (age <= ring.size) & self._retains(arrays, ring.each_env(age))
+
+        return ring.platform.largest_where(has_step, ring.length, ring.size, ring.cursor)
 
     def rewrite(
         self, arrays: StorageArrays, name: str, leaves: dict[int, Array], at: Position, mask: Array
@@ -247,8 +259,7 @@ class StoredSteps:
         """Returns a top-level field, decoded, with the leading shape of `at`."""
         schema, storage = self.schema, self.storage
         if name in schema.flags:
-            dtype = schema.spec(schema.numbered[name]).dtype
-            return getattr(self.marks(at), schema.flags[name]).astype(dtype)
+            return self.flag_field(name, self.marks(at))
         leaves: dict[int, Array] = {}
         for i, role in storage.columns_of_field(name):
             column = storage.columns[i]
@@ -256,6 +267,11 @@ class StoredSteps:
             positions = jax.tree.leaves(numbered(schema, column.paths[role]))
             leaves.update(zip(positions, jax.tree.leaves(value), strict=True))
         return jax.tree.map(leaves.__getitem__, schema.numbered[name])
+
+    def flag_field(self, name: str, marks: Marks) -> Array:
+        """Returns a flag's field for steps with these marks, in the dtype that it was added in."""
+        dtype = self.schema.spec(self.schema.numbered[name]).dtype
+        return getattr(marks, self.schema.flags[name]).astype(dtype)
 
     def fields(self, at: Position) -> dict[str, PyTree]:
         """Returns every top-level field, with None for those stored only at some steps."""
@@ -287,10 +303,17 @@ class StoredSteps:
             lambda n: self._same_episode(word, self.ring.later(at, n)), limit - 1, word, at
         )
 
+    def steps_before(self, at: Position, limit: int) -> Array:
+        """Counts the stored steps of the same episode that precede `at`, up to `limit`."""
+        word, ring = self._word(at), self.ring
+        limit = min(limit, ring.length - 1)
+        return ring.platform.largest_where(
+            lambda n: self._same_episode(word, ring.later(at, -n)), limit, word, at
+        )
+
     def earliest_of_episode(self, at: Position) -> Position:
         """Returns the oldest stored step of the episode that each of `at` is in."""
-        word, ring = self._word(at), self.ring
-        steps_back = ring.platform.largest_where(
-            lambda n: self._same_episode(word, ring.later(at, -n)), ring.length - 1, word, at
-        )
-        return ring.later(at, -steps_back)
+        return self.ring.later(at, -self.steps_before(at, self.ring.length))
+
+    def is_first(self, at: Position) -> Array:
+        return self._word(at) & _FIRST != 0

@@ -34,7 +34,7 @@ class View(abc.ABC):
 
     @property
     def window(self) -> int:
-        """The most steps in one item."""
+        """The most steps in one item, from its start on."""
         return self.starts(Fields()).length
 
     @property
@@ -78,12 +78,27 @@ class View(abc.ABC):
 
 
 def read_run(
-    steps: StoredSteps, at: Position, width: int, length: Array | None
+    steps: StoredSteps,
+    at: Position,
+    offsets: range,
+    real: tuple[Array, Array] | None,
+    *,
+    repeats_edges: bool = False,
 ) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
-    """Reads `[B, width]` steps from `at` on, with zeros after `length` `[B]`, and their masks."""
-    window = steps.ring.window(at, width)
+    """Reads the `[B, L]` steps at `offsets` from `at`, and their masks.
+
+    If some are padding, `real` has each row's first real offset, and the one after its last.
+    """
+    offset = jnp.broadcast_to(arange(offsets.start, offsets.stop), (len(at.age), len(offsets)))
+    mask = jnp.ones_like(offset, bool)
+    if real is not None:
+        low, high = (bound[:, None] for bound in real)
+        mask = (offset >= low) & (offset < high)
+        offset = jnp.clip(offset, low, high - 1) if repeats_edges else offset
+    if -offsets.start > steps.ring.length:  # Those are all padding, and need only a valid slot.
+        offset = jnp.maximum(offset, -steps.ring.length)
+    window = steps.ring.around(at, offset)
     data, first = steps.fields(window), steps.marks(window).first
-    if length is None:
-        return data, {"mask": jnp.ones_like(first), "first": first}
-    mask = arange(width)[None] < length[:, None]
-    return zeroed(mask, data), {"mask": mask, "first": first & mask}
+    if real is not None and not repeats_edges:
+        data = zeroed(mask, data)
+    return data, {"mask": mask, "first": first & mask}

@@ -1,5 +1,7 @@
 """The view in which an item is a whole episode."""
 
+import jax.numpy as jnp
+
 from jaxreplay._src.base import Array, Fields
 from jaxreplay._src.base.settings import settings, static, whole_number
 from jaxreplay._src.rings import Position, Starts
@@ -51,5 +53,5 @@ class Episodes(View):
     def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         length = steps.run_length(at, steps.ring.length)
         complete = steps.marks(at).first & steps.marks(steps.ring.later(at, length - 1)).done
-        data, extras = read_run(steps, at, self.max_length, length)
+        data, extras = read_run(steps, at, range(self.max_length), (jnp.zeros_like(length), length))
         return Item(data, complete, extras | {"length": length})

@@ -1,7 +1,10 @@
 """The view in which an item is a run of consecutive steps."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Iterator
+from typing import Literal, get_args
+
+import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, Fields, Schema
 from jaxreplay._src.base.arrays import INT32_MAX
@@ -12,6 +15,7 @@ from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 
 Boundary = Literal["cross", "pad", "drop"]
+Fill = Literal["zeros", "edge"]
 _RULES: dict[str, type[Starts]] = {
     "cross": CrossingWindows,
     "pad": PaddedWindows,
@@ -21,19 +25,23 @@ _RULES: dict[str, type[Starts]] = {
 
 @settings
 class Sequences(View):
-    """Each item is `length` consecutive steps of one env, for batches of `[B, length]`.
+    """Each item is `length` consecutive steps of one env, for batches of `[B, before + length]`.
 
     `batch.mask` marks real steps, and `batch.first` an episode's first step, where a recurrent
     state must be reset. With a stride and a stored recurrent state, this is the replay of R2D2
     ([Kapturowski et al., 2019](https://openreview.net/forum?id=r1lyTjAqYX)).
 
     Attributes:
-      length: the number of steps in an item.
+      length: the number of steps in an item, from its start on.
+      before: how many steps of history precede the start, which is then at position `before` of
+        `batch.data`. `batch.index` names the start. An item is no longer drawable once any of its
+        history is overwritten.
       stride: the number of steps between starts. It counts from the env's first step with
         `boundary="cross"`, and otherwise from each episode's first step.
-      boundary: what happens at an episode's end. `"cross"` goes on into the next episode, `"pad"`
-        stops and pads with zeros, and `"drop"` keeps only the sequences that fit in one episode.
-      start_fields: fields to return only for the first step, such as a recurrent state. They are in
+      boundary: what happens at either end of an episode. `"cross"` goes on into the next or the
+        previous one, `"pad"` stops and pads, and `"drop"` keeps only the sequences that fit in one.
+      fill: with `boundary="pad"`, the padding: `"zeros"`, or `"edge"` for the nearest real step.
+      start_fields: fields to return only for the start, such as a recurrent state. They are in
         `batch.start[name]`, and are `None` in `batch.data`. With `boundary="cross"` and a stride
         above 1, they are stored only at starts, so they are `None` in other views too.
 
@@ -42,19 +50,24 @@ class Sequences(View):
       >>> state = buffer.extend(buffer.init({"x": 0}), {"x": np.arange(6)})
       >>> buffer.get(state, jaxreplay.Index(env=0, t=[0, 2])).data["x"].tolist()
       [[0, 1, 2], [2, 3, 4]]
+      >>> history = jaxreplay.Sequences(1, before=2)
+      >>> buffer.get(state, jaxreplay.Index(env=0, t=[3]), view=history).data["x"].tolist()
+      [[1, 2, 3]]
     """
 
     length: int = static(whole_number)
     _: dataclasses.KW_ONLY
+    before: int = static(whole_number, minimum=0, default=0)
     stride: int = static(whole_number, most=INT32_MAX, default=1)
     boundary: Boundary = static(one_of, choices=tuple(_RULES), default="cross")
+    fill: Fill = static(one_of, choices=get_args(Fill), default="zeros")
     start_fields: tuple[str, ...] = static(field_names, default=())
 
     reads_runs = True
-    saved_as = ("Sequences", "length", "stride", "boundary", "start_fields")
+    saved_as = ("Sequences", "length", "stride", "boundary", "start_fields", "before")
 
     def starts(self, fields: Fields) -> Starts:
-        return _RULES[self.boundary](self.length, self.stride)
+        return _RULES[self.boundary](self.length, self.stride, self.before)
 
     @property
     def crosses_episodes(self) -> bool:
@@ -67,7 +80,8 @@ class Sequences(View):
 
     @property
     def batch_kind(self) -> str:
-        return f"Sequences({self.length}) with start_fields={sorted(self.start_fields)}"
+        size = f"{self.length}, before={self.before}" if self.before else self.length
+        return f"Sequences({size}) with start_fields={sorted(self.start_fields)}"
 
     @property
     def start_names(self) -> tuple[str, ...]:
@@ -83,17 +97,36 @@ class Sequences(View):
                     f"`{name}` is needed at every step. Remove it from `start_fields`."
                 )
 
-    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
-        if self.boundary == "pad":
-            length = steps.run_length(at, self.length)
-            complete = (length == self.length) | steps.marks(steps.ring.later(at, length - 1)).done
-        else:
-            length, complete = None, at.age >= self.length
-        if self.boundary == "drop":
-            last = steps.ring.later(at, self.length - 1)
-            complete &= steps.marks(last).episode == steps.marks(at).episode
+    def likely_mistakes(self, schema: Schema) -> Iterator[str]:
+        if self.fill == "edge" and self.boundary != "pad":
+            yield (
+                f'`fill="edge"` has no effect, since `boundary="{self.boundary}"` never pads. Pass '
+                '`boundary="pad"` to stop at the ends of an episode, or remove `fill`.'
+            )
 
-        data, extras = read_run(steps, at, self.length, length)
+    def _real_steps(self, steps: StoredSteps, at: Position) -> tuple[tuple[Array, Array], Array]:
+        """Returns the range of offsets that are in the episode, and whether all are stored."""
+        ring, length = steps.ring, steps.run_length(at, self.length)
+        complete = (length == self.length) | steps.marks(ring.later(at, length - 1)).done
+        if not self.before:
+            return (jnp.zeros_like(length), length), complete
+        history = steps.steps_before(at, self.before)
+        complete &= (history == self.before) | steps.is_first(ring.later(at, -history))
+        return (-history, length), complete
+
+    def _is_whole(self, steps: StoredSteps, at: Position) -> Array:
+        first, last = (steps.ring.later(at, n) for n in (-self.before, self.length - 1))
+        is_stored = steps.ring.holds(first) & (last.age >= 1)
+        if self.crosses_episodes:
+            return is_stored
+        return is_stored & (steps.marks(first).episode == steps.marks(last).episode)
+
+    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
+        is_padded, offsets = self.boundary == "pad", range(-self.before, self.length)
+        real, complete = (
+            self._real_steps(steps, at) if is_padded else (None, self._is_whole(steps, at))
+        )
+        data, extras = read_run(steps, at, offsets, real, repeats_edges=self.fill == "edge")
         for name in self.start_fields:
             data[name] = None
             extras.setdefault("start", {})[name] = steps.field(name, at)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxreplay._src.base.returns import (
 from jaxreplay._src.base.settings import field_names, settings, static, traceable, whole_number
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import BootstrappedWindows, PaddedWindows
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage.storage import Marks, StoredSteps
 from jaxreplay._src.views.base import Item, View
 
 # These belong to a transition's first step, even if a flag is worked out from them.
@@ -32,6 +33,14 @@ def _flag_inputs(schema: Schema) -> list[str]:
     return [
         name for name in read if name not in (schema.fields.obs, schema.fields.reward, *_ACTIONS)
     ]
+
+
+class WindowEnd(NamedTuple):
+    """Where `B` n-step windows stop, and why."""
+
+    length: Array
+    last: Position
+    marks: Marks
 
 
 class NStepView(View):
@@ -103,6 +112,11 @@ class NStepView(View):
         is_terminated = steps.marks(steps.ring.later(at, run - 1)).terminated
         return jnp.minimum(run - int32(~is_terminated), self.n_step)
 
+    def stored_end(self, steps: StoredSteps, at: Position) -> WindowEnd:
+        length = self._length(steps, at)
+        last = at if self.n_step == 1 else steps.ring.later(at, length - 1)
+        return WindowEnd(length, last, steps.marks(last))
+
     def _discounted(
         self, steps: StoredSteps, at: Position, rewards: PyTree, length: Array
     ) -> tuple[PyTree, Array]:
@@ -117,12 +131,12 @@ class NStepView(View):
         sums = jax.tree.map(lambda x: weighted_sum(x, length, factors[:, :-1]), rewards)
         return sums, factors[:, -1]
 
-    def transitions(self, steps: StoredSteps, at: Position, rewards: PyTree) -> Item:
+    def transitions(
+        self, steps: StoredSteps, at: Position, rewards: PyTree, end: WindowEnd
+    ) -> Item:
         """Reads the items that start at `at`, given the `[B, n]` rewards of their windows."""
         schema, names, ring = steps.schema, steps.schema.fields, steps.ring
-        length = self._length(steps, at)
-        last = at if self.n_step == 1 else ring.later(at, length - 1)
-        marks, data = steps.marks(last), steps.fields(at)
+        (length, last, marks), data = end, steps.fields(at)
         for name in filter(lambda name: name not in steps.hidden, _flag_inputs(schema)):
             data[name] = jax.tree.map(
                 lambda i, of_first, of_last: of_last if i in schema.read_for_flags else of_first,
@@ -130,8 +144,9 @@ class NStepView(View):
                 data[name],
                 steps.field(name, last),
             )
-        for name in filter(None, (names.next_obs, *schema.flags, *self.last_fields)):
+        for name in filter(None, (names.next_obs, *self.last_fields)):
             data[name] = steps.field(name, last)
+        data |= {name: steps.flag_field(name, marks) for name in schema.flags}
         data[names.reward], factor = self._discounted(steps, at, rewards, length)
         extras: dict[str, PyTree] = {"discount": jnp.where(marks.terminated, 0, factor)}
 
@@ -190,4 +205,4 @@ class Transitions(NStepView):
 
     def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         rewards = steps.field(steps.schema.fields.reward, self.window_of(steps, at))
-        return self.transitions(steps, at, rewards)
+        return self.transitions(steps, at, rewards, self.stored_end(steps, at))

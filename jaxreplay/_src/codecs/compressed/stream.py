@@ -37,6 +37,7 @@ class CompressedFrames(Frames):
     recent_steps: Array
     name: str = static()
     budget: Budget = static()
+    is_wide: bool = static(default=False)  # Only while a larger buffer's checkpoint is loaded.
 
     def summary(self) -> list[Row]:
         nodes, steps = known(self.recent_nodes), known(self.recent_steps)
@@ -211,5 +212,36 @@ class CompressedStream(FrameStream):
         return super().save_chunk(arrays, head, at) | nodes | values
 
     def load_chunk(self, arrays: PyTree, saved: Saved, at: Position) -> PyTree:
-        nodes = self._store.load_chunk(arrays.nodes, saved, at.age)
+        store = self._wide_store if arrays.is_wide else self._store
+        nodes = store.load_chunk(arrays.nodes, saved, at.age)
         return super().load_chunk(dataclasses.replace(arrays, nodes=nodes), saved, at)
+
+    @property
+    def _wide_store(self) -> NodeStore:
+        """Holds as many frames as the usual store, however far back their pointers reach."""
+        tree, window = self._store.tree, self._store.tree.widest_window
+        return NodeStore(tree, self.size._replace(length=self._store.length + window), window)
+
+    def begin_shrinking(self, arrays: PyTree) -> PyTree:
+        # A larger buffer may have had a wider window. Its frames must then be compressed again.
+        if self._store.window == self._store.tree.widest_window:
+            return arrays
+        return dataclasses.replace(arrays, nodes=self._wide_store.init(), is_wide=True)
+
+    def end_shrinking(self, arrays: PyTree) -> PyTree:
+        if not arrays.is_wide:
+            return arrays
+        wide, store, env = self._wide_store, self._store, arange(self.num_envs)
+        lost = jnp.uint32(2**32 - 1 - store.length)  # A position that has already left the store.
+
+        def compress_again(i: Array, carry: PyTree) -> PyTree:
+            (nodes, values), slot = carry, wrap(arrays.cursor + i, self.length)
+            old = self._entries_at(arrays, env, slot)
+            is_loaded = wide.age(arrays.nodes, old, env) <= store.length
+            tiles = wide.read(arrays.nodes, old, env)
+            nodes, new = store.append(nodes, tiles[:, None], is_loaded[:, None])
+            root = jnp.where(is_loaded[:, None], new[:, 0], lost)
+            return nodes, self.table.write_tree(values, root, env, slot, jnp.ones_like(is_loaded))
+
+        nodes, values = loop(self.length, compress_again, (store.init(), self.table.init()), arrays)
+        return dataclasses.replace(arrays, nodes=nodes, values=values, is_wide=False)
