@@ -11,6 +11,8 @@ import pytest
 from contract import EXAMPLE
 from find_copies.test_copies import (
     CASES,
+    LOOKING_BACK,
+    choosing,
     errors,
     everything_at_once,
     looped,
@@ -78,6 +80,7 @@ def test_a_gpus_scatters_into_the_storage_need_no_atomics():
         *((usual, case, copies) for case in CASES for copies in (None, 2)),
         (sample_first, CASES[0], None),
         (everything_at_once, CASES[3], None),
+        *((choosing, case, None) for case in LOOKING_BACK[:2]),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )

@@ -10,7 +10,7 @@ from contract import EXAMPLE, Case
 from helpers import KEY, step
 
 import jaxreplay
-from jaxreplay import Buffer, Prioritized, Transitions, find_copies
+from jaxreplay import Buffer, Prioritized, Sequences, Transitions, find_copies
 
 pytestmark = pytest.mark.usefixtures("optimizing_compiler")
 
@@ -76,6 +76,15 @@ def everything_at_once(buffer, state, steps, key):
     return buffer.add(state, steps), (batch, again, popped, buffer.stats(state))
 
 
+def choosing(buffer, state, steps, key):
+    """The reads that choose items, each before a write that doesn't depend on it."""
+    state = buffer.add(buffer.add(state, steps), steps)
+    batch = buffer.sample(state, key, 8, last=100)
+    history = buffer.sample(state, key, 8, view=Sequences(2, before=2, boundary="pad"))
+    reads = batch, history, buffer.episode_span(state, batch.index), buffer.can_sample(state)
+    return buffer.add(buffer.pop(state)[0], steps), reads
+
+
 CASES = [
     Case("3-step", "max", "plain"),
     Case("steps", "uniform", "shared", overwrite=False),
@@ -85,6 +94,11 @@ CASES = [
     Case("episodes", "max", "frames"),
     Case("future", "max", "shared"),
     Case("1-step", "max", "squeezed"),
+]
+LOOKING_BACK = [
+    Case("pad-history", "uniform"),
+    Case("cross-history", "max"),
+    Case("reached", "max"),
 ]
 
 
@@ -105,6 +119,29 @@ def test_sampling_before_adding_is_in_place(case):
 @pytest.mark.parametrize("case", [CASES[2], CASES[3], CASES[5]], ids=str)
 def test_any_order_of_calls_is_in_place(case):
     assert_in_place(everything_at_once, case.buffer(), EXAMPLE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LOOKING_BACK, ids=str)
+def test_looking_back_and_choosing_recent_items_is_in_place(case):
+    assert_in_place(choosing, case.buffer(), EXAMPLE)
+
+
+def passing_over_priorities(buffer, state, steps, key):
+    state, batch = usual(buffer, state, steps, key)
+    is_due = jax.random.bernoulli(key, 0.1)
+    state = jax.lax.cond(is_due, buffer.refresh_priorities, lambda state: state, state)
+    return buffer.clear(state, jnp.stack([is_due, ~is_due])), batch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", ["uniform", "max"])
+def test_clearing_and_refreshing_copy_no_steps(sampler):
+    buffer = dataclasses.replace(Case("drop", sampler).buffer(), capacity=2**20)
+    loop, arguments = looped(passing_over_priorities, buffer, EXAMPLE)
+    assert {copy.field for copy in find_copies(loop, *arguments)} <= {"priorities", "starts"}
+    if sampler == "uniform":
+        assert temporary_bytes(loop, arguments) < 2**18
 
 
 @pytest.mark.slow

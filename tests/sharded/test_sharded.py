@@ -1,5 +1,6 @@
 """`Sharded` on simulated CPU devices, and on two real processes."""
 
+import collections
 import math
 import re
 import socket
@@ -55,6 +56,15 @@ class ShardedHarness(Harness):
             for item, mass in masses.items()
         }
 
+    def check_newest(self, key, last):
+        """Each device draws uniformly among its own envs' newest items."""
+        expected, size = self.model.newest(last), self.case.length * self.num_envs
+        batch = jax.device_get(self.buffer.sample(self.state, key, size, replace=False, last=last))
+        assert sorted(self.valid_pairs(batch)) == sorted(expected)
+        counts = collections.Counter(map(self.device, expected))
+        chances = {item: 1 / counts[self.device(item)] / len(counts) for item in expected}
+        self.check_chances(batch, chances, beta=1)
+
     def check_draws(self, key):
         chances, each = self.chances(), self.case.length * self.num_envs // self.num_devices
         possible = [item for item, chance in chances.items() if chance > 0]
@@ -81,9 +91,10 @@ class ShardedHarness(Harness):
         pytest.param(
             Case("cross-stride", "uniform", "chain", 2), "further axes", marks=pytest.mark.slow
         ),
-        pytest.param(Case("future", "fixed", "cast", 4, 4), "two axes", marks=pytest.mark.slow),
+        pytest.param(Case("reached", "fixed", "cast", 4, 4), "two axes", marks=pytest.mark.slow),
         (Case("steps", "uniform", "plain", 2, 3), "mixed"),
         pytest.param(Case("3-step", "max", style="brax"), "explicit", marks=pytest.mark.slow),
+        pytest.param(Case("pad-history", "max"), "explicit", marks=pytest.mark.slow),
         pytest.param(Case("sarsa", "uniform", style="board"), "auto", marks=pytest.mark.slow),
     ],
     ids=str,
@@ -94,6 +105,19 @@ def test_the_contract_holds(case, mesh, calls, origin):
     harness = ShardedHarness(case, mesh, origin)
     harness.run(calls)
     harness.check_epoch(KEY)
+    harness.check_episode_spans()
+    harness.check_newest(KEY, 2)
+
+
+@pytest.mark.slow
+def test_the_spans_of_a_drawn_batch_stay_on_their_devices():
+    harness = ShardedHarness(Case("steps", "uniform"), "explicit")
+    harness.call(CALL | {"name": "extend", "seed": 0})
+    batch = harness.buffer.sample(harness.state, KEY, 8)
+    found = harness.buffer.episode_span(harness.state, batch.index)
+    expected = [harness.model.episode_span(*pair) for pair in harness.pairs(jax.device_get(batch))]
+    assert list(zip(*(part.tolist() for part in found), strict=True)) == expected
+    assert found[0].sharding == batch.valid.sharding
 
 
 def uneven(sampler):

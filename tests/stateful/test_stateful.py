@@ -51,12 +51,14 @@ class Pure:
 def test_it_agrees_with_the_list_model():
     harness = Harness(Case("3-step", "max", "frames"))
     harness.buffer = Pure(harness.buffer, harness.state)
-    for seed, name in enumerate(["extend", "add", "update", "write_back", "truncate", "pop"] * 3):
+    names = ["extend", "add", "update", "write_back", "truncate", "pop"]
+    for seed, name in enumerate([*names, "clear", *names, "clear", *names]):
         harness.call(
             {"name": name, "seed": seed, "kept": 0.8, "ends": 0.2, "breaks": 0.1, "options": True}
         )
         harness.check_counts()
         harness.check_get()
+    harness.check_episode_spans()
 
 
 def test_writes_are_in_place_and_state_is_a_copy():

@@ -55,8 +55,13 @@ def _with_chunk(engine: Engine, state: State, chunk: Array, arrays: logical.Arra
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _changed(change: Callable[[Config, State], State], engine: Engine, state: State) -> State:
-    return engine.run(change, state)
+def _changed(
+    change: Callable[[Config, State], State], engine: Engine, state: State
+) -> tuple[State, list[Array]]:
+    """Also returns the arrays that were resized, or JAX would warn that it can't reuse them."""
+    changed = engine.run(change, state)
+    pairs = zip(jax.tree.leaves(state), jax.tree.leaves(changed), strict=True)
+    return changed, [old for old, new in pairs if old.shape != new.shape]
 
 
 def _sharding(engine: Engine, state: State) -> Sharding:
@@ -150,7 +155,7 @@ def _read_buffer(
     matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)
     sharding = _sharding(engine, state)
     if shrinks := _unsharded(buffer).capacity < manifest["settings"]["capacity"]:
-        state = _changed(logical.begin_shrinking, engine, state)
+        state = _changed(logical.begin_shrinking, engine, state)[0]
 
     head = hosts.on_all(_read_group, files / f"{prefix}head", manifest, "head", sharding)
     state = _with_head(engine, state, head)
@@ -160,7 +165,7 @@ def _read_buffer(
             arrays = hosts.on_all(_read_group, group, manifest, "chunk", sharding)
             state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
             advance(nbytes(specs))
-    return _changed(logical.end_shrinking, engine, state) if shrinks else state
+    return _changed(logical.end_shrinking, engine, state)[0] if shrinks else state
 
 
 def _read(path: Path, manifest: Json, replay: Replay, example: PyTree, options: _Options) -> PyTree:
