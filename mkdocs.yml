@@ -4,7 +4,11 @@ site_description: Replay buffers for reinforcement learning, native to JAX
 nav:
   - Home: index.md # The README: see docs/hooks.py.
   - concepts.md
-  - recipes.md
+  - Recipes:
+      - All recipes: recipes.md
+      - Inputs and targets: recipes-targets.md
+      - Choosing what to replay: recipes-sampling.md
+      - Choosing what to keep: recipes-storing.md
   - host.md
   - datasets.md
   - data.md

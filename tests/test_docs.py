@@ -32,14 +32,23 @@ def blocks(page):
     return PYTHON_BLOCK.findall(page.read_text())
 
 
+def setup_of(page):
+    return "".join(blocks(ROOT / "docs/recipes.md")) if page.name.startswith("recipes-") else ""
+
+
+def run_page(page):
+    """Returns the names that the page's blocks share. They hold their own assertions."""
+    names = {"__name__": "__main__"}
+    for number, block in enumerate([setup_of(page), *blocks(page)]):
+        exec(compile(block, f"{page.name}, block {number}", "exec"), names)
+    return names
+
+
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
-    """The blocks of a page share their names, and hold their own assertions."""
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for number, block in enumerate(blocks(page), 1):
-        exec(compile(block, f"{page.name}, block {number}", "exec"), names)
+    run_page(page)
 
 
 @pytest.mark.slow
@@ -60,15 +69,17 @@ def run_module(*arguments, cwd, **environment):
 
 
 def program(page):
-    """The page with all but its Python blocks blanked, so that line numbers stay the same."""
+    """The page with all but its Python blocks blanked. Only a setup shifts the line numbers."""
     parts = PYTHON_BLOCK.split(page.read_text())
     code = [f"\n{part}" if i % 2 else "\n" * part.count("\n") for i, part in enumerate(parts)]
-    return "".join(code)
+    return setup_of(page) + "".join(code)
 
 
 @pytest.mark.slow
 def test_the_code_passes_mypy(tmp_path):
-    programs = {f"page_{page.stem}.py": program(page) for page in filter(blocks, PAGES)}
+    programs = {
+        f"page_{page.stem.replace('-', '_')}.py": program(page) for page in filter(blocks, PAGES)
+    }
     programs["typed.py"] = TYPED_PROGRAM
     for name, text in programs.items():
         (tmp_path / name).write_text(text)

@@ -27,9 +27,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxreplay import Buffer, Prioritized, Transitions
 
 CASES = [
-    Case("future", "fixed", "chain", overwrite=False),
+    Case("reached", "fixed", "chain", overwrite=False),
     Case("episodes", "return", "shared"),
     Case("cross-stride", "uniform", "cast"),
+    Case("pad-history", "max"),
 ]
 CALL = {"kept": 0.8, "ends": 0.2, "breaks": 0.1, "options": True}
 
@@ -48,10 +49,12 @@ def every_method(buffer, state, row):
     batch = buffer.sample(state, key, 4, beta=0.7)
     reads = [buffer.sample(state, key, 3, replace=False), buffer.epoch(state, key, 3, 1)]
     reads += [buffer.get(state, batch.index), buffer.stats(state), buffer.episode_stats(state)]
-    state = buffer.update_priorities(state, batch.index, batch.index.t)
+    reads += [buffer.episode_span(state, batch.index), buffer.sample(state, key, 2, last=2).index]
+    state = buffer.refresh_priorities(buffer.update_priorities(state, batch.index, batch.index.t))
     state = buffer.write_back(state, batch.index, {"memory": jnp.ones((4, 2))})
     state = jax.lax.cond(buffer.can_sample(state, 3), buffer.truncate, lambda same: same, state)
     state, popped = buffer.pop(state)
+    state = buffer.clear(state, options["truncate"])
     return state, (batch, reads, popped, buffer.span(state))
 
 

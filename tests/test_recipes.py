@@ -1,0 +1,227 @@
+"""The manual's own recipes, against the rule of each method, stated here in plain Python."""
+
+import collections
+import functools
+import heapq
+import itertools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, assert_distributed, episodes, everything, filled, index, step
+from test_docs import ROOT, run_page
+
+from jaxreplay import Buffer, Episodes, Fields, Prioritized, Sequences, Transitions, find_copies
+
+pytestmark = pytest.mark.slow
+
+
+@functools.cache
+def recipes(page):
+    return types.SimpleNamespace(**run_page(ROOT / f"docs/recipes-{page}.md"))
+
+
+def numbered_episodes(*lengths):
+    """Each step's `obs` is its `t`. Also returns each episode's times."""
+    ends = list(itertools.accumulate(lengths, initial=0))
+    paths = list(itertools.starmap(range, itertools.pairwise(ends)))
+    return episodes(*paths), paths
+
+
+def test_histories_and_chunks_are_diffusion_policys_and_q_chunkings():
+    page, (steps, paths) = recipes("targets"), numbered_episodes(5, 1, 2, 4)
+    steps = [each | {"action": -each["obs"], "reward": each["obs"] ** 2} for each in steps]
+    steps[7] |= {"terminated": np.False_, "truncated": np.True_}
+    buffer = Buffer(16, view=page.chunked)
+    history, actions, is_real, chunk = jax.device_get(
+        page.sample_chunks(buffer, filled(buffer, steps), KEY)
+    )
+
+    # Diffusion Policy slides a window over each episode, padded with copies of its two ends.
+    windows = []
+    for path in paths:
+        padded = [path[0]] * (page.HISTORY - 1) + [*path] + [path[-1]] * (page.CHUNK - 1)
+        size = page.HISTORY - 1 + page.CHUNK
+        windows += [tuple(padded[i : i + size]) for i in range(len(padded) - size + 1)]
+    drawn = np.hstack([history[:, :-1], -actions])
+    assert_distributed(map(tuple, drawn.tolist()), dict.fromkeys(windows, 1))
+    assert set(map(tuple, drawn.tolist())) == set(windows)
+
+    # Q-chunking adds up the rewards until the episode ends, and bootstraps unless it terminated.
+    for row, t in enumerate(history[:, -1].astype(int)):
+        times = range(t, min(t + page.CHUNK, next(path.stop for path in paths if t in path)))
+        assert is_real[row].sum() == len(times)
+        assert chunk.data["reward"][row] == sum(0.5**i * s**2 for i, s in enumerate(times))
+        assert chunk.discount[row] == 0.5 ** len(times) * ~steps[times[-1]]["terminated"]
+        assert chunk.data["next_obs"][row] == times[-1] + 1
+
+
+@pytest.mark.parametrize(
+    ("renormalize", "chances"), [(False, [1 / 2, 1 / 4, 1 / 4]), (True, [4 / 7, 2 / 7, 1 / 7])]
+)
+def test_future_goals_are_ogbenchs_and_jaxgcrls(renormalize, chances):
+    buffer = Buffer(8)
+    state, starts = filled(buffer, numbered_episodes(1, 4, 2)[0]), index([1] * 20_000 + [4] * 99)
+    goals = recipes("targets").future_goals(buffer, state, starts, KEY, 0.5, renormalize).t.tolist()
+    assert_distributed(goals[:20_000], dict(zip([2, 3, 4], chances, strict=True)))
+    assert set(goals[20_000:]) == {4}
+
+
+def test_mixed_goals_are_ogbenchs():
+    buffer = Buffer(8)
+    state, starts = filled(buffer, numbered_episodes(1, 4, 2)[0]), index([1] * 20_000)
+    goals, is_reached = recipes("targets").mixed_goals(buffer, state, starts, KEY, 0.5)
+    chosen = {1: 0.2, 2: 0.5 / 2, 3: 0.5 / 4, 4: 0.5 / 4}
+    assert_distributed(goals.tolist(), {t: chosen.get(t, 0) + 0.3 / 7 for t in range(7)})
+    assert (is_reached == (goals == 1)).all()
+
+
+def played_games():
+    """Games of 9, 4 and 5 moves, and 8 moves of another. A player sometimes moves twice."""
+    steps, paths = numbered_episodes(9, 4, 5, 9)
+    players = np.random.default_rng(0).integers(0, 2, len(steps) + 1)
+    for path, result in zip(paths, [1, -1, 0, 1], strict=True):
+        steps[path[-1]]["reward"] = np.float32(result)
+    for t, each in enumerate(steps):
+        each |= {"sign": 1.0 if players[t] == players[t + 1] else -1.0, "value": 0.5}
+    buffer = Buffer(32, fields=Fields(discount="sign"))
+    return buffer, filled(buffer, steps[:-1]), paths, players, steps
+
+
+def test_outcomes_are_alphazeros():
+    buffer, state, paths, players, steps = played_games()
+    batch = jax.device_get(recipes("targets").sample_outcomes(buffer, state, KEY))
+    outcomes = {
+        t: steps[path[-1]]["reward"] * (1 if players[t] == players[path[-1]] else -1)
+        for path in paths[:-1]
+        for t in path
+    }
+    assert_distributed(batch.index.t.tolist(), dict.fromkeys(outcomes, 1))
+    assert batch.data["reward"].tolist() == [outcomes[t] for t in batch.index.t]
+
+
+def test_value_targets_are_muzeros_and_use_the_reanalyzed_values():
+    buffer, state, paths, players, steps = played_games()
+    state, batch, target = recipes("targets").reanalyze_and_sample(buffer, state, KEY)
+    values = everything(buffer, state).data["value"]
+    searched = np.flatnonzero(values != 0.5)
+    assert 1 <= len(searched) <= 4
+    np.testing.assert_allclose(values[searched], searched / 10, 1e-6)
+
+    for t, found in zip(batch.index.t.tolist(), target.tolist(), strict=True):
+        end = next(path.stop for path in paths if t in path)
+        terms = {s: steps[s]["reward"] for s in range(t, min(t + 2, end))}
+        terms |= {t + 2: values[t + 2]} if t + 2 < end else {}
+        expected = sum(x if players[s] == players[t] else -x for s, x in terms.items())
+        assert found == pytest.approx(expected)
+
+
+def test_whole_episodes_are_garages():
+    """Each stored path is equally likely, and comes whole, also across the end of the ring."""
+    page, (steps, paths) = recipes("targets"), numbered_episodes(6, 7, 1, 4)
+    buffer = Buffer(14, view=Episodes(page.PIECE))
+    state = filled(buffer, steps)
+
+    def append(seen, piece):
+        return jnp.hstack([seen[:, page.PIECE :], jnp.where(piece.mask, piece.data["obs"], -1)])
+
+    drawn = buffer.sample(state, KEY, 300).index
+    seen = np.asarray(page.over_whole_episodes(buffer, state, drawn, append, -jnp.ones((300, 8))))
+    assert_distributed((tuple(row[row >= 0]) for row in seen), {tuple(x): 1 for x in paths[1:]})
+
+
+@pytest.mark.parametrize("alpha", [0.4, 0.2])
+def test_priorities_are_td7s(alpha):
+    errors = np.float32([0.2, -3, 6, 1])
+    buffer = Buffer(8, view=Transitions(), sampler=Prioritized(0.4, beta=0.0, eps=0.0))
+    state = filled(buffer, [step(reward=error) for error in errors], priority=[99.0] * 4)
+    state = recipes("sampling").until_the_target_update(buffer, state, KEY, alpha)
+    batch = everything(buffer, buffer.add(state, step()))
+
+    priorities = [max(abs(error), 1) ** alpha for error in errors]
+    priorities.append(max(priorities))
+    np.testing.assert_allclose(batch.probability, np.divide(priorities, sum(priorities)), 1e-5)
+    assert (batch.weight == 1).all()
+
+
+def test_recent_experience_is_eres():
+    buffer = Buffer(10**6)
+    state = buffer.extend(buffer.init(0), np.arange(10**6))
+    for k, size in [(0, 10**6), (500, 134_793), (1000, 18_169), (2000, 5000)]:
+        assert size == max(int(10**6 * 0.996**k), 5000)
+        batch = recipes("sampling").sample_recent(buffer, state, KEY, k, 1000)
+        assert (batch.probability == np.float32(1) / size).all()
+        quarters = (10**6 - 1 - np.asarray(batch.data)) * 4 // size
+        assert_distributed(quarters, dict.fromkeys(range(4), 1))
+
+
+def test_nothing_from_an_older_policy_is_drawn():
+    buffer, policies = Buffer(60, num_envs=2), np.arange(40)[:, None].repeat(2, 1) // 5
+    batch = recipes("sampling").sample_fresh(
+        buffer, buffer.extend(buffer.init(0), policies), KEY, 3, 5
+    )
+    assert_distributed(batch.data.tolist(), {5: 1, 6: 1, 7: 1})
+
+
+def test_fresh_sequences_and_latents_are_dreamers():
+    page, num_envs, ring = recipes("sampling"), 3, 12
+    buffer = Buffer(ring * num_envs, num_envs=num_envs, view=Sequences(page.LENGTH, before=1))
+    state, served = buffer.init({"obs": 0.0, "latent": 0.0}), jnp.int32(0)
+    queue, latents, end = collections.deque(), np.zeros((num_envs, 99)), 0
+    for i, num_steps in enumerate([4, 0, 1, 2, 7, 0, 20, 0, 0, 0, 3]):
+        for _ in range(num_steps):
+            end += 1
+            state = buffer.add(state, {"obs": np.ones(num_envs), "latent": np.zeros(num_envs)})
+            if end > page.LENGTH and (end - 1) % page.LENGTH == 0:
+                queue.extend((env, end - page.LENGTH) for env in range(num_envs))
+        queue = collections.deque(item for item in queue if item[1] > end - ring)
+        fresh = [queue.popleft() for _ in range(min(len(queue), page.BATCH_SIZE))]
+
+        state, served, batch = page.fresh_first(buffer, state, served, jax.random.key(i))
+        drawn = list(zip(batch.index.env.tolist(), batch.index.t.tolist(), strict=True))
+        assert batch.valid.all()
+        assert drawn[: len(fresh)] == fresh
+        earlier = latents.copy()
+        for row, (env, t) in enumerate(drawn):
+            assert batch.data["latent"][row].tolist() == earlier[env, t - 1 :][:4].tolist()
+            latents[env, t : t + page.LENGTH] = earlier[env, t - 1] + np.arange(1, page.LENGTH + 1)
+
+
+def test_a_reservoir_keeps_every_subset_equally_often():
+    buffer, offer = Buffer(3), recipes("storing").offer_to_reservoir
+
+    def kept(key):
+        def one(state, i):
+            return offer(buffer, state, {"x": i}, i, jax.random.fold_in(key, i)), None
+
+        state, _ = jax.lax.scan(one, buffer.init({"x": 0}), jnp.arange(5))
+        return buffer.get(state, index(range(3))).data["x"].sort()
+
+    subsets = np.asarray(jax.vmap(kept)(jax.random.split(KEY, 20_000)))
+    assert_distributed(map(tuple, subsets), dict.fromkeys(itertools.combinations(range(5), 3), 1))
+    np.testing.assert_allclose(np.bincount(subsets.ravel()) / 20_000, 3 / 5, atol=0.015)
+
+
+def test_the_best_are_kept_as_in_torchrl():
+    buffer, scores = Buffer(4), np.random.default_rng(0).normal(-1, 1, 30).astype(np.float32)
+    state, kept = buffer.init({"id": 0}), jnp.full(4, -jnp.inf)
+    for i, score in enumerate(scores):
+        state, kept = recipes("storing").offer_if_better(buffer, state, kept, {"id": i}, score)
+        best = heapq.nlargest(4, range(i + 1), scores.__getitem__)
+        assert sorted(everything(buffer, state).data["id"]) == sorted(best)
+
+
+@pytest.mark.usefixtures("optimizing_compiler")
+def test_the_recipes_that_write_do_so_in_place():
+    item = {"obs": jnp.zeros(17)}
+    flat, storing = Buffer(10**5), recipes("storing")
+    state = flat.init(item)
+    assert find_copies(lambda s: storing.offer_to_reservoir(flat, s, item, 5, KEY), state) == []
+    scores = jnp.zeros(flat.capacity)
+    assert find_copies(lambda *s: storing.offer_if_better(flat, *s, item, 1.0), state, scores) == []
+
+    buffer, sampling = Buffer(10**5, view=Sequences(3, before=1)), recipes("sampling")
+    state = buffer.init({"obs": 0.0, "latent": 0.0})
+    assert find_copies(lambda s: sampling.fresh_first(buffer, s, 0, KEY), state) == []
