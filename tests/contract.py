@@ -447,7 +447,7 @@ class Harness:
 
     def check_rows(self, batch, possible_forms):
         """Each valid row is one of its possible forms, and each other row is blank."""
-        general = ("index", "valid", "probability", "weight")
+        general = ("index", "valid", "probability", "weight", "_before")
         parts = {k: v for k, v in vars(batch).items() if k not in general and v is not None}
         parts["episode"] = parts["episode"] - self.first_episode * batch.valid
         for row, pair in enumerate(self.pairs(batch)):

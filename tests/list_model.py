@@ -192,13 +192,15 @@ class ListModel:
                 if "terminated_fn" in view:
                     reached = bool(view["terminated_fn"](*arguments, **info))
                     step["truncated"] = step["truncated"] or (step["terminated"] and not reached)
+                    if self.step_discount and step["terminated"] and not reached:
+                        step["factor"] = step[self.step_discount] or 1
                     step["terminated"] = reached
                     if reached:
                         del steps[i + 1 :]
         last, total, factor = steps[-1], 0.0, 1.0
         for step in steps:
             total += factor * step["reward"]
-            factor *= view["discount"] * (step[self.step_discount] if self.step_discount else 1)
+            factor *= view["discount"] * step.pop("factor", step.get(self.step_discount, 1))
         from_last = ["next_obs", "terminated", "truncated", *view.get("last_fields", ())]
         found["data"] = steps[0] | {name: last[name] for name in from_last}
         for name, part in self.with_flags:

@@ -9,6 +9,8 @@ import re
 import sys
 from unittest import mock
 
+from jaxreplay._src.stateful.actors.handle import WriterHandle
+
 MODULES = ["jaxreplay", "jaxreplay.datasets", "jaxreplay.plot"]
 EXAMPLES = [f"jaxreplay.examples.{name}" for name in ("dqn", "sac", "recurrent", "actors")]
 
@@ -19,7 +21,8 @@ def parameters(function):
     for parameter in inspect.signature(function).parameters.values():
         stars = {"KEYWORD_ONLY": "*", "VAR_POSITIONAL": "...", "VAR_KEYWORD": "**"}
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        listed.append(stars.get(parameter.kind.name, "") + parameter.name + default)
+        if not parameter.name.startswith("_"):
+            listed.append(stars.get(parameter.kind.name, "") + parameter.name + default)
     return listed
 
 
@@ -46,11 +49,11 @@ def offered():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            found[path] = parameters(value) if callable(value) else []
+            found[path] = parameters(value) if callable(value) and name != "State" else []
             # Attributes of views, samplers and codecs are not API.
             if name in ("Archive", "Batch", "Buffer", "Index", "Mixture", "Sharded", "Stateful"):
                 found |= {f"{path}.{member}": listed for member, listed in members(value)}
-    return found
+    return found | {f"Stateful.writer().{name}": listed for name, listed in members(WriterHandle)}
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pytest
 import signatures
 from checkpoint.test_checkpoint import CASES, FIXTURES, play, played
 from contract import EXAMPLE
-from helpers import assert_same, enable_x64, everything, rows
+from helpers import assert_same, enable_x64, everything, rows, step
 
 import jaxreplay
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore
@@ -119,6 +119,19 @@ def test_damage_to_version_1_is_found(damage, tmp_path):
         shutil.copytree(chunk.with_name("chunk-1"), chunk)
     with pytest.raises(ValueError, match=r"damaged.*chunk-0"):
         restore(path, CASES[2].buffer(), EXAMPLE)
+
+
+@pytest.mark.slow
+def test_a_history_with_priorities_under_an_alpha_of_zero_opens():
+    """It took episodes (1, 2, 3) and (4, 5) with those priorities, and then an alpha of 0."""
+    view = jaxreplay.Sequences(2, before=1, boundary="pad", fill="edge")
+    buffer = Buffer(4, view=view, sampler=BY_PRIORITY)
+    state = restore(FIXTURES / "v2/history", buffer, step())
+    batch = everything(buffer, state)
+    assert batch.data["obs"].tolist() == [[2, 3, 3], [4, 4, 5], [4, 5, 5]]
+    np.testing.assert_allclose(batch.probability, 1 / 3, 1e-6)
+    batch = everything(buffer, buffer.refresh_priorities(state))
+    np.testing.assert_allclose(batch.probability, np.array([3, 4, 5]) / 12, 1e-6)
 
 
 @pytest.mark.slow

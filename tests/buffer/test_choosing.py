@@ -9,6 +9,7 @@ from helpers import KEY, assert_distributed, episodes, everything, filled, index
 from jaxreplay import (
     Archive,
     Buffer,
+    Fields,
     Hindsight,
     Index,
     Mixture,
@@ -127,6 +128,8 @@ class TestLast:
         buffer = Buffer(4)
         with pytest.raises(ValueError, match="`last` must be a whole number"):
             buffer.sample(buffer.init(0), KEY, 1, last=1.5)
+        with pytest.raises(TypeError, match=r"`last` must be a whole number.*astype"):
+            jax.jit(lambda last: buffer.sample(buffer.init(0), KEY, 1, last=last))(1.5)
 
 
 class TestClear:
@@ -157,6 +160,8 @@ def test_a_stateful_mixture_finds_each_rows_episode_in_its_own_buffer():
     replay = Stateful(Mixture(dict.fromkeys(states, buffer)), states)
     found = replay.episode_span(Index(0, [1, 1, 3, 3], source=[0, 1, 0, 1]))
     assert np.array(found).T.tolist() == [[0, 2, 1], [0, 1, 0], [3, 4, 1], [0, -1, 0]]
+    assert np.array(replay.episode_span(index([1]), source="b")).T.tolist() == [[0, 1, 0]]
+    assert np.array(replay.episode_span(Index(0, [1], source=[7]))).T.tolist() == [[0, -1, 0]]
     replay.clear(source="a")
     replay.refresh_priorities()
     assert replay.sample(8).index.source.tolist() == [1] * 8
@@ -167,10 +172,10 @@ def goal_step(achieved, end="", **extra):
     return step(end=end, **extra) | {"obs": goals, "next_obs": goals}
 
 
-def relabelled(steps, size=1, **options):
+def relabelled(steps, size=1, step_discount=None, **options):
 
     options = {"reward_fn": jnp.equal, "horizon": 9, "ratio": 1.0, "discount": 0.5} | options
-    buffer = Buffer(8, view=Hindsight(**options))
+    buffer = Buffer(8, view=Hindsight(**options), fields=Fields(discount=step_discount))
     return buffer.sample(filled(buffer, steps), KEY, size)
 
 
@@ -184,8 +189,9 @@ class TestHindsight:
         assert (batch.data["reward"], batch.discount, batch.data["terminated"]) == expected
 
     @pytest.mark.slow
-    def test_a_stored_end_that_is_not_confirmed_is_a_truncation(self):
-        batch = relabelled([goal_step(3, "T")], terminated_fn=jnp.not_equal)
+    @pytest.mark.parametrize("name", [None, "discount"])
+    def test_a_stored_end_that_is_not_confirmed_is_a_truncation(self, name):
+        batch = relabelled([goal_step(3, "T", discount=0.0)], 1, name, terminated_fn=jnp.not_equal)
         assert (batch.data["terminated"], batch.data["truncated"], batch.discount) == (0, 1, 0.5)
 
     @pytest.mark.slow

@@ -54,7 +54,7 @@ CASES = [
     Case("pad-history", "return", "plain"),
     Case("drop-history", "uniform", "plain", length=4),
     Case("drop-history", "fixed", "chain", overwrite=False),
-    Case("reached", "uniform", "plain", overwrite=False),
+    Case("reached", "uniform", "plain", overwrite=False, style="agents"),
     Case("reached", "max", "frames", style="board"),
 ]
 

@@ -202,6 +202,15 @@ def test_filmstrip_of_a_sequence_of_stacks(ax):
     assert ax.get_title() == "obs.pixels of env 1, t = 5 to 6, then 1 padded"
 
 
+def test_filmstrip_of_a_sequence_with_a_history(ax):
+    buffer = jaxreplay.Buffer(8, view=jaxreplay.Sequences(3, before=2, boundary="pad"))
+    steps = {"obs": FRAMES, "terminated": np.array([1, 0, 0, 1]), "truncated": np.zeros(4, int)}
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+    plot.filmstrip(buffer.get(state, jaxreplay.Index(0, [2])), ax=ax)
+    assert [text.get_text() for text in ax.texts] == ["1, first", "2", "3"]
+    assert ax.get_title() == "obs of env 0, t = 1 to 3, after 1 padded, then 1 padded"
+
+
 def test_a_long_filmstrip_wraps(ax):
     frames = np.arange(16, dtype=np.uint8).reshape(16, 1, 1)
     shown = strip(one_row(frames, mask=[1] * 16, first=[0] * 16), ax)

@@ -104,7 +104,7 @@ def test_neighbouring_slots_of_a_huge_tree_are_equally_likely(platform):
 
     @jax.jit
     def draw():
-        tree = sum_tree.empty_tree(2**24, platform, jnp.int32(2**31 - 1))
+        tree = sum_tree.empty_tree(2**24, platform)
         tree = dataclasses.replace(tree, leaves=tree.leaves + np.float32(1).view(np.int32))
         tree = tree.refresh(jnp.arange(0, 2**24, platform.leaf_block))
         return tree.draw(draws.seeds(KEY, 30_000), None)[0]

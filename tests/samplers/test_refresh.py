@@ -6,6 +6,7 @@ import pytest
 from helpers import KEY, assert_distributed, index
 
 from jaxreplay import Buffer, Prioritized, Stateful, restore, save
+from jaxreplay._src.samplers.mass_rule import MassRule
 
 PRIORITIES = np.float32([0, 1e-4, 0.3, 1, 9, 5e3])
 
@@ -49,6 +50,10 @@ def test_priorities_outlast_an_alpha_of_zero_and_any_eps(form):
         if not alpha:
             drawn = buffer_with(alpha).sample(state, KEY, 3000).data.tolist()
             assert_distributed(drawn, dict.fromkeys(range(6), 1))
+
+
+def test_a_mass_of_one_from_an_old_checkpoint_is_a_priority_of_one():
+    assert MassRule.of(0.0, 1e-6).priority(np.float32(1).view(np.int32)) == 1
 
 
 @pytest.mark.slow

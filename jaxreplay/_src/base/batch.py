@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base.display import Row, Summarized, array_type, known
 from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import pytree
+from jaxreplay._src.base.settings import pytree, static
 from jaxreplay._src.base.types import Array, ArrayLike, MeshAxes, PyTree, Scalar
 
 # Attributes that a view doesn't fill are None. They are still annotated as arrays, so that typed
@@ -17,7 +17,7 @@ ABSENT: Any = None
 
 @pytree
 class Index:
-    """Identifies items by their first step. It means the same in any buffer fed the same steps.
+    """Identifies items by their start. It means the same in any buffer fed the same steps.
 
     A buffer returns int32 `[B]` arrays here. To build one yourself, lists will do, and one int may
     stand for every row's `env`: `Index(env=0, t=[0, 1])`.
@@ -49,7 +49,7 @@ class Batch(Summarized):
       probability: float32 `[B]`, the probability that one draw picks this item.
       weight: float32 `[B]`, the importance weight `(num_items * probability) ** -beta`, divided by
         the largest in the batch. It is 1 with `Uniform`, and from `get`, `pop` and `epoch`.
-      episode: int32 `[B]`, which of its env's episodes the first step is in, from 0. It is `None`
+      episode: int32 `[B]`, which of its env's episodes the start is in, from 0. It is `None`
         if the steps have no episode flags.
       discount: float `[B]`, what to multiply the value of the next observation by (`Transitions`).
       next: a dict of the `next_fields` of the step after the n-step window, with leading shape
@@ -74,6 +74,7 @@ class Batch(Summarized):
     first: Array = ABSENT
     start: PyTree = None
     length: Array = ABSENT
+    _before: int = static(default=0)  # The position of each row's start, which plots need.
 
     def _summary(self) -> tuple[str, list[Row]]:
         valid = known(self.valid)

@@ -216,4 +216,8 @@ def last_steps(value: object) -> AnyArray | None:
         return None
     if not isinstance(value, jax.core.Tracer):
         value = min(whole_number("last", value, minimum=0), MAX_LENGTH)
+    elif jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(
+            f"`last` must be a whole number, got {value.dtype}. Use `last.astype(jnp.int32)`."
+        )
     return inputs.scalar("last", value, jnp.int32)

@@ -198,7 +198,8 @@ class FrontEnd(abc.ABC):
 
         The state takes on this buffer's `alpha` and `eps`, which may differ from those of `init`.
         The `"max"` for new items becomes the largest priority now stored, and at least 1. With
-        `Uniform`, nothing changes.
+        `Uniform`, nothing changes. Priorities are recovered from the old masses, to about
+        `1e-7 / alpha`, so a tiny `alpha` other than 0 blurs them.
 
         Args:
           state: the buffer's state.

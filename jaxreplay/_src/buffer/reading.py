@@ -63,7 +63,8 @@ def batch_at(
     weight = valid.astype(jnp.float32)
     # Otherwise a GPU might repeat a gather after the next write, and copy the storage to do so.
     attributes = steps.ring.platform.computed_once(jax.tree.map(blank, attributes))
-    return Batch(index=index, valid=valid, weight=weight, **attributes)
+    before = view.starts(steps.schema.fields).before
+    return Batch(index=index, valid=valid, weight=weight, _before=before, **attributes)
 
 
 def _draw(config: Config, state: State, key: Array, request: Request) -> tuple[Draw, Array]:

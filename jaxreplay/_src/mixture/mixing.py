@@ -6,6 +6,7 @@ needs automatic mesh axes, and a sharded engine needs its mesh as it is.
 
 import dataclasses
 import functools
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jaxreplay._src.buffer import Engine, Pool, Request, State, reading, summari
 from jaxreplay._src.mixture.shares import divide, most_rows
 from jaxreplay._src.views.base import View
 
+T = TypeVar("T")
 Shares = tuple[float, ...] | None
 # For each buffer: its batch, its mass on each device, and any arrival times.
 Drawn = tuple[list[Batch], list[Array], list[Array]]
@@ -80,9 +82,15 @@ def _rescaled(
     return rescaled
 
 
-def _rows(batches: list[Batch], row: Array) -> Batch:
+def _rows(batches: list[T], row: Array) -> T:
     """Takes rows from the batches laid end to end."""
     return jax.tree.map(lambda *leaves: take(jnp.concatenate(leaves), row), *batches)
+
+
+def _from_own_source(reads: list[T], source: Array) -> T:
+    """Takes each row from the read of its own buffer."""
+    # Every buffer's row is invalid for an unknown source, so any of them will do.
+    return _rows(reads, jnp.clip(source, 0, len(reads) - 1) * len(source) + arange(len(source)))
 
 
 @compiled(3, 4)
@@ -143,10 +151,15 @@ def sample(members: list[Member], shares: Shares, key: Array, request: Request) 
 def get(members: list[Member], shares: Shares, index: Index, view: View | None) -> Batch:
     @compiled()
     def join(batches: list[Batch], totals: list[Array], source: Array) -> Batch:
-        # Every buffer's row is invalid for an unknown source, so any of them will do.
-        first_row = jnp.clip(source, 0, len(members) - 1) * len(source)
-        return _rows(_rescaled(members, shares, batches, totals), first_row + arange(len(source)))
+        return _from_own_source(_rescaled(members, shares, batches, totals), source)
 
     assert index.source is not None
     batches = [m.engine.get(m.state, index_of(index, i), view) for i, m in enumerate(members)]
     return join(batches, [member.total_mass(Pool()) for member in members], index.source)
+
+
+@jax.jit
+def episode_span(members: list[Member], index: Index) -> reading.EpisodeSpan:
+    assert index.source is not None
+    spans = [m.engine.episode_span(m.state, index_of(index, i)) for i, m in enumerate(members)]
+    return compiled()(_from_own_source)(spans, index.source)

@@ -165,6 +165,21 @@ class Mixture:
             for source, member in enumerate(members_of(self, states))
         }
 
+    def episode_span(self, states: States, index: Index) -> tuple[Array, Array, Array]:
+        """Finds the stored part of the episode that each step is in, in its own buffer.
+
+        Args:
+          states: each buffer's state, under its key.
+          index: `B` steps, with a `source`.
+
+        Returns:
+          `(first, last, ended)`, as from `Buffer.episode_span`.
+        """
+        members, index = members_of(self, states), inputs.index(index, of_mixture=True)
+        for member in members:
+            checks.has_episodes(member.engine, member.state)
+        return _noted(members, mixing.episode_span(members, index))
+
     def num_items(self, states: States) -> Array:
         """Counts the drawable items in all the buffers.
 
@@ -177,10 +192,10 @@ class Mixture:
         return count(jnp.stack([m.engine.num_items(m.state) for m in members_of(self, states)]))
 
 
-def _noted(members: list[mixing.Member], batch: Batch) -> Batch:
+def _noted(members: list[mixing.Member], read: PyTree) -> PyTree:
     for member in members:
-        member.engine.noted(member.state, batch)
-    return batch
+        member.engine.noted(member.state, read)
+    return read
 
 
 # What `Stateful` and checkpoints work on. They treat one buffer as a mixture with one key, ALONE.

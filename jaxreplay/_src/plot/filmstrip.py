@@ -58,19 +58,24 @@ def filmstrip(
     row, path = _valid_row(batch, row), field if isinstance(field, tuple) else (field,)
     name, t = show(tuple(map(str, path))), int(np.asarray(batch.index.t)[row])
     value = np.asarray(_leaf(batch, name))[row]
-    title = f"{name} of env {np.asarray(batch.index.env)[row]}, t = {t}"
+    title = f"{name} of env {np.asarray(batch.index.env)[row]}, t = "
     if batch.mask is None:
+        title += str(t)
         cells = _frames(value[None], name, stack_axis).swapaxes(0, 1)
         labels = [(f"frame {i}", BLACK) for i in range(len(cells))]
     else:
         mask, first = np.asarray(batch.mask)[row], np.asarray(batch.first)[row]
-        cells = _frames(value[mask], name, stack_axis)
+        cells, real = _frames(value[mask], name, stack_axis), np.flatnonzero(mask)
+        times = t - batch._before + real
         labels = [
-            (f"{t + i}, first", RED) if first[i] else (str(t + i), BLACK) for i in range(len(cells))
+            (f"{time}, first", RED) if is_first else (str(time), BLACK)
+            for time, is_first in zip(times, first[real], strict=True)
         ]
-        title += f" to {t + len(cells) - 1}"
-        if not mask.all():
-            title += f", then {np.sum(~mask)} padded"
+        title += f"{times[0]} to {times[-1]}"
+        if real[0]:
+            title += f", after {real[0]} padded"
+        if num_after := len(mask) - 1 - real[-1]:
+            title += f", then {num_after} padded"
 
     sheet, corners = _tile(_to_uint8(cells))
     aspect = sheet.shape[0] / sheet.shape[1]

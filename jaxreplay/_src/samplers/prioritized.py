@@ -84,8 +84,8 @@ class Prioritized(Sampler):
         probability = mass / total mass
         weight = (num_items * probability)**-beta / the largest such value in the batch
 
-    Rounding errors don't build up, however long the run, and an item of mass zero is never sampled.
-    A state keeps the `alpha` and `eps` that it was created with, until `refresh_priorities`.
+    The sums don't drift, however long the run, and an item of mass zero is never sampled. A state
+    keeps the `alpha` and `eps` that it was created with, until `refresh_priorities`.
 
     Attributes:
       alpha: the priority exponent. 0 samples uniformly.
@@ -139,7 +139,7 @@ class Prioritized(Sampler):
 
     def init(self, ring: Ring, mesh_axes: MeshAxes) -> Priorities:
         rule = MassRule.of(self.alpha, self.eps)
-        tree = empty_tree(ring.num_envs * ring.length, ring.platform, rule.ceiling)
+        tree = empty_tree(ring.num_envs * ring.length, ring.platform)
         return Priorities(tree, jnp.float32(1), rule, mesh_axes)
 
     def add(
@@ -205,7 +205,7 @@ class Prioritized(Sampler):
     def forget(self, state: Priorities, ring: Ring, oldest: Array) -> Priorities:
         tree, (at, is_stored) = state.tree, _every_slot(ring, state.tree)
         stays = is_stored & (at.age <= take(after(tree.total, oldest), at.env))
-        tree = tree.with_leaves(jnp.where(stays, tree.leaves, 0), tree.ceiling)
+        tree = tree.with_leaves(jnp.where(stays, tree.leaves, 0))
         return dataclasses.replace(state, tree=tree)
 
     def refresh(
@@ -220,7 +220,7 @@ class Prioritized(Sampler):
         # Masses that needn't change are left alone, so that they aren't rounded again.
         changes = (is_item | is_held_back) & ((old.alpha != new.alpha) | (old.eps != new.eps))
         leaves = jnp.where(changes, new.entry(priority) | (leaves & HELD_BACK), leaves)
-        tree = state.tree.with_leaves(leaves, new.ceiling)
+        tree = state.tree.with_leaves(leaves)
         return dataclasses.replace(state, tree=tree, largest=largest, rule=new)
 
     def update(
@@ -264,8 +264,7 @@ class Prioritized(Sampler):
 
     def load_head(self, state: Priorities, saved: Saved) -> Priorities:
         rule = MassRule(saved["alpha"][0], saved["eps"][0])
-        tree = dataclasses.replace(state.tree, ceiling=rule.ceiling)
-        return Priorities(tree, saved["largest_priority"][0], rule, state.mesh_axes)
+        return dataclasses.replace(state, largest=saved["largest_priority"][0], rule=rule)
 
     def save_chunk(self, state: Priorities, ring: Ring, at: Position) -> Saved:
         entry = state.tree.entries(_leaf(ring, at))

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PathLike, PyTree, Scalar, inputs
-from jaxreplay._src.base.arrays import select
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import real_number, whole_number
 from jaxreplay._src.buffer import Engine, Spec, State, checks
@@ -179,6 +178,14 @@ class Stateful:
             self._catch_up()
             replay, state = self._sources.choose(source, self._owner.states)
             return getattr(replay, method)(state, *args, **options)
+
+    def _read_at(self, index: Index, source: str | None, method: str, **options: object) -> PyTree:
+        """Like `_read`, for a method that returns a row for each row of `index`."""
+        index, options = self._transfers.to_state((index, options))
+        indices = self._sources.indices(index, source)
+        self._transfers.check_rows("index", len(next(iter(indices.values())).t))
+        found = self._read(source, method, index if source is None else indices[source], **options)
+        return self._transfers.to_learner(found)
 
     @_call
     def apply(self, fn: Callable[..., tuple[PyTree, T]], *args: PyTree) -> T:
@@ -374,11 +381,7 @@ class Stateful:
         Returns:
           A `Batch`.
         """
-        index, view = self._transfers.to_state((index, view))
-        indices = self._sources.indices(index, source)
-        self._transfers.check_rows("index", len(next(iter(indices.values())).t))
-        batch = self._read(source, "get", index if source is None else indices[source], view=view)
-        return self._transfers.to_learner(batch)
+        return self._read_at(index, source, "get", view=view)
 
     @_call
     def update_priorities(
@@ -413,7 +416,8 @@ class Stateful:
     def refresh_priorities(self, *, source: str | None = None) -> None:
         """Works out all masses again, as `Buffer.refresh_priorities` does.
 
-        For another `alpha` or `eps`, call that method of another buffer, through `apply`.
+        It uses the `alpha` and `eps` of this `Stateful`'s own buffer, whatever the state's are. For
+        others, call that method of another buffer, through `apply`.
 
         Args:
           source: one buffer of a mixture. By default, all of them.
@@ -504,18 +508,12 @@ class Stateful:
 
         Args:
           index: as in `Buffer.episode_span`.
-          source: one buffer of a mixture to look in. It is needed if `index` has no `source`.
+          source: one buffer of a mixture to look in. By default, the whole mixture.
 
         Returns:
           `(first, last, ended)`, as from `Buffer.episode_span`, on `batch_device` if there is one.
         """
-        indices = self._sources.indices(self._transfers.to_state(index), source)
-        self._transfers.check_rows("index", len(next(iter(indices.values())).t))
-        found = None
-        for name, rows in indices.items():
-            span = self._read(name, "episode_span", rows)
-            found = span if found is None else select(rows.env != -1, span, found)
-        return self._transfers.to_learner(found)
+        return self._read_at(index, source, "episode_span")
 
     def num_items(self, *, source: str | None = None) -> Array:
         """Counts the drawable items.

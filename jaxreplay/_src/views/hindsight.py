@@ -101,7 +101,16 @@ class Hindsight(NStepView):
     last_fields: tuple[str, ...] = static(field_names, default=())
     next_fields: tuple[str, ...] = static(field_names, default=())
 
-    saved_as = ("Hindsight", "horizon", "strategy", "n_step", "last_fields", "next_fields")
+    saved_as = (
+        "Hindsight",
+        "horizon",
+        "strategy",
+        "n_step",
+        "last_fields",
+        "next_fields",
+        "terminated_fn",
+        "info_fields",
+    )
 
     def step_names(self, schema: Schema) -> tuple[str, ...]:
         return schema.fields.obs, *self.info_fields, *super().step_names(schema)
@@ -129,7 +138,9 @@ class Hindsight(NStepView):
         if not (self.info_fields and (given := getattr(self, name))):
             return
         try:
-            inspect.signature(given).bind(None, None, **dict.fromkeys(self.info_fields))
+            inspect.signature(given, follow_wrapped=False).bind(
+                None, None, **dict.fromkeys(self.info_fields)
+            )
         except TypeError as error:
             raise ValueError(
                 f"`{name}` must take two goals, and the `info_fields` by name, but {error}. Write "
@@ -166,6 +177,16 @@ class Hindsight(NStepView):
         marks = steps.marks(last)
         truncated = marks.truncated | (marks.terminated & ~terminated)
         return WindowEnd(length, last, marks._replace(terminated=terminated, truncated=truncated))
+
+    def step_discounts(self, steps: StoredSteps, name: str, at: Position, end: WindowEnd) -> Array:
+        """A terminated step's own discount of 0 must not outlive its termination."""
+        stored = super().step_discounts(steps, name, at, end)
+        if self.terminated_fn is None:
+            return stored
+        is_undone = (
+            steps.marks(self.window_of(steps, at)).terminated & ~end.marks.terminated[:, None]
+        )
+        return jnp.where(is_undone & (stored == 0), jnp.ones_like(stored), stored)
 
     def _rewards(self, steps: StoredSteps, window: Position, goal: PyTree, mask: Array) -> PyTree:
         """Returns the `[B, n]` rewards of `window`, recomputed for `goal` where `mask` is true."""

@@ -40,7 +40,7 @@ class WindowEnd(NamedTuple):
 
     length: Array
     last: Position
-    marks: Marks
+    marks: Marks  # The last step's, which relabelling may have changed.
 
 
 class NStepView(View):
@@ -117,16 +117,20 @@ class NStepView(View):
         last = at if self.n_step == 1 else steps.ring.later(at, length - 1)
         return WindowEnd(length, last, steps.marks(last))
 
+    def step_discounts(self, steps: StoredSteps, name: str, at: Position, end: WindowEnd) -> Array:
+        """Returns the `[B, n]` discounts that the steps hold in the field `name`."""
+        return steps.field(name, self.window_of(steps, at))
+
     def _discounted(
-        self, steps: StoredSteps, at: Position, rewards: PyTree, length: Array
+        self, steps: StoredSteps, at: Position, rewards: PyTree, end: WindowEnd
     ) -> tuple[PyTree, Array]:
         """Returns each window's sum of rewards, and the discount for what follows the window."""
-        dtype = return_dtype(*(leaf.dtype for leaf in jax.tree.leaves(rewards)))
+        length, dtype = end.length, return_dtype(*(leaf.dtype for leaf in jax.tree.leaves(rewards)))
         if (name := steps.schema.fields.discount) is None:
             factors = powers(self.discount, min(self.n_step, steps.ring.length) + 1, dtype)
             sums = jax.tree.map(lambda x: window_sum(x, length, self.discount), rewards)
             return sums, take(factors, length)
-        of_steps = steps.field(name, self.window_of(steps, at)).astype(dtype)
+        of_steps = self.step_discounts(steps, name, at, end).astype(dtype)
         factors = running_products(of_steps * jnp.asarray(self.discount, dtype), length)
         sums = jax.tree.map(lambda x: weighted_sum(x, length, factors[:, :-1]), rewards)
         return sums, factors[:, -1]
@@ -147,7 +151,7 @@ class NStepView(View):
         for name in filter(None, (names.next_obs, *self.last_fields)):
             data[name] = steps.field(name, last)
         data |= {name: steps.flag_field(name, marks) for name in schema.flags}
-        data[names.reward], factor = self._discounted(steps, at, rewards, length)
+        data[names.reward], factor = self._discounted(steps, at, rewards, end)
         extras: dict[str, PyTree] = {"discount": jnp.where(marks.terminated, 0, factor)}
 
         next_fields = self.next_fields if names.next_obs else (names.obs, *self.next_fields)

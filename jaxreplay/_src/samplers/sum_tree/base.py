@@ -22,7 +22,7 @@ from jaxreplay._src.base.jax_internals import NO_WRAPPING
 from jaxreplay._src.base.ordering import after
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.samplers.sum_tree.beam import Beam
-from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, split, to_mass
+from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, leaf_mass, split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,6 @@ class SumTree(abc.ABC):
     leaves: Array  # int32 [blocks, leaves in a block]
     inner: PyTree
     total: Array  # float32 []
-    ceiling: Array  # int32 []. A larger entry in a leaf counts as this one.
     platform: Platform = static()
 
     @property
@@ -43,22 +42,17 @@ class SumTree(abc.ABC):
     def entries(self, leaf: Array) -> Array:
         return take(self.leaves, self._place(leaf))
 
-    def counted(self, entries: Array) -> Array:
-        """Returns what entries of the leaves add to the sums, still as entries."""
-        return jnp.minimum(entries, self.ceiling)
-
     def masses(self, leaf: Array) -> Array:
-        return to_mass(self.counted(self.entries(leaf)))
+        return leaf_mass(self.entries(leaf))
 
     @property
     def every_leaf(self) -> Array:
         """The number of each entry of `leaves`. The last may be padding, which must stay zero."""
         return arange(self.leaves.size).reshape(self.leaves.shape)
 
-    def with_leaves(self, leaves: Array, ceiling: Array) -> Self:
+    def with_leaves(self, leaves: Array) -> Self:
         """Replaces all the leaves, and recomputes all the sums."""
-        tree = dataclasses.replace(self, leaves=leaves, ceiling=ceiling)
-        return tree.refresh(self.every_leaf[:, 0])
+        return dataclasses.replace(self, leaves=leaves).refresh(self.every_leaf[:, 0])
 
     def set(self, leaf: Array, entry: Array | int, mask: Array) -> Self:
         """Sets leaves, none of them twice. The sums are out of date until `refresh`."""

@@ -9,7 +9,17 @@ from jaxreplay._src.base import Array, Platform, draws, pytree
 from jaxreplay._src.base.arrays import arange, loop, put, take
 from jaxreplay._src.samplers.sum_tree.base import SumTree, depth_for
 from jaxreplay._src.samplers.sum_tree.beam import Beam
-from jaxreplay._src.samplers.sum_tree.rows import pick, row_sum, split, step_down, to_entry, to_mass
+from jaxreplay._src.samplers.sum_tree.rows import (
+    as_counted,
+    choose_leaf,
+    leaf_mass,
+    pick,
+    row_sum,
+    split,
+    step_down,
+    to_entry,
+    to_mass,
+)
 
 _WIDEST_ROOT = 32
 
@@ -24,13 +34,13 @@ class HeapTree(SumTree):
     """
 
     @classmethod
-    def empty(cls, num_leaves: int, platform: Platform, ceiling: Array) -> Self:
+    def empty(cls, num_leaves: int, platform: Platform) -> Self:
         fan_out, num_blocks = platform.fan_out, -(-num_leaves // platform.leaf_block)
         depth = depth_for(num_blocks, fan_out)
         num_rows = (fan_out ** (depth - 1) - 1) // (fan_out - 1) + -(-num_blocks // fan_out)
         leaves = jnp.zeros((num_blocks, platform.leaf_block), jnp.int32)
         inner = jnp.zeros((num_rows, fan_out), jnp.int32)
-        return cls(leaves, inner, jnp.zeros((), jnp.float32), ceiling, platform)
+        return cls(leaves, inner, jnp.zeros((), jnp.float32), platform)
 
     @property
     def _depth(self) -> int:
@@ -54,9 +64,6 @@ class HeapTree(SumTree):
     def _block(self, node: Array) -> Array:
         return jnp.clip(node - self._first_node(self._depth), 0, len(self.leaves) - 1)
 
-    def _leaf_rows(self, block: Array) -> Array:
-        return self.counted(take(self.leaves, block))
-
     def refresh(self, leaf: Array) -> Self:
         def climb(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             inner, node, sums = carry
@@ -65,7 +72,7 @@ class HeapTree(SumTree):
             return inner, parent, row_sum(to_mass(take(inner, parent)))
 
         block, _ = self._place(leaf.ravel())
-        sums = row_sum(to_mass(self._leaf_rows(block)))
+        sums = row_sum(take(self.leaves, block), leaf_mass)
         carry = self.inner, block + self._first_node(self._depth), sums
         # Once a level has fewer nodes than there are changed leaves, recomputing all is less work.
         narrow = max(n for n in range(self._depth) if self._num_nodes(n) <= len(block))
@@ -89,11 +96,11 @@ class HeapTree(SumTree):
         start = child + self._first_node(self._top), interval
         node, interval = loop(self._depth - self._top, descend, start, (self.inner, seed))
         block, width = self._block(node), self.platform.leaf_block
-        masses = to_mass(self._leaf_rows(block))
-        column, _ = step_down(masses, draws.word(seed, jnp.int32(self._depth)), interval)
+        leaves = take(self.leaves, block)
+        column = choose_leaf(leaves, draws.word(seed, jnp.int32(self._depth)), interval)
         # A gather, not a sum, so that XLA doesn't repeat the choice in each kernel that uses it.
         leaf = pick(block[:, None] * width + arange(width)[None], column)
-        return leaf, pick(masses, self._place(leaf)[1])
+        return leaf, leaf_mass(pick(leaves, self._place(leaf)[1]))
 
     def draw_distinct(self, seed: Array) -> Beam:
         size, depth = seed.shape[1], self._depth
@@ -109,5 +116,5 @@ class HeapTree(SumTree):
         beam = beam._replace(node=beam.node + self._first_node(top + 1))
         beam = loop(depth - top - 1, descend, beam, (self.inner, seed))
         beam = beam._replace(node=self._block(beam.node))
-        rows = self._leaf_rows(beam.node)
+        rows = as_counted(take(self.leaves, beam.node))
         return beam.children(rows, seed, jnp.int32(depth), self.platform).padded(size)
