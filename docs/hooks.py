@@ -75,6 +75,7 @@ class ConstructorSignatures(griffe.Extension):
         for each in inspect.signature(griffe.dynamic_import(cls.path)).parameters.values():
             kind = griffe.ParameterKind(each.kind.description)
             default = None if each.default is each.empty else repr(each.default)
-            parameters.append(griffe.Parameter(each.name, kind=kind, default=default))
+            if not each.name.startswith("_"):
+                parameters.append(griffe.Parameter(each.name, kind=kind, default=default))
         init = griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
         cls.set_member("__init__", init)

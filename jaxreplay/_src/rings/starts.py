@@ -185,9 +185,8 @@ class PaddedWindows(_WindowsInEpisodes):
         if not self.before:
             return size
         at = steps.ring.each_env(size)
-        return jnp.where(
-            steps.is_first(at) | (size == 0), size, size - steps.run_length(at, self.before)
-        )
+        is_cut = (size > 0) & ~steps.is_first(at)
+        return size - jnp.where(is_cut, steps.run_length(at, self.before), 0)
 
     def completed(self, plan: WritePlan) -> CompletedStarts:
         wait = self.length - 1

@@ -137,10 +137,9 @@ class Hindsight(NStepView):
     def _check_arguments(self, name: str) -> None:
         if not (self.info_fields and (given := getattr(self, name))):
             return
+        signature = inspect.signature(given, follow_wrapped=False)
         try:
-            inspect.signature(given, follow_wrapped=False).bind(
-                None, None, **dict.fromkeys(self.info_fields)
-            )
+            signature.bind(None, None, **dict.fromkeys(self.info_fields))
         except TypeError as error:
             raise ValueError(
                 f"`{name}` must take two goals, and the `info_fields` by name, but {error}. Write "
@@ -183,9 +182,8 @@ class Hindsight(NStepView):
         stored = super().step_discounts(steps, name, at, end)
         if self.terminated_fn is None:
             return stored
-        is_undone = (
-            steps.marks(self.window_of(steps, at)).terminated & ~end.marks.terminated[:, None]
-        )
+        was_terminated = steps.marks(self.window_of(steps, at)).terminated
+        is_undone = was_terminated & ~end.marks.terminated[:, None]
         return jnp.where(is_undone & (stored == 0), jnp.ones_like(stored), stored)
 
     def _rewards(self, steps: StoredSteps, window: Position, goal: PyTree, mask: Array) -> PyTree:
