@@ -241,7 +241,7 @@ STACKED = step() | {"obs": np.zeros((5, 4)), "next_obs": np.zeros((5, 4))}
         (lambda: Prioritized(-1), "`alpha`"),
         (lambda: Prioritized(initial="min"), "`initial`"),
         (lambda: Hindsight(None, horizon=3), "`reward_fn`"),
-        (lambda: Hindsight(min, horizon=3, strategy="episode"), "`strategy`"),
+        (lambda: Hindsight(min, horizon=3, strategy="random"), "`strategy`"),
         (lambda: Fields(terminated="done", truncated="done"), "`done` two meanings"),
         (lambda: Codec(abs, None), "`decode`"),
     ],

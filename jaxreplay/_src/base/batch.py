@@ -74,13 +74,18 @@ class Batch(Summarized):
     first: Array = ABSENT
     start: PyTree = None
     length: Array = ABSENT
-    _before: int = static(default=0)  # The position of each row's start, which plots need.
+    _before: int = static(default=0)
 
     def _summary(self) -> tuple[str, list[Row]]:
         valid = known(self.valid)
         title = "Batch" if valid is None else f"Batch: {valid.sum()} of {valid.size} rows valid"
         leaves = jax.tree_util.tree_leaves_with_path(self)
         return title, [(show(path_of(keys)), array_type(leaf)) for keys, leaf in leaves]
+
+
+def start_position(batch: Batch) -> int:
+    """Returns where each row's start is on the time axis, which is after any history."""
+    return batch._before
 
 
 def importance_weights(

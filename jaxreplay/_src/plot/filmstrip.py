@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base import AnyArray, Batch
+from jaxreplay._src.base.batch import start_position
 from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.plot.axes import BLACK, RED, axes_or_new
@@ -66,7 +67,7 @@ def filmstrip(
     else:
         mask, first = np.asarray(batch.mask)[row], np.asarray(batch.first)[row]
         cells, real = _frames(value[mask], name, stack_axis), np.flatnonzero(mask)
-        times = t - batch._before + real
+        times = t - start_position(batch) + real
         labels = [
             (f"{time}, first", RED) if is_first else (str(time), BLACK)
             for time, is_first in zip(times, first[real], strict=True)

@@ -71,9 +71,11 @@ class Reader:
             if (stored := sum(counts)) < needed:
                 raise NotYet(f"The buffer holds {stored} drawable items, and {needed} are needed.")
             if not is_filled:
+                cause = "too many have a priority mass of zero"
+                cause = cause if last is None else "`last` leaves too few"
                 raise NotYet(
-                    f"The buffer's {stored} items can't fill this batch: too many have a priority "
-                    "mass of zero, or a device or `last` leaves too few."
+                    f"The buffer's {stored} items can't fill this batch: {cause}, or a device has "
+                    "too few."
                 )
             self._key = key
             self._pace.note_sample(size)
