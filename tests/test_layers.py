@@ -52,6 +52,7 @@ def private_attributes(text):
         and getattr(node.value, "id", None) not in ("self", "cls")
         and f"self.{node.attr}" not in text
         and f"def {node.attr}(" not in text
+        and f"\n    {node.attr}: " not in text  # A dataclass's field.
     }
 
 
