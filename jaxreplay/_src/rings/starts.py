@@ -186,7 +186,9 @@ class PaddedWindows(_WindowsInEpisodes):
             return size
         at = steps.ring.each_env(size)
         is_cut = (size > 0) & ~steps.is_first(at)
-        return size - jnp.where(is_cut, steps.run_length(at, self.before), 0)
+        lacking = jnp.where(is_cut, steps.run_length(at, self.before), 0)
+        # Otherwise a GPU might read the steps again after the next write, and copy them to do so.
+        return size - steps.ring.platform.computed_once(lacking)
 
     def completed(self, plan: WritePlan) -> CompletedStarts:
         wait = self.length - 1

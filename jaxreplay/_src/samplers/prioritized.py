@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, MeshAxes, Saved, Scalar, Schema, draws, pytree
-from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, take
+from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, select, take
 from jaxreplay._src.base.ordering import after
 from jaxreplay._src.base.settings import (
     boolean,
@@ -212,13 +212,15 @@ class Prioritized(Sampler):
         self, state: Priorities, items: Items, is_waiting: Callable[[Position], Array]
     ) -> Priorities:
         old, new = state.rule, MassRule.of(self.alpha, self.eps)
+        differs = (old.alpha != new.alpha) | (old.eps != new.eps)
+        new = select(differs, new, old)  # Under `shard_map`, it must vary as the old one does.
         leaves, (at, is_stored) = state.tree.leaves, _every_slot(items.ring, state.tree)
         is_held_back, is_item = leaves < 0, is_stored & items.contains(at)
         priority = old.priority(leaves & INT32_MAX)
         counts = is_item | (is_stored & is_held_back & is_waiting(at))
         largest = jnp.maximum(state.largest_of(priority.ravel(), counts.ravel()), 1)
         # Masses that needn't change are left alone, so that they aren't rounded again.
-        changes = (is_item | is_held_back) & ((old.alpha != new.alpha) | (old.eps != new.eps))
+        changes = (is_item | is_held_back) & differs
         leaves = jnp.where(changes, new.entry(priority) | (leaves & HELD_BACK), leaves)
         tree = state.tree.with_leaves(leaves)
         return dataclasses.replace(state, tree=tree, largest=largest, rule=new)
