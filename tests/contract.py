@@ -273,8 +273,8 @@ CALLS = st.lists(
         {
             "name": st.sampled_from(
                 [
-                    *["extend", "add", "add", "add", "update", "pop"] * 2,
-                    *["truncate", "write_back", "refresh", "clear"],
+                    *["extend", "add", "add", "add", "update", "pop", "truncate", "write_back"] * 2,
+                    *["refresh", "clear"],
                 ]
             ),
             "seed": st.integers(0, 999),
@@ -465,8 +465,8 @@ class Harness:
     def valid_pairs(self, batch):
         return list(itertools.compress(self.pairs(batch), batch.valid))
 
-    def chances(self):
-        masses = self.model.masses()
+    def chances(self, masses=None):
+        masses = self.model.masses() if masses is None else masses
         return {item: mass / (sum(masses.values()) or 1) for item, mass in masses.items()}
 
     def check_chances(self, batch, chances, beta):
@@ -530,11 +530,11 @@ class Harness:
                 assert (*times, ended[row]) == expected
 
     def check_newest(self, key, last):
-        expected, size = self.model.newest(last), self.buffer.capacity + 1
+        expected, size = self.model.newest(last), (self.case.length + 1) * self.num_envs
         batch = on_host(self.buffer.sample(self.state, key, size, replace=False, last=last))
         assert sorted(self.valid_pairs(batch)) == sorted(expected)
         self.check_rows(batch, self.model.possible_draws)
-        self.check_chances(batch, {item: 1 / len(expected) for item in expected}, beta=0)
+        self.check_chances(batch, self.chances(dict.fromkeys(expected, 1)), beta=1)
 
     def check_epoch(self, key):
         batches = [

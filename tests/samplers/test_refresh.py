@@ -73,6 +73,8 @@ def test_an_annealed_run_resumes_with_the_buffer_that_saved_it(alpha, tmp_path):
     replay = Stateful(buffer, holding(buffer, PRIORITIES))
     replay.apply(lambda state, alpha: (buffer_with(alpha).refresh_priorities(state), None), alpha)
     replay.save(tmp_path)
+    replay.refresh_priorities()
+    np.testing.assert_allclose(chances(replay.state, 6), shares(PRIORITIES, 1), 1e-5)
     for each in (buffer, buffer_with(alpha)):
         state = restore(tmp_path, each, 0)
         np.testing.assert_allclose(chances(state, 6), shares(PRIORITIES, alpha), 1e-5)

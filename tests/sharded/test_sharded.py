@@ -1,6 +1,5 @@
 """`Sharded` on simulated CPU devices, and on two real processes."""
 
-import collections
 import math
 import re
 import socket
@@ -46,8 +45,8 @@ class ShardedHarness(Harness):
     def device(self, pair):
         return pair[0] * self.num_devices // self.num_envs
 
-    def chances(self):
-        masses, totals = self.model.masses(), [0] * self.num_devices
+    def chances(self, masses=None):
+        masses, totals = self.model.masses() if masses is None else masses, [0] * self.num_devices
         for item, mass in masses.items():
             totals[self.device(item)] += mass
         drawing = np.count_nonzero(totals)
@@ -55,15 +54,6 @@ class ShardedHarness(Harness):
             item: mass and mass / totals[self.device(item)] / drawing
             for item, mass in masses.items()
         }
-
-    def check_newest(self, key, last):
-        """Each device draws uniformly among its own envs' newest items."""
-        expected, size = self.model.newest(last), self.case.length * self.num_envs
-        batch = jax.device_get(self.buffer.sample(self.state, key, size, replace=False, last=last))
-        assert sorted(self.valid_pairs(batch)) == sorted(expected)
-        counts = collections.Counter(map(self.device, expected))
-        chances = {item: 1 / counts[self.device(item)] / len(counts) for item in expected}
-        self.check_chances(batch, chances, beta=1)
 
     def check_draws(self, key):
         chances, each = self.chances(), self.case.length * self.num_envs // self.num_devices

@@ -93,12 +93,20 @@ def extend(config: Config, state: State, reads: PyTree, rows: Rows) -> State:
     return _after_storing(config, state, plan, priority)
 
 
-@_compiled_write
-def truncate(config: Config, state: State, reads: PyTree, mask: AnyArray | None) -> State:
-    state = state.unpacked()
+def _plan_to_end_episodes(
+    config: Config, state: State, reads: PyTree, mask: AnyArray | None
+) -> tuple[WritePlan, Array]:
+    """Plans a write without steps. Also returns `[E]`, true for the envs that `mask` names."""
     cut = after(reads, jnp.broadcast_to(True if mask is None else mask, (1, config.num_envs)))
     no_step = after(reads, jnp.zeros_like(cut))
     plan = WritePlan.plan(state.ring, no_step, config.starts.stride, no_step, no_step, truncate=cut)
+    return plan, cut[0]
+
+
+@_compiled_write
+def truncate(config: Config, state: State, reads: PyTree, mask: AnyArray | None) -> State:
+    state = state.unpacked()
+    plan, _ = _plan_to_end_episodes(config, state, reads, mask)
     arrays = config.storage(state).mark_cuts(state.arrays, plan)
     return _after_storing(config, dataclasses.replace(state, arrays=arrays), plan, None)
 
@@ -118,13 +126,9 @@ def with_newest(config: Config, state: State, size: Array) -> State:
 @_compiled_write
 def clear(config: Config, state: State, reads: PyTree, mask: AnyArray | None) -> State:
     state = state.unpacked()
-    cleared = after(reads, jnp.broadcast_to(True if mask is None else mask, config.num_envs))
-    no_step = jnp.zeros_like(cleared)[None]
-    ring = WritePlan.plan(
-        state.ring, no_step, config.starts.stride, no_step, no_step, truncate=cleared[None]
-    ).after
-    size = jnp.where(cleared, 0, ring.size)
-    return with_newest(config, dataclasses.replace(state, ring=ring), size).packed()
+    plan, cleared = _plan_to_end_episodes(config, state, reads, mask)
+    size = jnp.where(cleared, 0, plan.after.size)
+    return with_newest(config, dataclasses.replace(state, ring=plan.after), size).packed()
 
 
 @_compiled_write

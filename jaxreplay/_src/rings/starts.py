@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, int32, take
 from jaxreplay._src.rings.ring import Position, Ring, WritePlan
 
@@ -36,7 +36,7 @@ class EpisodeBounds(Protocol):
     @property
     def ring(self) -> Ring: ...
 
-    def is_first(self, at: Position) -> Array: ...
+    def marks(self, at: Position) -> PyTree: ...
 
     def run_length(self, at: Position, limit: int) -> Array: ...
 
@@ -185,7 +185,7 @@ class PaddedWindows(_WindowsInEpisodes):
         if not self.before:
             return size
         at = steps.ring.each_env(size)
-        is_cut = (size > 0) & ~steps.is_first(at)
+        is_cut = (size > 0) & ~steps.marks(at).first
         lacking = jnp.where(is_cut, steps.run_length(at, self.before), 0)
         # Otherwise a GPU might read the steps again after the next write, and copy them to do so.
         return size - steps.ring.platform.computed_once(lacking)

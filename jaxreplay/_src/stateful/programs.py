@@ -120,16 +120,12 @@ class Programs:
         self, states: States, source: str | None, request: Request, key_data: Array
     ) -> tuple[Array, Batch | Parcel, Array]:
         """Returns the next key, the batch, and `[*items of each buffer, all rows valid]`."""
-        size, replace, view, last = (
-            request.size,
-            request.replace,
-            request.pool.view,
-            request.pool.last,
-        )
+        size, replace, beta = request.size, request.replace, request.beta
+        view, last = request.pool.view, request.pool.last
         key, batch_key = jax.random.split(jax.random.wrap_key_data(key_data))
         replay, state = self._sources.choose(source, states)
         batch = replay.sample(
-            state, batch_key, size, beta=request.beta, replace=replace, view=view, last=last
+            state, batch_key, size, beta=beta, replace=replace, view=view, last=last
         )
         names = self._sources.needs(source, size, replace)
         stored = (self.engines[name].num_items(states[name], view) for name in names)

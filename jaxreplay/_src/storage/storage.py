@@ -314,6 +314,3 @@ class StoredSteps:
     def earliest_of_episode(self, at: Position) -> Position:
         """Returns the oldest stored step of the episode that each of `at` is in."""
         return self.ring.later(at, -self.steps_before(at, self.ring.length))
-
-    def is_first(self, at: Position) -> Array:
-        return self._word(at) & _FIRST != 0

@@ -111,7 +111,7 @@ class Sequences(View):
         if not self.before:
             return (jnp.zeros_like(length), length), complete
         history = steps.steps_before(at, self.before)
-        complete &= (history == self.before) | steps.is_first(ring.later(at, -history))
+        complete &= (history == self.before) | steps.marks(ring.later(at, -history)).first
         return (-history, length), complete
 
     def _is_whole(self, steps: StoredSteps, at: Position) -> Array:
