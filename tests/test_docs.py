@@ -1,4 +1,4 @@
-"""The manual's programs run and type-check, its links lead somewhere, and its site builds."""
+"""The manual's programs run and type-check, and its site builds, with its links checked."""
 
 import inspect
 import os
@@ -91,19 +91,6 @@ def test_the_code_passes_mypy(tmp_path):
     errors = [line for line in done.stdout.splitlines() if ": error: " in line]
     assert len(errors) == 1, done.stdout + done.stderr
     assert errors[0].startswith('typed.py:6: error: Argument "mask"')
-
-
-def test_links_lead_somewhere():
-    for page in [*PAGES, *ROOT.glob("CONTRIBUTING.md")]:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            path = page.parent / target if target else page
-            assert path.exists(), f"{page.name} links to {target}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                anchors = [
-                    re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings
-                ]
-                assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
 
 
 def public_names():

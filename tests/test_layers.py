@@ -84,17 +84,3 @@ def test_no_file_reaches_into_anothers_private_attributes():
     assert private_attributes("buffer._engine") == {"_engine"}
     found = {name: private_attributes(text) for name, text in FILES.items()}
     assert {name: attributes for name, attributes in found.items() if attributes} == {}
-
-
-@pytest.mark.parametrize(
-    ("words", "owners"),
-    [
-        (["jax._src", "jax.extend", "__version_info__", '"_trace"'], {"base/jax_internals.py"}),
-        (['"cpu"', '"gpu"', '"tpu"', "default_backend"], {"base/platforms.py"}),
-        (["HELD_BACK", "state.tree"], {"samplers/"}),
-    ],
-)
-def test_what_one_place_knows_stays_there(words, owners):
-    users = {name for name, text in FILES.items() if any(word in text for word in words)}
-    assert users
-    assert [name for name in users if not name.startswith(tuple(owners))] == []

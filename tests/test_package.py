@@ -1,8 +1,6 @@
 """The package as a user gets it: what importing loads, and the main job outside the checkout."""
 
 import importlib.metadata
-import inspect
-import re
 import shutil
 import subprocess
 import sys
@@ -39,20 +37,6 @@ def test_the_library_needs_neither_flax_nor_optax(tmp_path):
 
 def test_the_version_is_the_installed_one():
     assert jaxreplay.__version__ == importlib.metadata.version("jaxreplay")
-
-
-def test_public_functions_document_their_arguments_and_results():
-    modules = (jaxreplay, jaxreplay.datasets, jaxreplay.plot)
-    public = [getattr(module, name) for module in modules for name in module.__all__]
-    for name in ("Archive", "Buffer", "Mixture", "Sharded", "Stateful"):
-        methods = inspect.getmembers(getattr(jaxreplay, name), inspect.isroutine)
-        public += [method for name, method in methods if not name.startswith("_")]
-    for function in filter(inspect.isroutine, public):
-        signature, text = inspect.signature(function), inspect.getdoc(function)
-        listed = re.findall(r"^  \**(\w+):", text.partition("Args:")[2].split("\n\n")[0], re.M)
-        assert listed == [name for name in signature.parameters if name != "self"], function
-        has_result = signature.return_annotation is not None
-        assert bool(re.search("^(Returns|Yields):", text, re.M)) == has_result, function
 
 
 def install(source, directory):

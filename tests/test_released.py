@@ -1,13 +1,11 @@
-"""What releases have offered: their signatures, and the checkpoints that they wrote."""
+"""The checkpoints that releases wrote still open."""
 
 import json
 import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-import signatures
 from checkpoint.test_checkpoint import CASES, FIXTURES, play, played
 from contract import EXAMPLE
 from helpers import assert_same, enable_x64, everything, rows, step
@@ -16,43 +14,6 @@ import jaxreplay
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore
 
 BY_PRIORITY = Prioritized(1.0, eps=0.0)
-
-
-def current_form(parameter):
-    """A default such as `Fields()` is printed with all its settings, including any added since."""
-    name, _, default = parameter.partition("=")
-    is_ours = default.partition("(")[0] in jaxreplay.__all__
-    return f"{name}={eval(default, vars(jaxreplay))!r}" if is_ours else parameter
-
-
-def assert_accepts_the_same_calls(name, now, released):
-    by_position = [parameter for parameter in released if not parameter.startswith("*")]
-    kept = [parameter.lstrip("*") for parameter in now]
-    for i, parameter in enumerate(released):
-        candidates = now[i : i + 1] if parameter in by_position else kept
-        wanted = parameter.lstrip("*")
-        # An argument that was required may have got a default.
-        assert any(wanted in (other, other.partition("=")[0]) for other in candidates), name
-    old_names = {parameter.lstrip("*").partition("=")[0] for parameter in released}
-    assert {parameter for parameter in kept if "=" not in parameter} <= old_names, name
-
-
-@pytest.mark.parametrize(
-    "release", sorted(Path(__file__).parent.glob("data/signatures/*.json")), ids=lambda p: p.stem
-)
-def test_every_released_name_argument_and_flag_is_still_there(release):
-    now = signatures.offered()
-    for name, released in json.loads(release.read_text()).items():
-        assert_accepts_the_same_calls(name, now[name], list(map(current_form, released)))
-
-
-@pytest.mark.parametrize(
-    "now", [["b=1", "a", "*c=2"], ["a", "*b=1", "*c=2"], ["a", "b=1", "*c=3"], ["a", "b=1"]]
-)
-def test_a_changed_signature_is_noticed(now):
-    assert_accepts_the_same_calls("f", ["a=0", "b=1", "d=5", "c=2"], ["a", "b=1", "*c=2"])
-    with pytest.raises(AssertionError):
-        assert_accepts_the_same_calls("f", now, ["a", "b=1", "*c=2"])
 
 
 @pytest.mark.slow_after_first

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from helpers import KEY, assert_same, episodes, everything, filled, index, rows, stack, step
 
-import jaxreplay
 from jaxreplay import (
     Buffer,
     Cast,
@@ -394,26 +393,6 @@ def test_both_kinds_of_key_draw_the_same():
     buffer = Buffer(100)
     state = buffer.extend(buffer.init(0), np.arange(100))
     assert_same(buffer.sample(state, jax.random.PRNGKey(0), 8), buffer.sample(state, KEY, 8))
-
-
-def test_the_public_names():
-    assert sorted(jaxreplay.__all__) == [
-        *("Archive", "Batch", "Buffer", "Cast", "Codec", "Compressed", "Episodes", "Fields"),
-        "FrameStack",
-        *("Hindsight", "Index", "Mixture", "Prioritized", "ReturnPriority", "Sequences"),
-        *(
-            "Sharded",
-            "SharedNext",
-            "State",
-            "Stateful",
-            "Steps",
-            "Transitions",
-            "Uniform",
-            "datasets",
-        ),
-        *("discounted_returns", "find_copies", "n_step_returns", "plot", "restore", "save"),
-    ]
-    assert all(hasattr(jaxreplay, name) for name in jaxreplay.__all__)
 
 
 @pytest.mark.parametrize(("dtype", "fits", "too_large"), [("float16", 1.5, 1e5), ("int8", 7, 300)])

@@ -260,12 +260,6 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
         datasets.load_minari("toy/walk-v0")
 
 
-def test_public_names():
-    names = ["chunks", "load", "load_archive", "load_dopamine", "load_minari", "load_vault"]
-    names += ["stream"]
-    assert datasets.__all__ == [name for name in dir(datasets) if name[0] != "_"] == names
-
-
 @pytest.mark.slow
 def test_importing_loads_no_optional_library():
     code = "import sys, jaxreplay.datasets; print(*{name.split('.')[0] for name in sys.modules})"

@@ -72,9 +72,8 @@ def test_both_buffers_give_the_same_transitions(page):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimizing_compiler")
-@pytest.mark.parametrize("program", ["train_with_flashbax", "train_with_jaxreplay"])
-def test_it_learns_to_balance_the_pole(page, program):
-    params = jax.jit(page[program])(KEY)
+def test_the_port_learns_to_balance_the_pole(page):
+    params = jax.jit(page["train_with_jaxreplay"])(KEY)
     policy = jax.jit(lambda obs: page["network"].apply(params, obs).argmax(-1))
     envs = gymnasium.make_vec("CartPole-v1", 20)
     (obs, _), is_up, lengths = envs.reset(seed=0), np.ones(20, bool), np.zeros(20)

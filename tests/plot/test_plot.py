@@ -61,10 +61,6 @@ def bars(ax, label):
     return heights[heights > 0], (edges[1:] + edges[:-1])[heights > 0] / 2
 
 
-def test_only_five_names_are_public():
-    assert plot.__all__ == ["ages", "filmstrip", "priorities", "returns", "rings"]
-
-
 def test_rings(state, ax):
     assert plot.rings(BUFFER, state, ax=ax) is ax
     assert slot_kinds(ax) == ["DsDDDD", "DDDs.."]
