@@ -17,6 +17,8 @@ from jaxreplay._src.sharded import sharded
 
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Several processes may share a GPU, so none may take most of its memory as it starts.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 if hasattr(jax.config, "jax_num_cpu_devices"):
     jax.config.update("jax_num_cpu_devices", 4)
 else:
@@ -31,6 +33,7 @@ if not HAS_MESHES:
 
 
 def pytest_addoption(parser):
+    parser.addoption("--device", choices=list(FORMS), default="cpu", help="where the tests run")
     parser.addoption("--form", choices=list(FORMS), help="lay out every state as for this platform")
     parser.addoption(
         "--exchange", help="a folder in which runs on several versions of JAX share files"
@@ -41,11 +44,23 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--optimize"):
         compile_quickly(config)
+    use_device(config.getoption("--device"))
     if name := config.getoption("--form"):
         platforms.BY_NAME[jax.default_backend()] = FORMS[name]
     # Tracing makes many small objects, and Python would spend much of its time collecting them.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+
+
+def use_device(platform):
+    """Most tests expect four CPU devices. Those run for a GPU must not fall back to them unseen."""
+    if platform == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"  # For the processes that tests start.
+        jax.config.update("jax_platforms", "cpu")
+    elif jax.default_backend() != platform:
+        raise pytest.UsageError(
+            f"JAX's default device is a {jax.default_backend()}, not a {platform}."
+        )
 
 
 def compile_quickly(config):

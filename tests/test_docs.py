@@ -44,6 +44,7 @@ def run_page(page):
     return names
 
 
+@pytest.mark.ci
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
@@ -51,6 +52,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     run_page(page)
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_the_script_that_starts_actors_runs(tmp_path):
     """Its block is marked `py`, since it can run only as a file."""

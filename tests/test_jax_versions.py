@@ -15,6 +15,8 @@ from jaxreplay import Archive, Buffer, Sharded, Stateful, datasets, restore, sav
 from jaxreplay._src.base import jax_internals
 from jaxreplay._src.sharded import sharded
 
+pytestmark = pytest.mark.jax_version
+
 
 class Unusual(NamedTuple):
     key: jax.Array

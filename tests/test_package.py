@@ -55,6 +55,7 @@ def assert_dqn_learns(directory, *arguments):
     assert "100%" in result.stderr
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_dqn_learns_when_installed_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)

@@ -16,6 +16,7 @@ from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore
 BY_PRIORITY = Prioritized(1.0, eps=0.0)
 
 
+@pytest.mark.ci
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -42,6 +43,7 @@ def test_a_stateful_goes_on_with_its_keys_and_its_allowance():
         replay.sample(1)
 
 
+@pytest.mark.ci
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("num_devices", [None, 2, 4])
 def test_a_sharded_buffer_opens_on_any_number_of_devices(num_devices):
@@ -82,6 +84,7 @@ def test_damage_to_version_1_is_found(damage, tmp_path):
         restore(path, CASES[2].buffer(), EXAMPLE)
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_a_history_with_priorities_under_an_alpha_of_zero_opens():
     """It took episodes (1, 2, 3) and (4, 5) with those priorities, and then an alpha of 0."""
@@ -95,6 +98,7 @@ def test_a_history_with_priorities_under_an_alpha_of_zero_opens():
     np.testing.assert_allclose(batch.probability, np.array([3, 4, 5]) / 12, 1e-6)
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_compressed_frames_open():
     """It took the 40 steps of these frames, and held the newest 30."""

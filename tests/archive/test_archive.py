@@ -230,6 +230,7 @@ class Step(NamedTuple):
     done: jax.Array
 
 
+@pytest.mark.jax_version
 def test_containers_dtypes_and_names_come_back(tmp_path):
     steps = Step(
         {"a": jnp.arange(6, dtype=jnp.bfloat16).reshape(3, 2) / 7, "b": np.zeros((3, 0), np.int8)},
@@ -380,6 +381,7 @@ for t in range(0, 4000, 8):
 """
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_killing_the_process_loses_only_the_shard_being_written(tmp_path):
     process = subprocess.Popen([sys.executable, "-c", WRITER, tmp_path])

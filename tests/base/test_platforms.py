@@ -54,6 +54,7 @@ def test_running_sums_and_maxima(platform, size):
         assert_same(jax.jit(platform.running_max)(each), np.maximum.accumulate(each))
 
 
+@pytest.mark.jax_version
 @pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_every_dtype_keeps_its_bits():

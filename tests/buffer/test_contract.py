@@ -1,5 +1,7 @@
 """Every view, sampler and codec, in combination, against the list model."""
 
+import itertools
+
 import jax
 import pytest
 from contract import CALLS, CODECS, ORIGINS, QUICK, SAMPLERS, STYLES, VIEWS, Case, Harness
@@ -57,6 +59,10 @@ CASES = [
     Case("reached", "uniform", "plain", overwrite=False, style="agents"),
     Case("reached", "max", "frames", style="board"),
 ]
+HEADLINE = CASES[5]
+FORMS = ["gpu", "tpu", "cpu"]
+# `.ci/run` has time for each case once, so the forms take turns. `.ci/full` runs the other two.
+CI_FORM = dict(zip(CASES, itertools.cycle(FORMS), strict=False))
 
 
 def scripted(*names):
@@ -76,29 +82,41 @@ def test_no_option_is_left_out():
         assert {case.style for case in CASES if VIEWS[case.view]["kind"] == kind} == set(STYLES)
 
 
-@pytest.mark.slow_after_first
-@pytest.mark.parametrize("case", [CASES[5], *CASES[:5], *CASES[6:]], ids=str)
+def test_ci_gives_each_form_every_kind_of_view_and_sampler_and_a_queue():
+    kinds = {view["kind"] for view in VIEWS.values()}
+    for form in FORMS:
+        cases = [case for case in CASES if CI_FORM[case] == form]
+        assert {VIEWS[case.view]["kind"] for case in cases} >= kinds - {"Steps"}
+        assert {case.sampler for case in cases} == set(SAMPLERS)
+        assert {case.overwrite for case in cases} == {True, False}
+        assert {CODECS[case.codecs][1] is None for case in cases} == {True, False}
+
+
+def in_form(case, form):
+    marks = [pytest.mark.slow, *[pytest.mark.ci] * (form == CI_FORM[case])]
+    is_quick = (case, form) == (HEADLINE, "cpu")
+    return pytest.param(case, form, marks=pytest.mark.jax_version if is_quick else marks)
+
+
+@pytest.mark.parametrize(
+    ("case", "form"),
+    [in_form(case, form) for case in CASES for form in FORMS],
+    indirect=["form"],
+    ids=str,
+)
 @QUICK
 @given(calls=CALLS, origin=ORIGINS)
-def test_buffer_agrees_with_the_list_model(case, calls, origin):
+def test_buffer_agrees_with_the_list_model(case, form, calls, origin):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         harness = Harness(case, origin)
+        assert harness.state.ring.platform.name == form
         harness.run(calls)
         harness.check_epoch(jax.random.key(1))
         harness.check_episode_spans()
         harness.check_newest(jax.random.key(2), calls[0]["seed"] % 5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("form", "case"), [("gpu", CASES[18]), ("tpu", CASES[5])], ids=str)
-def test_the_accelerators_forms_keep_the_contract(form, case, use_form):
-    """A quick sample. With `--form`, all the tests in this file run in one of those forms."""
-    use_form(form)
-    harness = Harness(case)
-    assert harness.state.ring.platform.name == form
-    harness.run(scripted("extend", "update", "add", "pop", "write_back", "truncate", "add"))
-
-
+@pytest.mark.usefixtures("form")
 @pytest.mark.slow
 @pytest.mark.parametrize(("stride", "length"), [(1, 90), (1, 38), (16, 90)])
 def test_long_windows_with_return_priorities(stride, length, monkeypatch):
@@ -113,6 +131,7 @@ def test_long_windows_with_return_priorities(stride, length, monkeypatch):
             harness.check(i)
 
 
+@pytest.mark.usefixtures("form")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",

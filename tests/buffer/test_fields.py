@@ -56,6 +56,7 @@ def brax_buffer(**options):
     return Buffer(8, view=Transitions(3, discount=0.5), fields=brax_fields(), **options)
 
 
+@pytest.mark.jax_version
 def test_a_time_limit_that_also_sets_done_bootstraps():
     fields = Fields(
         terminated=lambda s: s["done"] & ~s["info"]["truncation"],
@@ -134,6 +135,7 @@ def test_a_function_sees_the_other_flags_own_values():
     assert everything(buffer, filled(buffer, steps)).discount.tolist() == [0.5, 0.5, 0]
 
 
+@pytest.mark.jax_version
 def test_inverting_an_integer_gets_a_warning():
     buffer = Buffer(4, fields=Fields(terminated=lambda s: ~s["alive"], truncated=None))
     with pytest.warns(UserWarning, match="Write `x == 0` for `~x`"):

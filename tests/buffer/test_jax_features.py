@@ -30,6 +30,7 @@ import jaxreplay
 from jaxreplay import Buffer, Codec, FrameStack, Mixture, Prioritized, Sharded, Transitions
 
 
+@pytest.mark.jax_version
 @pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 @pytest.mark.parametrize("shape", [(), (1,), (3,)])
@@ -44,6 +45,7 @@ def test_the_gradient_passes_through_add_and_sample(shape):
     np.testing.assert_allclose(jax.grad(loss)(jnp.full(shape, 3.0)), np.full(shape, 5 * 6 + 5))
 
 
+@pytest.mark.jax_version
 @pytest.mark.slow
 def test_gradients_follow_steps_that_are_overwritten_and_written_back():
     buffer = Buffer(2)
@@ -59,6 +61,7 @@ def test_gradients_follow_steps_that_are_overwritten_and_written_back():
     assert jax.hessian(loss)(x).diagonal().tolist() == [0, 0, 2 * 6 * 3, 6 * 4]
 
 
+@pytest.mark.jax_version
 def test_the_gradient_of_a_gradient_of_a_scan():
     buffer = Buffer(1)
 
@@ -72,6 +75,7 @@ def test_the_gradient_of_a_gradient_of_a_scan():
     assert jax.grad(jax.grad(loss))(2.0) == (1 + 2**3) * 6 * 2
 
 
+@pytest.mark.jax_version
 @pytest.mark.slow
 @needs_meshes
 def test_the_gradient_under_shard_map():
@@ -164,6 +168,7 @@ def test_vmap_over_seeds_on_an_explicit_axis_with_init_inside(case):
     assert_close(jax.device_get(found), stack([plain(case, seed) for seed in (0, 1)]))
 
 
+@pytest.mark.jax_version
 @pytest.mark.slow
 @pytest.mark.usefixtures("form")
 @needs_meshes

@@ -227,7 +227,11 @@ def saver(path, moment):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("moment", "expected"),
-    [("between groups", 1), ("before the commit", 1), ("before the clean-up", 2)],
+    [
+        ("between groups", 1),
+        pytest.param("before the commit", 1, marks=pytest.mark.ci),
+        ("before the clean-up", 2),
+    ],
 )
 def test_a_killed_save_leaves_a_checkpoint_and_blocks_no_other(
     moment, expected, tmp_path, monkeypatch

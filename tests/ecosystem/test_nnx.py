@@ -13,7 +13,7 @@ import pytest
 import jaxreplay
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimizing_compiler")]
+pytestmark = [pytest.mark.slow, pytest.mark.ci, pytest.mark.usefixtures("optimizing_compiler")]
 
 MANUAL = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
 SETUP = re.findall(r"^```python\n(.*?)^```$", MANUAL, re.M | re.S)[0]

@@ -1,6 +1,7 @@
 """What the compilers for an H100 and a TPU make of the cycle. This needs the `chips` extra."""
 
 import dataclasses
+import itertools
 import re
 
 import chips
@@ -38,8 +39,16 @@ def assert_in_place(compiled, state):
     assert compiled.memory_analysis().temp_size_in_bytes < nbytes(state) / 200
 
 
-@pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
-@pytest.mark.parametrize("name", BUDGETS)
+IN_CI = [("prioritized", False), ("uniform, 3-step", True), ("Atari, prioritized", False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "masked"),
+    [
+        pytest.param(*each, marks=[pytest.mark.ci] * (each in IN_CI))
+        for each in itertools.product(BUDGETS, [False, True])
+    ],
+)
 def test_launches_on_a_gpu_are_within_budget(name, masked):
     work, budget = BUDGETS[name]
     compiled = chips.compiled_for("gpu", *program(change(work, masked=masked), "gpu"))

@@ -154,6 +154,7 @@ def test_a_batch_that_is_wider_than_the_trees_upper_levels_is_in_place():
     assert_in_place(body, Buffer(8, num_envs=2, sampler=Prioritized()), step())
 
 
+@pytest.mark.jax_version
 @pytest.mark.slow
 def test_temporary_memory_is_the_same_at_any_capacity():
     sizes = {
@@ -213,11 +214,13 @@ class TestFindCopies:
         assert bool(found) == (temporary_bytes(loop, arguments) > 100_000)
         return {copy.field: copy for copy in found}
 
+    @pytest.mark.jax_version
     @pytest.mark.slow
     @pytest.mark.parametrize("body", [usual, sample_first])
     def test_clean_steps(self, body):
         assert self.copied(body) == {}
 
+    @pytest.mark.jax_version
     @pytest.mark.slow_after_first
     @pytest.mark.parametrize("is_late", [False, True])
     def test_a_hidden_read_names_the_field_that_was_read(self, is_late):
@@ -296,6 +299,7 @@ class TestFindCopies:
         found = [copy.field for copy in find_copies(train, jnp.zeros(3), carry)]
         assert found[:1] == ["obs"] * copies
 
+    @pytest.mark.jax_version
     @pytest.mark.parametrize("donated", [(), 1])
     def test_pmap(self, donated):
         buffer, new = Buffer(100_000), {"obs": jnp.zeros(17)}
@@ -316,6 +320,7 @@ class TestFindCopies:
             kept = [copy.field for copy in found if "not donated" in copy.cure]
             assert kept == [copied, "episode flags"]
 
+    @pytest.mark.jax_version
     @pytest.mark.slow
     def test_a_state_that_is_rebuilt_between_a_read_and_a_write_and_its_cure(self):
         def rebuilt(buffer, state, steps, key):

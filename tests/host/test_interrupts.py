@@ -23,7 +23,10 @@ from jaxreplay._src.host import interrupts
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["train", "other_calls", "archive", "bare_archive", "save"])
+@pytest.mark.parametrize(
+    "scenario",
+    [pytest.param("train", marks=pytest.mark.ci), "other_calls", "archive", "bare_archive", "save"],
+)
 def test_hundreds_of_interrupts_arrive_and_lose_nothing(scenario, tmp_path):
     script = Path(__file__).with_name("interrupted.py")
     done = subprocess.run(

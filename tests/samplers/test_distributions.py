@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KEY, assert_distributed, episodes, filled, index, step
+from scipy import stats
 
 import jaxreplay
 from jaxreplay import Buffer, Prioritized, Uniform
@@ -150,8 +151,6 @@ def test_probabilities_do_not_drift_as_priorities_decay():
 @pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_an_epoch_is_a_uniform_shuffle():
-    from scipy import stats  # `benchmarks/on_gpu.py` runs other tests of this file without it.
-
     buffer, state = numbered(Uniform(), np.ones(5))
     orders = jax.vmap(lambda key: buffer.epoch(state, key, 5, 0).data)(jax.random.split(KEY, 6000))
     assert_distributed(

@@ -85,6 +85,7 @@ class ThroughAWriter(Pure):
         self.writer.truncate(mask)
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_it_agrees_with_the_list_model():
     harness = Harness(Case("3-step", "max", "frames", style="brax"))
@@ -123,6 +124,7 @@ def test_processes_deliver_each_step_once_and_in_order_without_starting_jax():
         assert_same(stored(replay, 3), steps(7, 8))
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_killed_actor_tears_no_step_and_another_takes_its_env():
@@ -157,7 +159,7 @@ def test_a_killed_actor_tears_no_step_and_another_takes_its_env():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["is killed", "raises"])
+@pytest.mark.parametrize("ending", [pytest.param("is killed", marks=pytest.mark.ci), "raises"])
 def test_writers_raise_when_the_learner_dies(ending):
     command = [sys.executable, actor_programs.__file__, ending]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as learner:
@@ -351,6 +353,7 @@ def test_envs_are_free_after_a_ctrl_c_while_connecting_or_an_end_without_close(m
     assert stored(replay)["head"].tolist() == list(range(6))
 
 
+@pytest.mark.jax_version
 @pytest.mark.slow
 def test_settings_of_the_calling_thread_and_of_sockets_do_no_harm():
     socket.setdefaulttimeout(1e-6)
@@ -399,6 +402,7 @@ def test_a_mixture_a_sharded_buffer_an_archive_and_a_checkpoint_get_every_step(t
         replay.writer(0, source="small")
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_an_error_while_adding_reaches_the_actor_and_the_waiting_learner(
     tmp_path, pool, monkeypatch

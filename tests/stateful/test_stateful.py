@@ -189,6 +189,7 @@ def test_a_call_that_fails_leaves_the_state_usable():
         assert replay.sample(1).data["x"] == 5
 
 
+@pytest.mark.jax_version
 @pytest.mark.parametrize(
     "call",
     [
@@ -207,6 +208,7 @@ def test_calls_inside_jit_are_refused(call):
     assert (replay.num_items(), replay.sample(1).data["x"]) == (1, 5)
 
 
+@pytest.mark.jax_version
 def test_a_draw_whose_callback_raises_loses_no_step():
     is_broken = threading.Event()
 
