@@ -1,6 +1,5 @@
 """The same work, done with jaxreplay, with Flashbax, and as a bare copy and gather."""
 
-import flashbax
 import jax
 import jax.numpy as jnp
 from timing import Contender
@@ -36,6 +35,8 @@ def _n_step(window, n_step):
 
 def flashbax_peer(work, avoid_copy=True):
     """With `avoid_copy`, new priorities depend on the sampled ones, so the tree isn't copied."""
+    import flashbax  # Here, so that jaxreplay can be timed without it.
+
     # Flashbax's users hold each stack once, and read `next_obs` from the following step.
     omitted = "next_obs" if work.pixels or not work.has_next_obs else None
     window = work.length or work.n_step + bool(omitted)
@@ -76,8 +77,9 @@ def flashbax_peer(work, avoid_copy=True):
         state = buffer.set_priorities(state, sample.indices, priority)
         return state, (data, discount, weight / weight.max())
 
-    state = buffer.init({name: x for name, x in work.example().items() if name != omitted})
-    return Contender(work.filled(jax.tree.map(jnp.copy, state), extend), cycle)
+    # Under `jit`, so that no two leaves are one array, which could not be donated.
+    state = jax.jit(buffer.init)({name: x for name, x in work.example().items() if name != omitted})
+    return Contender(work.filled(state, extend), cycle)
 
 
 def _as_bits(values):

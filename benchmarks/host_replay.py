@@ -66,7 +66,17 @@ def host_replay(ring, host):
     return replay
 
 
-def row(contenders, method, size, turns):
+def build():
+    """Both contenders, by name. Call this before JAX starts a backend."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    frames = np.random.default_rng(0).integers(0, 256, (CAPACITY + 4, 84, 84), np.uint8)
+    ring = NumPyRing(frames, jax.devices()[0])
+    return {"jaxreplay": host_replay(ring, jax.devices("cpu")[1]), "NumPy ring": ring}
+
+
+def time_delivery(contenders, method, size, turns):
+    """Each contender's `Timing` for one batch, until it has arrived."""
+
     def delivering(replay):
         if method == "batches":
             draw = functools.partial(next, replay.batches(size))
@@ -75,7 +85,12 @@ def row(contenders, method, size, turns):
         return lambda _: jax.block_until_ready(draw())
 
     # Long turns, so that the few batches which are prefetched between them count for little.
-    timings = take_turns(dict(enumerate(map(delivering, contenders))), turns, seconds=1.0)
+    calls = {name: delivering(replay) for name, replay in contenders.items()}
+    return take_turns(calls, turns, seconds=1.0)
+
+
+def row(contenders, method, size, turns):
+    timings = time_delivery(contenders, method, size, turns)
     ours, theirs = (size * 8 * 84 * 84 / x.median / 1e3 for x in timings.values())
     return f"| `{method}({size})` | {ours:.2f} | {theirs:.2f} | **{ours / theirs:.2f}** |"
 
@@ -84,16 +99,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--turns", type=int, default=11, help="timings of each contender")
     args = parser.parse_args()
-    jax.config.update("jax_num_cpu_devices", 2)
-    frames = np.random.default_rng(0).integers(0, 256, (CAPACITY + 4, 84, 84), np.uint8)
-    ring = NumPyRing(frames, jax.devices()[0])
-    replay = host_replay(ring, jax.devices("cpu")[1])
+    contenders = build()
     print(f"{hardware()}; jax {jax.__version__}, NumPy {np.__version__}\n")
     print("| call | jaxreplay, GB/s | NumPy ring, GB/s | times faster |")
     print("|---|--:|--:|--:|")
     for size in (32, 256):
         for method in ("sample", "batches"):
-            print(row((replay, ring), method, size, args.turns), flush=True)
+            print(row(contenders, method, size, args.turns), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import platform
 
 import jax
 from contenders import baseline, flashbax_peer, ours, sharded
-from timing import hardware, race
+from timing import Race, hardware
 from workloads import ATARI, LARGE, PRIORITIZED, SEQUENCES, SMALL, Workload, change
 
 from jaxreplay import ReturnPriority, Sequences, Transitions
@@ -116,13 +116,10 @@ def main():
         "--devices", type=int, default=1, help="simulated CPU devices to shard over"
     )
     parser.add_argument("--chart", metavar="FILE", help="save the ratios as a picture")
-    parser.add_argument(
-        "--flashbax", action="store_true", help="only the rows beside Flashbax, with no baseline"
-    )
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", args.devices)
 
-    names = ["jax", "flashbax"] + ["cpprb"] * (not args.flashbax)
+    names = ["jax", "flashbax", "cpprb"]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
     print(f"{hardware()}; Python {platform.python_version()}, {versions}\n")
     print(
@@ -130,22 +127,24 @@ def main():
     )
     print("|---|--:|--:|--:|--:|--:|--:|")
 
-    def is_chosen(name, peer):
-        return any(word in name for word in args.only) and (peer == "Flashbax" or not args.flashbax)
+    def is_chosen(name):
+        return any(word in name for word in args.only)
 
     def row(name, work, contenders):
-        contenders |= {} if args.flashbax else {"baseline": baseline(work)}
-        return report(name, race(contenders, work.inputs(), args.turns))
+        race = Race(work.inputs())
+        for label, contender in (contenders | {"baseline": baseline(work)}).items():
+            race.enter(label, contender)
+        return report(name, race.run(args.turns))
 
     results = {
         name: row(name, work, {"jaxreplay": ours(work), peer: build_peer()})
         for name, (work, peer, build_peer) in ROWS.items()
-        if is_chosen(name, peer)
+        if is_chosen(name)
     }
-    if is_chosen(name := f"Sharded over {jax.device_count()}, prioritized", "not sharded"):
+    if is_chosen(name := f"Sharded over {jax.device_count()}, prioritized"):
         contenders = {"jaxreplay": sharded(PRIORITIZED), "not sharded": ours(PRIORITIZED)}
         row(name, PRIORITIZED, contenders)
-    if is_chosen(PYTHON_LOOP, "cpprb"):
+    if is_chosen(PYTHON_LOOP):
         from python_loop import race_from_python
 
         report(PYTHON_LOOP, race_from_python(change(PRIORITIZED, n_step=1), args.turns))

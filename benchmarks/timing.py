@@ -90,30 +90,39 @@ def compile_loop(contender, steps, keys):
     return compiled, time.perf_counter() - start
 
 
-def race(contenders, steps, turns):
-    """A `Timing` for each contender. `steps` leads with the number of cycles in one `scan`."""
-    cycles = len(jax.tree.leaves(steps)[0])
-    keys = jax.random.split(jax.random.key(0), cycles)
-    loops, timings = {}, {}
-    for name, contender in contenders.items():
-        loops[name], seconds = compile_loop(contender, steps, keys)
-        nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(contender.state))
-        timings[name] = Timing([], seconds, nbytes)
+class Race:
+    """Contenders that get the same `steps`, which lead with the number of cycles in one `scan`."""
 
-    calls = 0
-    for _ in range(turns + 1):
-        for name, contender in contenders.items():
-            elapsed, done = 0.0, 0
-            while elapsed < TURN_SECONDS:
-                # Fresh keys, or the same items would be drawn again from the cache.
-                calls += 1
-                keys = jax.block_until_ready(jax.random.split(jax.random.key(calls), cycles))
-                start = time.perf_counter()
-                contender.state, _ = jax.block_until_ready(
-                    loops[name](contender.state, steps, keys)
-                )
-                elapsed, done = elapsed + time.perf_counter() - start, done + cycles
-            timings[name].microseconds.append(elapsed / done * 1e6)
-    for timing in timings.values():
-        del timing.microseconds[0]  # The first turn warms up.
-    return timings
+    def __init__(self, steps):
+        self.steps, self.cycles = steps, len(jax.tree.leaves(steps)[0])
+        self.entered = {}
+
+    def keys(self, seed):
+        return jax.block_until_ready(jax.random.split(jax.random.key(seed), self.cycles))
+
+    def enter(self, name, contender):
+        """Compiles its loop."""
+        self.entered[name] = contender, *compile_loop(contender, self.steps, self.keys(0))
+
+    def run(self, turns):
+        """A `Timing` for each contender."""
+        timings, seeds = {}, itertools.count(1)
+        for name, (contender, _, compile_seconds) in self.entered.items():
+            nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(contender.state))
+            timings[name] = Timing([], compile_seconds, nbytes)
+
+        for _ in range(turns + 1):
+            for name, (contender, loop, _) in self.entered.items():
+                elapsed, done = 0.0, 0
+                while elapsed < TURN_SECONDS:
+                    # Fresh keys, or the same items would be drawn again from the cache.
+                    keys = self.keys(next(seeds))
+                    start = time.perf_counter()
+                    contender.state, _ = jax.block_until_ready(
+                        loop(contender.state, self.steps, keys)
+                    )
+                    elapsed, done = elapsed + time.perf_counter() - start, done + self.cycles
+                timings[name].microseconds.append(elapsed / done * 1e6)
+        for timing in timings.values():
+            del timing.microseconds[0]  # The first turn warms up.
+        return timings

@@ -66,7 +66,9 @@ class Workload:
     def inputs(self):
         """The steps of one `scan`, with leading shape `[cycles, rows, num_envs]`."""
         size = max(self.num_envs * max(self.rows, 1), self.batch_size)
-        cycles = max(8, min(EPISODE_LENGTH, 2**17 // size))
+        # An accelerator needs a longer `scan` than a CPU to outweigh the cost of calling it.
+        items = 2**17 if jax.default_backend() == "cpu" else 2**22
+        cycles = max(8, min(EPISODE_LENGTH, items // size))
         steps = self.random_steps(jax.random.key(1), cycles * max(self.rows, 1))
         return jax.tree.map(lambda x: x.reshape(cycles, -1, *x.shape[1:])[:, : self.rows], steps)
 
@@ -76,7 +78,8 @@ class Workload:
 
     def filled(self, state, extend):
         """`state` after random steps have wrapped its rings."""
-        count = EPISODE_LENGTH if self.pixels else max(1, self.ring_length // 7)
+        count = max(1, min(self.capacity // 7, 2**18) // self.num_envs)
+        count = EPISODE_LENGTH if self.pixels else count
         extend = jax.jit(extend, donate_argnums=0)
         steps = self.random_steps(jax.random.key(2), count)
         for _ in range(self.ring_length // count + 2):
@@ -139,3 +142,5 @@ PRIORITIZED = Workload(prioritized=True)
 ATARI = Workload(capacity=100_000, num_envs=8, batch_size=32, n_step=1, pixels=True)
 SEQUENCES = Workload(batch_size=32, length=64)
 SMALL, LARGE = Workload(num_envs=1, batch_size=32), Workload(num_envs=4096, batch_size=4096)
+# FastTD3's default settings, with vectors of a humanoid's size.
+FAST_TD3 = Workload(128 * 51_200, 128, 32_768, n_step=1, obs_size=151, action_size=61)

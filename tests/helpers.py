@@ -47,6 +47,10 @@ def rows(tree, which):
     return jax.tree.map(lambda leaf: np.asarray(leaf)[which], tree)
 
 
+def devices_of(tree):
+    return set().union(*(leaf.devices() for leaf in jax.tree.leaves(tree)))
+
+
 def everything(buffer, state):
     """Every item that can be drawn, in the order of `env` and `t`, as a batch of NumPy arrays."""
     batch = buffer.sample(state, KEY, buffer.capacity + 1, replace=False)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_distributed, assert_same, enable_x64, index
+from helpers import KEY, assert_distributed, assert_same, devices_of, enable_x64, index
 
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore, save
 from jaxreplay._src.base import platforms
@@ -119,25 +119,22 @@ def test_the_form_follows_the_device_or_else_the_default(kind, expected, use_for
 @pytest.mark.slow
 @pytest.mark.usefixtures("form")
 def test_a_state_is_created_on_its_device_and_stays_there(tmp_path):
-    def places(tree):
-        return {device for leaf in jax.tree.leaves(tree) for device in leaf.devices()}
-
     buffer, (second, third) = Buffer(8, sampler=Prioritized()), jax.devices("cpu")[1:3]
     with jax.transfer_guard_device_to_device("disallow"):
         state = buffer.init({"x": 0}, device=second)
-    assert places(state) == {second}
+    assert devices_of(state) == {second}
     state = buffer.extend(state, {"x": jnp.array([4, 5])})
-    assert places((state, buffer.sample(state, KEY, 2))) == {second}
+    assert devices_of((state, buffer.sample(state, KEY, 2))) == {second}
 
     save(tmp_path, buffer, state)
     restored = restore(tmp_path, buffer, {"x": 0}, device=third)
-    assert places(restored) == {third}
+    assert devices_of(restored) == {third}
     assert buffer.get(restored, index([0, 1])).data["x"].tolist() == [4, 5]
 
     replay = Stateful.restore(tmp_path, buffer, {"x": 0}, device=third)
     for x in range(3):
         replay.add({"x": x})
-        assert places((replay.sample(2), replay.state)) == {third}
+        assert devices_of((replay.sample(2), replay.state)) == {third}
     assert replay.num_items() == 5
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from helpers import devices_of
 
 import jaxreplay
 from jaxreplay.examples import actors, dqn, recurrent, sac
@@ -31,9 +32,8 @@ def mean_return(monkeypatch, capsys):
 
 def test_dqn_learns_on_the_gpus_form(mean_return, use_form):
     use_form("gpu")
-    assert "words" in str(
-        jax.tree_util.tree_leaves_with_path(jax.eval_shape(dqn.start, jax.random.key(0)))
-    )
+    state = dqn.start(jax.random.key(0)).replay
+    assert (state.ring.platform.name, devices_of(state)) == ("gpu", {jax.devices()[0]})
     assert mean_return(dqn) >= 475
 
 

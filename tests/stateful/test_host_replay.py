@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, index, needs_meshes
+from helpers import KEY, devices_of, index, needs_meshes
 from jax._src import compiler
 from jax.sharding import NamedSharding, PartitionSpec
 from stateful.test_stateful import PATIENCE
@@ -34,10 +34,6 @@ def learner():
 def steps(*numbers):
     x = np.broadcast_to(np.int32(numbers)[:, None, None], (len(numbers), 2, WIDTH))
     return {"x": x, "key": jax.random.split(KEY, (len(numbers), 2))}
-
-
-def devices_of(tree):
-    return set().union(*(leaf.devices() for leaf in jax.tree.leaves(tree)))
 
 
 @pytest.fixture
