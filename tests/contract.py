@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from helpers import fast_forward, rows, stack
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from list_model import ListModel
 
@@ -290,6 +290,8 @@ CALLS = st.lists(
 ORIGINS = st.sampled_from([0, 2**31 - 5, 2**32 - 5, 5 * 2**32 - 9])
 QUICK = settings(
     max_examples=12,
+    # Shrinking a failure takes five minutes for each case. Add `Phase.shrink` while you debug one.
+    phases=[Phase.generate],
     derandomize=True,
     database=None,
     deadline=None,
