@@ -17,7 +17,10 @@ PLATFORMS = [platforms.CPU, platforms.GPU, platforms.TPU]
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("width", [1, 3, 12, 37, 70, 128, 300, 8193])
-@pytest.mark.parametrize("platform", PLATFORMS, ids=str)
+# The contract's fields are too narrow to reach most of a TPU's grids.
+@pytest.mark.parametrize(
+    "platform", [*PLATFORMS[:2], pytest.param(platforms.TPU, marks=pytest.mark.ci)], ids=str
+)
 def test_a_grid_holds_what_a_numpy_array_does(platform, width):
     grid, random = grid_for(GridSize(3, 11, platform), width), np.random.default_rng(width)
     array, model = jnp.zeros(grid.shape, jnp.int32), np.zeros((3, 11, width), np.int32)
@@ -78,6 +81,7 @@ def test_every_dtype_keeps_its_bits():
         assert_same(found, jax.tree.map(lambda x: x[2:], steps))
 
 
+@pytest.mark.ci
 @pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_a_deep_tree_follows_long_writes_that_wrap_and_updates():

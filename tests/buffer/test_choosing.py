@@ -194,6 +194,7 @@ class TestHindsight:
         batch = relabelled([goal_step(3, "T", discount=0.0)], 1, name, terminated_fn=jnp.not_equal)
         assert (batch.data["terminated"], batch.data["truncated"], batch.discount) == (0, 1, 0.5)
 
+    @pytest.mark.ci
     @pytest.mark.slow
     def test_episode_goals_are_uniform_within_the_horizon_and_the_episode(self):
         steps = [goal_step(0, "T"), *map(goal_step, range(1, 7))]

@@ -100,6 +100,13 @@ def test_restoring_twice_changes_nothing(tmp_path, monkeypatch):
     assert len(list((tmp_path / "relative/path").glob("*generation*"))) == 1
 
 
+def test_a_new_item_gets_the_largest_priority_from_before_the_save(tmp_path):
+    buffer = Buffer(2, sampler=Prioritized(1.0, eps=0.0))
+    save(tmp_path, buffer, buffer.extend(buffer.init(0), [0, 1, 2], priority=[6.0, 1.0, 2.0]))
+    state = buffer.add(restore(tmp_path, buffer, 0), 3)
+    np.testing.assert_allclose(buffer.get(state, index([2, 3])).probability, [2 / 8, 6 / 8], 1e-6)
+
+
 def test_other_files_in_the_directory_stay(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "generation-7").mkdir()

@@ -100,6 +100,7 @@ def test_arrays_may_be_reused_as_soon_as_a_call_returns(method):
     np.testing.assert_allclose(batch.probability, expected / expected.sum() / 2, 1e-5)
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_writes_that_are_put_off_take_effect_in_their_order():
     replay = Stateful(*counting(2, sampler=Prioritized(1.0, eps=0.0)))
@@ -116,6 +117,14 @@ def test_writes_that_are_put_off_take_effect_in_their_order():
     batch = replay.sample(2, replace=False)
     chances = dict(zip(batch.data["x"].tolist(), batch.probability.tolist(), strict=True))
     assert chances == pytest.approx({1: 0.75, 2: 0.25})
+
+
+def test_two_priority_updates_in_a_row_both_take_effect():
+    replay = Stateful(*counting(2, sampler=Prioritized(1.0, eps=0.0)))
+    replay.extend(numbers(2))
+    replay.update_priorities(index([0]), np.float32([2]))
+    replay.update_priorities(index([1]), np.float32([6]))
+    np.testing.assert_allclose(replay.get(index([0, 1])).probability, [2 / 8, 6 / 8], 1e-6)
 
 
 def test_device_arrays_may_be_donated_after_a_call():
