@@ -81,7 +81,6 @@ def test_every_dtype_keeps_its_bits():
         assert_same(found, jax.tree.map(lambda x: x[2:], steps))
 
 
-@pytest.mark.ci
 @pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_a_deep_tree_follows_long_writes_that_wrap_and_updates():
@@ -107,6 +106,23 @@ def test_a_deep_tree_follows_long_writes_that_wrap_and_updates():
     assert_distributed(drawn, masses)
     expected = np.array([masses[item] for item in drawn]) / sum(masses.values())
     np.testing.assert_allclose(batch.probability, expected, 1e-5)
+
+
+@pytest.mark.ci
+@pytest.mark.slow_after_first
+@pytest.mark.usefixtures("form")
+def test_an_update_of_one_item_reaches_every_level_of_a_deep_tree():
+    """A larger write recomputes the upper levels whole, and so never climbs through them."""
+    buffer = Buffer(100_000, sampler=Prioritized(1.0, eps=0.0, initial=0.0))
+    state = buffer.extend(buffer.init(0), np.arange(100_000))
+    masses = {5: 1.0, 1_500: 2.0, 40_000: 3.0, 99_999: 4.0}
+    for t, mass in masses.items():
+        state = buffer.update_priorities(state, index([t]), np.array([mass]))
+    batch = buffer.sample(state, KEY, 2000)
+    assert_distributed(batch.data.tolist(), masses)
+    np.testing.assert_allclose(
+        batch.probability, [masses[t] / 10 for t in batch.data.tolist()], 1e-6
+    )
 
 
 @pytest.mark.parametrize(
