@@ -93,9 +93,10 @@ def test_ci_gives_each_form_every_kind_of_view_and_sampler_and_a_queue():
 
 
 def in_form(case, form):
-    marks = [pytest.mark.slow, *[pytest.mark.ci] * (form == CI_FORM[case])]
-    is_quick = (case, form) == (HEADLINE, "cpu")
-    return pytest.param(case, form, marks=pytest.mark.jax_version if is_quick else marks)
+    if (case, form) == (HEADLINE, "cpu"):  # The one case among the quick tests.
+        return pytest.param(case, form, marks=pytest.mark.jax_version)
+    marks = [pytest.mark.slow, pytest.mark.ci] if form == CI_FORM[case] else [pytest.mark.slow]
+    return pytest.param(case, form, marks=marks)
 
 
 @pytest.mark.parametrize(
