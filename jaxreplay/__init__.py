@@ -26,7 +26,7 @@ from jaxreplay._src.views.sequences import Sequences
 from jaxreplay._src.views.steps import Steps
 from jaxreplay._src.views.transitions import Transitions
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Archive",

@@ -97,9 +97,11 @@ def test_a_traced_integer_is_not_squeezed_into_a_byte():
         jax.jit(lambda x: round_trip(np.uint8(0), x))(300)
 
 
-def test_a_traced_integer_that_may_overflow_a_small_float_warns():
-    with pytest.warns(UserWarning, match=r"`a\.x` is int32.*float16"):
-        assert jax.jit(lambda x: round_trip(np.float16(0), x))(300) == 300
+def test_a_traced_integer_that_may_overflow_a_small_float_is_refused():
+    with pytest.raises(TypeError, match=r"`a\.x` is int32.*float16.*`\.astype`"):
+        jax.jit(lambda x: round_trip(np.float16(0), x))(300)
+    assert jax.jit(lambda x: round_trip(np.float16(0), x.astype(np.float16)))(300) == 300
+    assert jax.jit(lambda x: round_trip(jnp.bfloat16(0), x))(256.0) == 256
 
 
 @pytest.mark.parametrize("dtype", [">f4", ">f8", ">i2", ">u4"])

@@ -63,3 +63,18 @@ def test_edges_and_errors(function):
         function(np.zeros(3), np.zeros(3), np.zeros(3), discount=2)
     with pytest.raises(ValueError, match=r"`discount` must have shape \(3, 2\)"):
         function(np.zeros((3, 2)), np.zeros((3, 2)), np.zeros((3, 2)), discount=np.ones(3))
+
+
+@pytest.mark.parametrize("reused", ["reward", "next_value"])
+def test_a_numpy_argument_may_be_reused_while_the_other_is_still_being_computed(reused):
+    memory = np.zeros(4096 + 16, np.float32)
+    ones = memory[-memory.ctypes.data % 64 // 4 :][:4096]  # JAX copies an unaligned array itself.
+    slow_ones = jax.jit(lambda x: jax.lax.fori_loop(0, 3000, lambda _, x: x ** x.mean(), x))
+    flags = np.ones(4096, bool)
+    for _ in range(3):  # The first call waits for the compiler.
+        ones[:] = 1
+        arrays = dict.fromkeys(["reward", "next_value"], slow_ones(np.ones(4096, np.float32)))
+        arrays[reused] = ones
+        found = n_step_returns(terminated=~flags, truncated=flags, n_step=1, discount=1, **arrays)
+        ones[:] = 0
+        assert (np.asarray(found) == 2).all()

@@ -114,7 +114,6 @@ def stacked(state, pick):
 
 BRAX = [each | {"done": each["truncated"], "truncation": each["truncated"]} for each in PATH]
 BRAX = [{k: v for k, v in each.items() if k not in ("terminated", "truncated")} for each in BRAX]
-CRITIC = [each | {"critic": each["obs"], "next_critic": each["next_obs"]} for each in PATH]
 NESTED = [{"obs": {"a": np.ones(2), "b": 0}}]
 TWO_ACTIONS = {"act": [7, 8, 9], "actions": [0, 0, 0]}
 ROLLOUT = np.arange(6).reshape(2, 3)
@@ -150,18 +149,13 @@ ADVICE = [
      lambda: items(without("reward", pay=1.0), "pay", view=Transitions(2, discount=0.5),
                    fields=Fields(reward="pay")), [1.5, 1]),
     ("pass None for a flag", lambda: Fields(terminated="done", truncated="done"),
-     lambda: discounts(BRAX, fields=Fields(terminated="done", truncated=None)), [0.5, 0]),
+     lambda: discounts(without("terminated", "truncated", done=True),
+                       fields=Fields(terminated="done", truncated=None)), [0, 0]),
     (re.escape('`terminated=lambda step: (step["done"] != 0) & (step["truncation"] == 0)`'),
      lambda: discounts(BRAX, fields=Fields(terminated="done", truncated="truncation")),
      lambda: discounts(BRAX, fields=Fields(
          terminated=lambda step: (step["done"] != 0) & (step["truncation"] == 0),
          truncated="truncation")), [0.5, 0.5]),
-    ("Pass `last_fields=\\('next_critic',\\)`", lambda: items(CRITIC, view=Transitions(3)),
-     lambda: items(CRITIC, "next_critic", view=Transitions(3, last_fields=("next_critic",))),
-     [3, 3]),
-    ("Pass `last_fields=", lambda: read([0], Transitions(3), steps=CRITIC),
-     lambda: read([0], Transitions(3, last_fields="next_critic"), "next_critic", steps=CRITIC),
-     [3]),
     ("under a second name", lambda: items(view=Transitions(2, last_fields="reward")),
      lambda: items([s | {"r": s["reward"]} for s in PATH], "r",
                    view=Transitions(2, last_fields="r")), [2, 2]),

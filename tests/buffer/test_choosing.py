@@ -63,17 +63,23 @@ class TestHistory:
             Buffer(4, view=Sequences(2, before=3))
         with pytest.raises(ValueError, match="`before` must be a whole number of at least 0"):
             Sequences(2, before=-1)
-        with pytest.warns(UserWarning, match='Pass `boundary="pad"`'):
+        with pytest.raises(ValueError, match='Pass `boundary="pad"`'):
             Buffer(4, view=Sequences(2, before=1, fill="edge")).spec(step(), 1)
         with pytest.raises(ValueError, match="before=1"):
             Mixture({"a": Buffer(4, view=EDGES), "b": Buffer(4, view=Sequences(2))})
 
-    def test_writing_a_whole_item_back_would_shift_it(self):
-        buffer = Buffer(4, view=EDGES)
-        with pytest.warns(UserWarning, match=r"Pass `values\[:, 1:\]`"):
-            jax.eval_shape(
-                lambda: buffer.write_back(buffer.init(step()), index([0]), {"obs": np.ones((1, 3))})
-            )
+    @pytest.mark.slow_after_first
+    @pytest.mark.parametrize("is_own", [True, False])
+    def test_writing_back_a_history_is_refused_and_the_rest_changes_nothing(self, is_own):
+        view = Sequences(2, before=1)
+        buffer = Buffer(8, view=view) if is_own else Buffer(8)
+        state = buffer.extend(buffer.init({"x": 0}), {"x": np.arange(6)})
+        batch = jax.jit(lambda state: buffer.get(state, index([2]), view=view))(state)
+        at = index([2]) if is_own else batch.index
+        with pytest.raises(ValueError, match=r"Pass `values\[:, 1:\]`"):
+            buffer.write_back(state, at, batch.data)
+        state = buffer.write_back(state, at, {"x": batch.data["x"][:, 1:]})
+        assert buffer.get(state, index([0]), view=Sequences(6)).data["x"].tolist() == [[*range(6)]]
 
 
 def test_episode_spans():

@@ -135,15 +135,6 @@ def test_a_function_sees_the_other_flags_own_values():
     assert everything(buffer, filled(buffer, steps)).discount.tolist() == [0.5, 0.5, 0]
 
 
-@pytest.mark.jax_version
-def test_inverting_an_integer_gets_a_warning():
-    buffer = Buffer(4, fields=Fields(terminated=lambda s: ~s["alive"], truncated=None))
-    with pytest.warns(UserWarning, match="Write `x == 0` for `~x`"):
-        buffer.init({"alive": 1})
-    with warnings.catch_warnings(action="error"):
-        buffer.init({"alive": True})
-
-
 @pytest.mark.slow
 def test_an_archive_has_the_ends_that_the_steps_had_when_added(tmp_path):
     fields = Fields(terminated=lambda s: s["x"] == 0, truncated=lambda s: s["x"] < 0)

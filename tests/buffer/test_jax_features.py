@@ -1,21 +1,17 @@
-"""What works for any pytree of arrays: gradients, explicit sharding, debug flags, serialization."""
+"""What works for any pytree of arrays: gradients, explicit sharding and debug flags."""
 
-import dataclasses
+import functools
+from importlib import import_module
 
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from buffer.test_transforms import CASES, assert_close, every_method, plain, scanned, script
 from contract import EXAMPLE, Case
-from flax.training.train_state import TrainState
 from helpers import (
     KEY,
-    assert_same,
     enable_x64,
-    episodes,
     everything,
     filled,
     index,
@@ -76,12 +72,30 @@ def test_the_gradient_of_a_gradient_of_a_scan():
 
 
 @pytest.mark.jax_version
-@pytest.mark.slow
-@needs_meshes
-def test_the_gradient_under_shard_map():
-    buffer, mesh = Buffer(2), jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+def test_a_narrow_field_beside_a_differentiated_one_in_a_scan_under_vmap():
+    buffer = Buffer(2)
 
-    @jax.shard_map(mesh=mesh, in_specs=PartitionSpec("x"), out_specs=PartitionSpec("x"))
+    def loss(x):
+        def body(state, scale):
+            state = buffer.add(state, {"x": scale * x, "half": scale.astype(jnp.bfloat16)})
+            return state, buffer.get(state, index([0])).data["x"] ** 2
+
+        example = {"x": 0.0, "half": jnp.bfloat16(0)}
+        return jax.lax.scan(body, buffer.init(example), jnp.array([3.0, 1.0]))[1].sum()
+
+    x = jnp.array([1.0, 2.0])
+    assert jax.grad(lambda x: jax.vmap(loss)(x).sum())(x).tolist() == [36, 72]
+
+
+@pytest.mark.jax_version
+@pytest.mark.slow
+def test_the_gradient_under_shard_map():
+    buffer, mesh = Buffer(2), jax.sharding.Mesh(jax.devices()[:2], "x")
+    module = jax if hasattr(jax, "shard_map") else import_module("jax.experimental.shard_map")
+
+    @functools.partial(
+        module.shard_map, mesh=mesh, in_specs=PartitionSpec("x"), out_specs=PartitionSpec("x")
+    )
     def through(x):
         return buffer.sample(buffer.add(buffer.init(0.0), x[0]), KEY, 3).data
 
@@ -121,14 +135,18 @@ def test_the_gradient_of_an_n_step_return_and_of_shared_frames(sharded):
     assert of_obs[..., 0].T.tolist() == [[0, 0, 0], [0, 0, 7]]
 
 
-def test_a_field_that_is_stored_as_bits_warns_and_one_decoded_to_bfloat16_does_not():
-    def gradient(buffer, x):
+@pytest.mark.jax_version
+def test_a_field_that_is_stored_as_bits_refuses_a_gradient_and_both_fixes_work():
+    def gradient(buffer, x, through=lambda x: x):
         return jax.grad(
-            lambda x: buffer.sample(buffer.add(buffer.init(x), x), KEY, 5).data["x"].sum()
+            lambda x: buffer.sample(buffer.add(buffer.init(x), through(x)), KEY, 5).data["x"].sum()
         )(x)
 
-    with pytest.warns(UserWarning, match="bfloat16 is stored as bits.*Store it as float32"):
-        assert gradient(Buffer(4), {"x": jnp.bfloat16(3)}) == {"x": 0}
+    with pytest.raises(TypeError, match=r"bfloat16 is stored as bits.*Store it as float32"):
+        gradient(Buffer(4), {"x": jnp.bfloat16(3)})
+    with pytest.raises(TypeError, match=r"float16 is stored as bits.*`jax\.lax\.stop_gradient`"):
+        gradient(Buffer(4, codecs={"x": jaxreplay.Cast(jnp.float16)}), {"x": 3.0})
+    assert gradient(Buffer(4), {"x": jnp.bfloat16(3)}, jax.lax.stop_gradient) == {"x": 0}
     as_float32 = Codec(lambda x: x.astype(jnp.float32), lambda x: x.astype(jnp.bfloat16))
     assert gradient(Buffer(4, codecs={"x": as_float32}), {"x": jnp.bfloat16(3)}) == {"x": 5}
 
@@ -256,46 +274,3 @@ def test_every_method_under_the_debug_flags(no_jit):
     ):
         found = run()
     assert_close(found, expected)
-
-
-class Training(TrainState):
-    buffer: Buffer
-    replay: object
-    batch: jaxreplay.Batch
-
-
-def training(buffer, steps):
-    state = filled(buffer, steps)
-    parts = {"buffer": buffer, "replay": state, "batch": buffer.sample(state, KEY, 2)}
-    return Training.create(apply_fn=None, params={"w": 1.0}, tx=optax.identity(), **parts)
-
-
-@pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
-def test_flax_writes_and_reads_a_train_state():
-    buffer = Buffer(8, view=Transitions(2, discount=0.5), sampler=Prioritized())
-    saved = training(buffer, episodes([1, 2, 3]))
-    target = training(dataclasses.replace(buffer, view=Transitions(2)), [step()])
-    loaded = flax.serialization.from_bytes(target, flax.serialization.to_bytes(saved))
-    assert_same(loaded.batch, saved.batch)
-    batch = everything(loaded.buffer, loaded.buffer.add(loaded.replay, step(4, end="X")))
-    assert batch.data["obs"].tolist() == [1, 2, 3, 4]
-    assert batch.discount.tolist() == [0.25, 0, 0, 0.5]
-
-
-def test_flax_takes_a_state_that_orbax_has_already_rebuilt():
-    buffer = Buffer(8)
-    saved = {"replay": buffer.add(buffer.init(0), 7)}
-    loaded = flax.serialization.from_state_dict({"replay": buffer.init(0)}, saved)
-    assert everything(buffer, loaded["replay"]).data.tolist() == [7]
-
-
-def test_flax_refuses_a_state_whose_arrays_mean_something_else(use_form):
-    def state(n_step=2, name="a"):
-        return Buffer(8, view=Transitions(n_step)).init(step(**{name: 0}))
-
-    data, others = flax.serialization.to_bytes(state()), [state(n_step=3), state(name="b")]
-    use_form("gpu" if state().ring.platform.name == "cpu" else "cpu")
-    for target in (*others, state()):
-        with pytest.raises(ValueError, match=r"State at .* other settings.*`jaxreplay\.save`"):
-            flax.serialization.from_bytes(target, data)

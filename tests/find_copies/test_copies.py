@@ -361,13 +361,27 @@ class TestFindCopies:
             find_copies(jnp.sin, 1.0)
 
 
-@pytest.mark.slow
-def test_a_bare_add_on_a_large_state_warns_once(monkeypatch, recwarn):
-    monkeypatch.setattr("jaxreplay._src.buffer.checks._has_warned_of_copy", False)
-    small, large = Buffer(10), Buffer(300_000)
-    small.add(small.init(WIDE), WIDE)
-    state = jax.jit(large.add, donate_argnums=0)(large.init(WIDE), WIDE)
+FIRST = jaxreplay.Index(0, [0])
+WRITES = {
+    "add": (WIDE,),
+    "extend": (jax.tree.map(lambda x: np.asarray(x)[None], WIDE),),
+    "truncate": (),
+    "clear": (),
+    "pop": (),
+    "refresh_priorities": (),
+    "update_priorities": (FIRST, [1.0]),
+    "write_back": (FIRST, {}),
+}
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("method", WRITES)
+def test_a_write_that_copies_a_large_state_says_so(method, recwarn):
+    small, large = (Buffer(size, sampler=Prioritized()) for size in (10, 300_000))
+    state, write = large.init(WIDE), getattr(large, method)
+    getattr(small, method)(small.init(WIDE), *WRITES[method])
+    jax.eval_shape(lambda state: write(state, *WRITES[method]), state)
     assert not recwarn
-    large.add(large.add(state, WIDE), WIDE)
-    assert ["donate_argnums" in str(warning.message) for warning in recwarn] == [True]
+    write(state, *WRITES[method])
+    assert [f"jax.jit(buffer.{method}, donate" in str(each.message) for each in recwarn] == [True]
     assert recwarn[0].filename == __file__

@@ -19,8 +19,8 @@ def holding(buffer, priorities):
     return buffer.extend(buffer.init(0), np.arange(len(priorities)), priority=priorities)
 
 
-def chances(state, number):
-    return np.asarray(buffer_with(1.0).get(state, index(range(number))).probability)
+def chances(state, number, alpha=1.0, eps=0.0):
+    return np.asarray(buffer_with(alpha, eps).get(state, index(range(number))).probability)
 
 
 def shares(priorities, alpha, eps=0.0):
@@ -46,9 +46,11 @@ def test_priorities_outlast_an_alpha_of_zero_and_any_eps(form):
     state = holding(buffer_with(0.0), PRIORITIES)
     for alpha, eps in [(0.0, 0.0), (0.6, 1e-3), (0.0, 0.5), (2.0, 0.0), (0.1, 0.0)]:
         state = buffer_with(alpha, eps).refresh_priorities(state)
-        np.testing.assert_allclose(chances(state, 6), shares(PRIORITIES, alpha, eps), 2e-5)
+        np.testing.assert_allclose(
+            chances(state, 6, alpha, eps), shares(PRIORITIES, alpha, eps), 2e-5
+        )
         if not alpha:
-            drawn = buffer_with(alpha).sample(state, KEY, 3000).data.tolist()
+            drawn = buffer_with(alpha, eps).sample(state, KEY, 3000).data.tolist()
             assert_distributed(drawn, dict.fromkeys(range(6), 1))
 
 
@@ -63,7 +65,7 @@ def test_ten_thousand_steps_of_annealing_stay_accurate():
 
     alphas = np.linspace(0.7, 0.1, 10_000, dtype=np.float32)
     state, _ = jax.lax.scan(anneal, holding(buffer_with(0.7, 1e-6), PRIORITIES), alphas)
-    np.testing.assert_allclose(chances(state, 6), shares(PRIORITIES, 0.1, 1e-6), 1e-4)
+    np.testing.assert_allclose(chances(state, 6, 0.1, 1e-6), shares(PRIORITIES, 0.1, 1e-6), 1e-4)
 
 
 @pytest.mark.slow
@@ -77,7 +79,7 @@ def test_an_annealed_run_resumes_with_the_buffer_that_saved_it(alpha, tmp_path):
     np.testing.assert_allclose(chances(replay.state, 6), shares(PRIORITIES, 1), 1e-5)
     for each in (buffer, buffer_with(alpha)):
         state = restore(tmp_path, each, 0)
-        np.testing.assert_allclose(chances(state, 6), shares(PRIORITIES, alpha), 1e-5)
+        np.testing.assert_allclose(chances(state, 6, alpha), shares(PRIORITIES, alpha), 1e-5)
     save(tmp_path, buffer, buffer.refresh_priorities(state))
     found = chances(restore(tmp_path, buffer, 0), 6)
     np.testing.assert_allclose(found, shares(PRIORITIES, 1), 1e-5)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.base.jax_internals import NO_WRAPPING, bits_of, wrap_key_data
+from jaxreplay._src.base.jax_internals import NO_WRAPPING, bits_of, with_derivative, wrap_key_data
 from jaxreplay._src.base.types import AnyArray, Array, DType, PyTree, PyTreeDef, Shape
 
 Indices = Array | tuple[Array | slice, ...]
@@ -139,19 +139,16 @@ def leading(mask: Array, like: Array) -> Array:
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
 
 
-@jax.custom_jvp
-def _switch(usual: Array, differentiable: Array) -> Array:
-    return usual
-
-
-_switch.defjvp(lambda values, tangents: (values[1], tangents[1]))
+@with_derivative
+def _switch(values: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """`_switch(a, b)` is `a`, but `b` while JAX takes a derivative."""
+    return values[1], tangents[1]
 
 
 def unless_in_grad(usual: Array, differentiable: Array) -> Array:
     """Returns `usual`, or `differentiable` while JAX takes a derivative. XLA drops the other."""
-    never = jnp.zeros_like(differentiable, jnp.bool_, shape=())
-    # The `where` makes both vary over the same mesh axes, as `shard_map` requires.
-    return _switch(jnp.where(never, usual, usual), differentiable)
+    # The `where` gives the result the `vmap` and mesh axes of both, whichever of them is chosen.
+    return _switch(jnp.where(False, differentiable, usual), differentiable)
 
 
 def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:

@@ -1,5 +1,6 @@
 """What `sample` and `get` return."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -76,6 +77,11 @@ class Batch(Summarized):
     length: Array = ABSENT
     _before: int = static(default=0)
 
+    def __post_init__(self) -> None:
+        # As a note and not a field, so that all indices have one pytree structure.
+        if self._before and isinstance(self.index, Index) and hasattr(self.mask, "shape"):
+            vars(self.index)["_history"] = self._before, math.prod(self.mask.shape[-1:])
+
     def _summary(self) -> tuple[str, list[Row]]:
         valid = known(self.valid)
         title = "Batch" if valid is None else f"Batch: {valid.sum()} of {valid.size} rows valid"
@@ -86,6 +92,11 @@ class Batch(Summarized):
 def start_position(batch: Batch) -> int:
     """Returns where each row's start is on the time axis, which is after any history."""
     return batch._before
+
+
+def history_of(index: object) -> tuple[int, int] | None:
+    """For a batch's own index, how many of each row's steps precede the start, and of how many."""
+    return getattr(index, "_history", None)
 
 
 def importance_weights(

@@ -6,7 +6,6 @@ copied, since a compiled program may read them after the call that started it ha
 
 import copy
 import functools
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -37,8 +36,9 @@ class Rows(NamedTuple):
 
 
 def detached(value: PyTree) -> PyTree:
-    """Copies a NumPy array, so that its owner may go on to change it in place."""
-    return value.copy() if isinstance(value, np.ndarray) else value
+    """Copies a NumPy array or the like, so that its owner may go on to change it in place."""
+    is_mutable = hasattr(value, "__array__") and not isinstance(value, Array | np.generic)
+    return np.asarray(value).copy() if is_mutable else value
 
 
 def _as_array(name: str, value: object) -> AnyArray:
@@ -107,11 +107,10 @@ def _narrowed(name: str, array: AnyArray, dtype: np.dtype) -> AnyArray:
     """Converts to floats with a smaller range, and raises if a value would stop being finite."""
     fix = "Give it a wider dtype in the example. To store it in fewer bits, saturating, use `Cast`."
     if isinstance(array, jax.core.Tracer):
-        if jnp.finfo(dtype).bits < 32:
-            warnings.warn(
+        if jnp.finfo(dtype).maxexp < np.finfo(np.float32).maxexp:
+            raise TypeError(
                 f"`{name}` is {array.dtype}, and inside `jit` it can't be checked that it fits its "
-                f"dtype {dtype}. Convert it yourself if it does. {fix}",
-                stacklevel=2,
+                f"dtype {dtype}. Convert it with `.astype` if it does. {fix}"
             )
         return array.astype(dtype)
     given = np.asarray(array)
@@ -228,7 +227,7 @@ def index(value: object, *, of_mixture: bool = False) -> Index:
     source = None if value.source is None else per_row("index.source", value.source)
     # `t` counts modulo 2^32, so overflow is the right conversion here.
     t = detached(t) if t.dtype == np.int32 else t.astype(np.int32)
-    checked = copy.copy(value)  # Keeps the note that a `Sharded` buffer puts on a drawn index.
+    checked = copy.copy(value)  # Keeps the notes on where a drawn index came from.
     normalize(checked, env=per_row("index.env", value.env), t=t, source=source)
     return checked
 

@@ -16,13 +16,11 @@ from typing import Any
 import jax
 import jax.extend.core
 import jax.numpy as jnp
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxreplay._src.base.types import DType
 
 VERSION = jax.__version_info__
-# Older versions drop a custom derivative when they take the gradient of a gradient of a `scan`.
-KEEPS_CUSTOM_DERIVATIVES = VERSION >= (0, 12, 1)
 # Keyword arguments of `.at[]` that skip its check for negative indices.
 NO_WRAPPING: dict[str, Any] = {"wrap_negative_indices": False} if VERSION >= (0, 7) else {}
 # Explicit mesh axes, `jax.shard_map` and layout constraints all work from here on.
@@ -57,6 +55,38 @@ NO_WORK = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
     *("opt-barrier", "add-dependency", "after-all", "copy-done", "slice-done", "async-done"),
 }
+
+
+def with_derivative(rule: Callable[..., tuple[Any, Any]]) -> Callable[..., jax.Array]:
+    """Makes a function that returns the first of some like arrays, and has `rule` as its JVP."""
+    if VERSION >= (0, 12, 1):
+        function = jax.custom_jvp(lambda first, *_: first)
+        function.defjvp(rule)
+        return function
+
+    # Older versions drop a custom derivative when they take the gradient of a gradient of a `scan`.
+    # They can't drop that of a primitive.
+    def batched(arrays: Sequence[Any], axes: Sequence[int | None]) -> tuple[jax.Array, int]:
+        pairs = list(zip(arrays, axes, strict=True))
+        like = next(jnp.moveaxis(x, axis, 0) for x, axis in pairs if axis is not None)
+        moved = (jnp.full_like(like, x) if i is None else jnp.moveaxis(x, i, 0) for x, i in pairs)
+        return primitive.bind(*moved), 0
+
+    primitive = jax.extend.core.Primitive(rule.__name__)
+    primitive.def_impl(lambda first, *_: first)
+    primitive.def_abstract_eval(lambda first, *_: first)
+    mlir.register_lowering(primitive, lambda context, first, *_: [first])
+    ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = rule, batched
+    if VERSION < (0, 6):
+        shard_map = importlib.import_module("jax.experimental.shard_map")
+        shard_map.register_standard_check(primitive)
+        shard_map.register_standard_rewrite(primitive)
+    return primitive.bind
+
+
+def values_behind(array: Any) -> Any:
+    """Returns all the values of an array that only `vmap` traces. Otherwise it is still traced."""
+    return values_behind(array.val) if hasattr(array, "batch_dim") else array
 
 
 def is_inside_transform() -> bool:
@@ -166,8 +196,25 @@ def inputs_used(
 def inverts_integers(
     function: Callable[..., jax.Array], specs: Sequence[jax.ShapeDtypeStruct]
 ) -> bool:
-    """Whether `function(specs)` applies `~` to integers."""
-    return bool(re.search(r":[iu]\d+\[[\d,]*\] = not ", str(jax.make_jaxpr(function)(specs))))
+    """Whether the high bits that `~` sets in an integer reach the result of `function(specs)`."""
+
+    def with_high_bits(jaxpr: Any, inputs: list[bool]) -> list[bool]:
+        known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
+        for equation in jaxpr.eqns:
+            name, given = (
+                equation.primitive.name,
+                [known.get(id(x), False) for x in equation.invars],
+            )
+            if name in ("jit", "pjit"):
+                results = with_high_bits(equation.params["jaxpr"].jaxpr, given)
+            elif name in ("not", "and") and equation.outvars[0].aval.dtype != bool:
+                results = [not given[0] if name == "not" else all(given)]
+            else:
+                results = [any(given)] * len(equation.outvars)
+            known.update(zip(map(id, equation.outvars), results, strict=True))
+        return [known.get(id(x), False) for x in jaxpr.outvars]
+
+    return any(with_high_bits(jax.make_jaxpr(function)(specs).jaxpr, [False] * len(specs)))
 
 
 def has_host_callback(lowered: jax.stages.Lowered) -> bool:

@@ -60,7 +60,7 @@ def _checked(
     axis: int,
 ) -> tuple[PyTree, ...]:
     """Returns the same arguments as arrays, with the axis made non-negative."""
-    reward = jnp.asarray(reward)
+    reward = jnp.asarray(inputs.detached(reward))
     shape = jnp.shape(jnp.asarray(terminated if truncated is None else truncated))
     if not -len(shape) <= axis < len(shape) or reward.shape[: len(shape)] != shape:
         raise ValueError(
@@ -68,7 +68,7 @@ def _checked(
             f"Got flags of shape {shape} and `reward` of shape {reward.shape}."
         )
     flags = inputs.flag("terminated", terminated, shape), inputs.flag("truncated", truncated, shape)
-    value = None if next_value is None else jnp.asarray(next_value)
+    value = None if next_value is None else jnp.asarray(inputs.detached(next_value))
     dtype = return_dtype(reward.dtype, getattr(value, "dtype", reward.dtype))
     if value is not None:
         spec = jax.ShapeDtypeStruct(reward.shape, dtype)

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,10 @@ import numpy as np
 
 from jaxreplay._src.base.display import array_type
 from jaxreplay._src.base.fields import FLAGS, Fields, functions_of, names_of
-from jaxreplay._src.base.jax_internals import inputs_used, inverts_integers, key_name
+from jaxreplay._src.base.jax_internals import inputs_used, key_name
 from jaxreplay._src.base.types import Array, PyTree, PyTreeDef
 
 Path = tuple[str, ...]
-
-_NAMES_FOR_ANY_END = ("done", "dones", "is_done", "last", "is_last")
 
 
 def path_of(keys: Sequence[object]) -> Path:
@@ -167,27 +165,14 @@ class Schema:
                     f"`Fields({role}=lambda step: {self.access(name)}.all())`."
                 )
 
-    def access(self, name: str) -> str:
-        """Returns the code that reads a top-level field from `step`, for messages."""
-        is_dict = isinstance(self.treedef.unflatten(self.leaves), Mapping)
-        return f'step["{name}"]' if is_dict else f"step.{name}"
-
-    def likely_mistakes(self) -> Iterator[str]:
-        """Yields a warning for each thing that is allowed, but is probably not meant."""
-        done, truncated = self.fields.terminated, self.fields.truncated
-        if isinstance(done, str) and truncated and done.lower() in _NAMES_FOR_ANY_END:
-            timeout = self.access(truncated) if isinstance(truncated, str) else "truncated(step)"
-            yield (
-                f"`{done}` is read as `terminated`. If it is also set at a time limit, as in Brax, "
-                "those steps get a discount of 0 where they should bootstrap. In `Fields`, pass "
-                f"`terminated=lambda step: ({self.access(done)} != 0) & ({timeout} == 0)`."
-            )
-        for role in functions_of(self.fields):
-            if inverts_integers(functools.partial(self.computed_flag, role), self.leaves):
-                yield (
-                    f"Fields({role}=...) applies `~` to an integer, which makes both 0 and 1 "
-                    "nonzero, and so true. Write `x == 0` for `~x`."
-                )
+    def access(self, *path: str) -> str:
+        """Returns the code that reads a field from `step`, for messages."""
+        code, node = "step", self.treedef.unflatten(self.leaves)
+        for name in path:
+            by_position = f"[{name}]" if name.isdigit() else f".{name}"
+            code += f'["{name}"]' if isinstance(node, Mapping) else by_position
+            node = children(node)[0][name]
+        return code
 
     def _check_names(self) -> None:
         for role, name in names_of(self.fields).items():

@@ -125,7 +125,7 @@ def real_number(name: str, value: object, maximum: float = math.inf) -> Any:
         raise ValueError(f"`{name}` must be {bounds}, got {value!r}.")
     if isinstance(value, Array):
         return value
-    return known if known.ndim else float(known)
+    return known.copy() if known.ndim else float(known)
 
 
 def one_of(name: str, value: Any, choices: Sequence[T]) -> T:

@@ -10,7 +10,10 @@ import numpy as np
 
 from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar, Schema, inputs
 from jaxreplay._src.base.arrays import INT32_MAX, nbytes
-from jaxreplay._src.base.display import differences
+from jaxreplay._src.base.display import differences, known
+from jaxreplay._src.base.field_names import check_flags
+from jaxreplay._src.base.jax_internals import values_behind
+from jaxreplay._src.base.packing import unpack
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
 from jaxreplay._src.buffer.config import Pool
@@ -22,7 +25,6 @@ from jaxreplay._src.storage.holders import SharedHolder
 from jaxreplay._src.views.base import View
 
 _LARGE_STATE = 32 * 2**20
-_has_warned_of_copy = False
 
 
 def state(engine: Engine, value: object) -> None:
@@ -50,16 +52,20 @@ def state(engine: Engine, value: object) -> None:
         )
 
 
-def warn_if_copied(value: State) -> None:
+def sampler_settings(engine: Engine, value: State) -> None:
+    """Refuses an `alpha` or `eps` that the state can't take on, if their values can be seen."""
+    sampler = engine.config.sampler
+    if sampler.fixed_by_init and (words := known(value.small_array)) is not None:
+        sampler.check_state(unpack(value.sampler_state, words))
+
+
+def warn_if_copied(value: State, method: str) -> None:
     """A write outside `jit` can't reuse the state's memory, since its input must stay usable."""
-    global _has_warned_of_copy
-    if _has_warned_of_copy or isinstance(value.small_array, jax.core.Tracer):
-        return
-    if (size := nbytes(value)) >= _LARGE_STATE:
-        _has_warned_of_copy = True
+    is_compiled = isinstance(values_behind(value.small_array), jax.core.Tracer)
+    if not is_compiled and (size := nbytes(value)) >= _LARGE_STATE:
         warnings.warn(
-            f"This `add` copies the whole state, {size / 1e6:.0f} MB, as will each one outside "
-            "`jit`. Donate the state, as in `jax.jit(buffer.add, donate_argnums=0)`, or use "
+            f"Outside `jit`, each `{method}` copies the whole state, {size / 1e6:.0f} MB. Donate "
+            f"the state, as in `jax.jit(buffer.{method}, donate_argnums=0)`, or use "
             "`jaxreplay.Stateful`.",
             stacklevel=3,
         )
@@ -67,8 +73,8 @@ def warn_if_copied(value: State) -> None:
 
 def schema_of(engine: Engine, example: PyTree) -> Schema:
     schema = Schema.of(example, engine.config.fields)
-    for mistake in (*schema.likely_mistakes(), *engine.config.view.likely_mistakes(schema)):
-        warnings.warn(mistake, stacklevel=3)
+    check_flags(schema)
+    engine.config.view.check_intent(schema)
     return schema
 
 
@@ -92,7 +98,7 @@ def key(value: Any) -> Array:
     """Checks for a single key, and returns it as a typed one."""
     dtype = getattr(value, "dtype", None)
     if dtype is not None and dtype == np.uint32 and value.ndim == 1:
-        return jax.random.wrap_key_data(value)
+        return jax.random.wrap_key_data(inputs.detached(value))
     if dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         raise TypeError(f"`key` must be a key such as `jax.random.key(0)`, got {value!r:.80}.")
     if value.shape:
@@ -132,8 +138,9 @@ def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bo
     is_view(view)
     schema = engine.config.storage(value).schema
     view.check(schema)
-    for mistake in view.likely_mistakes(schema):
-        warnings.warn(mistake, stacklevel=3)
+    if engine.config.has_items_of(view):
+        return
+    view.check_intent(schema)
     starts = view.starts(schema.fields)
     ring_holds(view, starts.shortest, engine.config.length, engine.num_envs)
     for name, stride in engine.config.view.sparse_fields.items():
@@ -157,9 +164,17 @@ def has_episodes(engine: Engine, value: State) -> None:
 
 
 def written_back(
-    engine: Engine, value: State, values: object, mask: object, size: int
+    engine: Engine,
+    value: State,
+    values: object,
+    mask: object,
+    size: int,
+    history: tuple[int, int] | None = None,
 ) -> tuple[dict[str, dict[int, AnyArray]], AnyArray | None]:
-    """Returns each field's `[B, L, ...]` leaves by number, and a `[B, 1]` or `[B, L]` mask."""
+    """Returns each field's `[B, L, ...]` leaves by number, and a `[B, 1]` or `[B, L]` mask.
+
+    `history` is `history_of` the index, which may have been read through another view.
+    """
     if not isinstance(values, Mapping):
         raise ValueError(
             f"`values` must be a dict of top-level fields, got {type(values).__name__}."
@@ -185,12 +200,12 @@ def written_back(
             widths.update(lead[1:])
         if leaves and 0 not in widths:
             fields[name] = leaves
-    if (starts := engine.config.starts).before and starts.longest in widths:
-        warnings.warn(
-            f"`write_back` writes from each item's start, which is at position {starts.before} of "
-            f"`batch.data`, but `values` have {starts.longest} steps, as if they began with the "
-            f"history. Pass `values[:, {starts.before}:]`.",
-            stacklevel=3,
+    before, width = history or (engine.config.starts.before, engine.config.starts.longest)
+    if before and width in widths:
+        raise ValueError(
+            f"`write_back` writes from each item's start, which is at position {before} of "
+            f"`batch.data`, but `values` have {width} steps, as if they began with the history. "
+            f"Pass `values[:, {before}:]`."
         )
     if mask is None:
         return fields, None

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import AnyArray, Array, Fields, MeshAxes, Platform, Schema, pytree
+from jaxreplay._src.base.display import as_data
 from jaxreplay._src.base.fields import without_functions
 from jaxreplay._src.base.settings import static
-from jaxreplay._src.buffer.state import COUNTERS, Signature, State
+from jaxreplay._src.buffer.state import COUNTERS, Signature, State, pytree_keys
 from jaxreplay._src.rings import GridSize, Items, Ring, StartList, Starts
 from jaxreplay._src.rings.items import items_of
 from jaxreplay._src.samplers.base import Sampler
@@ -23,7 +24,7 @@ from jaxreplay._src.views.base import View
 class Pool:
     """The items that `sample` chooses among."""
 
-    view: View | None = None  # Another view than the buffer's, with evenly spaced starts.
+    view: View | None = None  # One with evenly spaced starts, or with the buffer's own items.
     last: AnyArray | None = None  # Only so many of each env's newest items.
 
 
@@ -75,15 +76,19 @@ class Config:
         storage.check(state.arrays)
         return StoredSteps(storage, state.arrays, state.ring, frozenset(self.view.sparse_fields))
 
+    def has_items_of(self, view: View | None) -> bool:
+        """Whether `view` is the buffer's own, apart from floats such as its discount."""
+        return view is None or as_data(view) == as_data(self.view)
+
     def items(self, state: State, pool: Pool = OWN_ITEMS) -> Items:
         state, view = state.unpacked(), pool.view or self.view
-        listed = state.listed if pool.view is None else None
+        listed = state.listed if self.has_items_of(pool.view) else None
         items = items_of(view.starts(self.fields), self.steps(state), listed)
         return items if pool.last is None else items.newest(jnp.asarray(pool.last))
 
     def sampler_for(self, pool: Pool) -> Sampler:
         """Priorities cover all the buffer's own items, so any other pool is drawn uniformly."""
-        return self.sampler if pool.view is None and pool.last is None else Uniform()
+        return self.sampler if self.has_items_of(pool.view) and pool.last is None else Uniform()
 
     def total(self, state: State, pool: Pool = OWN_ITEMS) -> Array:
         """Returns the mass that `sample` draws from, a float32 scalar."""
@@ -100,7 +105,8 @@ class Config:
         arrays, sampler_state = storage.init(), self.sampler.init(ring, self.mesh_axes)
         counters = {name: jnp.zeros((), jnp.int32) for name in COUNTERS}
         schema = dataclasses.replace(schema, fields=without_functions(self.fields))
-        state = State(ring, arrays, listed, sampler_state, counters, None, schema, signature)
+        keys = pytree_keys(schema, signature, platform, arrays.encodings)
+        state = State(ring, arrays, listed, sampler_state, counters, None, schema, signature, keys)
         self.steps(state)
 
         names = {id(array): name for name, array in storage.large_arrays(arrays)}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PyTree, Scalar, inputs
 from jaxreplay._src.base.arrays import nbytes, with_axes
+from jaxreplay._src.base.batch import history_of
 from jaxreplay._src.buffer import checks
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.state import State
@@ -51,7 +52,8 @@ class FrontEnd(abc.ABC):
         Args:
           state: the buffer's state.
           step: a pytree like the example, whose leaves have leading shape `[E]`.
-          mask: `[E]`. Where false, the step is ignored: it takes no slot and ends no episode.
+          mask: `[E]`. Where false, the step isn't stored. If it has an episode flag set, the
+            episode in progress ends as truncated.
           truncate: `[E]`. Where true, the env's episode ends as truncated after this step, whether
             the step is stored or masked out.
           priority: `[E]`, for the item that starts at this step. It takes effect once that item
@@ -61,7 +63,8 @@ class FrontEnd(abc.ABC):
           The new state.
         """
         engine = engine_of(self, state)
-        checks.warn_if_copied(state)
+        checks.sampler_settings(engine, state)
+        checks.warn_if_copied(state, "add")
         rows = inputs.rows(state.schema, step, engine.env_shape, mask, truncate, priority)
         return engine.add(state, rows)
 
@@ -88,6 +91,8 @@ class FrontEnd(abc.ABC):
           The new state.
         """
         engine = engine_of(self, state)
+        checks.sampler_settings(engine, state)
+        checks.warn_if_copied(state, "extend")
         lead = (inputs.num_steps(state.schema, steps), *engine.env_shape)
         return engine.add(state, inputs.rows(state.schema, steps, lead, mask, truncate, priority))
 
@@ -103,6 +108,7 @@ class FrontEnd(abc.ABC):
         """
         engine = engine_of(self, state)
         mask = inputs.optional_flag("mask", mask, engine.env_shape, or_scalar=True)
+        checks.warn_if_copied(state, "truncate")
         return engine.truncate(state, mask)
 
     def clear(self, state: State, mask: ArrayLike | None = None) -> State:
@@ -120,6 +126,7 @@ class FrontEnd(abc.ABC):
         """
         engine = engine_of(self, state)
         mask = inputs.optional_flag("mask", mask, engine.env_shape, or_scalar=True)
+        checks.warn_if_copied(state, "clear")
         return engine.clear(state, mask)
 
     def sample(
@@ -141,10 +148,11 @@ class FrontEnd(abc.ABC):
           batch_size: `B`, a Python int.
           beta: the exponent of the importance weights, in place of the sampler's. It may be
             traced, for annealing.
-          replace: if false, samples without replacement, as successive draws would. Rows beyond
-            the number of items are then invalid.
+          replace: if false, samples without replacement, as successive draws would. That takes
+            the place of `stratified`. Rows beyond the number of items are then invalid.
           view: another view to sample, uniformly: `Steps`, `Transitions` if the steps have a
             `next_obs`, or `Sequences` with `boundary="cross"` or, at stride 1, `"pad"`.
+            The buffer's own view, also with another discount, is sampled as usual.
           last: draws uniformly among each env's newest `last` items, whatever the sampler. It may
             be traced.
 
@@ -152,6 +160,7 @@ class FrontEnd(abc.ABC):
           A `Batch`. If there is nothing to sample, `batch.valid` is false and the weights are 0.
         """
         engine = engine_of(self, state)
+        checks.sampler_settings(engine, state)
         request = checks.request(batch_size, replace, beta, view, last)
         checks.other_view(engine, state, view, to_sample=True)
         return engine.sample(state, checks.key(key), request)
@@ -169,6 +178,7 @@ class FrontEnd(abc.ABC):
           A `Batch`, whose rows are invalid where `index` names no drawable item.
         """
         engine = engine_of(self, state)
+        checks.sampler_settings(engine, state)
         checks.other_view(engine, state, view, to_sample=False)
         return engine.get(state, inputs.index(index), view)
 
@@ -191,12 +201,15 @@ class FrontEnd(abc.ABC):
           The new state.
         """
         engine, index = engine_of(self, state), inputs.index(index)
+        checks.sampler_settings(engine, state)
+        if engine.config.sampler.takes_priorities:
+            checks.warn_if_copied(state, "update_priorities")
         return engine.update_priorities(state, index, *inputs.update(index, priority, mask))
 
     def refresh_priorities(self, state: State) -> State:
         """Works out all masses again, in one pass over the capacity.
 
-        The state takes on this buffer's `alpha` and `eps`, which may differ from those of `init`.
+        The state takes on this buffer's `alpha` and `eps`, which may differ from its own so far.
         The `"max"` for new items becomes the largest priority now stored, and at least 1. With
         `Uniform`, nothing changes. Priorities are recovered from the old masses, to about
         `1e-7 / alpha`, so a tiny `alpha` other than 0 blurs them.
@@ -207,7 +220,10 @@ class FrontEnd(abc.ABC):
         Returns:
           The new state.
         """
-        return engine_of(self, state).refresh_priorities(state)
+        checks.state(self._engine, state)
+        if self._engine.config.sampler.takes_priorities:
+            checks.warn_if_copied(state, "refresh_priorities")
+        return self._engine.refresh_priorities(state)
 
     def write_back(
         self,
@@ -235,8 +251,9 @@ class FrontEnd(abc.ABC):
           The new state.
         """
         engine, index = engine_of(self, state), inputs.index(index)
-        fields, mask = checks.written_back(engine, state, values, mask, len(index.t))
-        return engine.write_back(state, index, fields, mask)
+        checked = checks.written_back(engine, state, values, mask, len(index.t), history_of(index))
+        checks.warn_if_copied(state, "write_back")
+        return engine.write_back(state, index, *checked)
 
     def pop(self, state: State) -> tuple[State, Batch]:
         """Removes each env's oldest item, and frees the steps before its next item.
@@ -249,7 +266,10 @@ class FrontEnd(abc.ABC):
         Returns:
           The new state, and a `Batch` with one row for each env, invalid if that has no item.
         """
-        return engine_of(self, state).pop(state)
+        engine = engine_of(self, state)
+        checks.sampler_settings(engine, state)
+        checks.warn_if_copied(state, "pop")
+        return engine.pop(state)
 
     def epoch(self, state: State, key: Array, batch_size: int, i: Scalar) -> Batch:
         """Reads one minibatch of a shuffled pass over all the items. Priorities play no part.
@@ -312,9 +332,11 @@ class FrontEnd(abc.ABC):
           min_items: how many are enough. It may be traced.
 
         Returns:
-          A bool scalar.
+          A bool scalar. It is false if `sample` would return invalid rows: when every priority mass
+            is zero, or a device of a `Sharded` buffer has nothing to draw.
         """
-        return self.num_items(state) >= checks.min_items(min_items, self._engine.most_items())
+        engine = engine_of(self, state)
+        return engine.can_sample(state, checks.min_items(min_items, engine.most_items()))
 
     def stats(self, state: State) -> dict[str, Array]:
         """Counts what the buffer holds, and what has gone wrong.
@@ -327,7 +349,8 @@ class FrontEnd(abc.ABC):
             stored now. The rest are totals since `init`: `dropped_steps`, refused by a full ring;
             `stale_updates`, rows written to items that are gone; `rejected_priorities`, NaN or
             infinite; `unshared_steps`, whose observation did not follow on from the one before;
-            and `lost_episodes`, too long for a ring under `Episodes`.
+            `lost_episodes`, too long for a ring under `Episodes`; and `alpha_mismatches`, writes
+            inside `jit` by a buffer whose `alpha` or `eps` the state doesn't have.
         """
         return engine_of(self, state).stats(state)
 

@@ -1,18 +1,18 @@
 """A buffer's state."""
 
 import dataclasses
-import zlib
-from collections.abc import Iterator
+import hashlib
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 import jax
-import numpy as np
 
-from jaxreplay._src.base import Array, PyTree, Schema, pytree, serialization
-from jaxreplay._src.base.arrays import nbytes, saturating_add
+from jaxreplay._src.base import Array, Platform, PyTree, Schema, serialization
+from jaxreplay._src.base.arrays import is_key, nbytes, saturating_add
 from jaxreplay._src.base.display import Row, Summarized, array_type, known, size_in_words
 from jaxreplay._src.base.packing import pack, unpack
 from jaxreplay._src.base.schema import show
-from jaxreplay._src.base.settings import static
 from jaxreplay._src.rings import Ring, StartList
 from jaxreplay._src.storage.storage import StorageArrays
 
@@ -22,13 +22,19 @@ COUNTERS = (
     "rejected_priorities",
     "unshared_steps",
     "lost_episodes",
+    "alpha_mismatches",
 )
+
+# Raise this whenever the same settings give arrays with other meanings. Orbax, Flax and pickle
+# save the arrays as they are, so they must then refuse the states of earlier releases.
+_LAYOUT = 1
+_ARRAYS = ("ring", "arrays", "listed", "sampler_state", "counters", "words")
 
 # The static settings of a buffer: each argument's name, with its value as text.
 Signature = tuple[tuple[str, str], ...]
 
 
-@pytree
+@dataclasses.dataclass(frozen=True, repr=False)
 class State(Summarized):
     """Everything that a buffer stores, as a pytree of arrays.
 
@@ -45,10 +51,28 @@ class State(Summarized):
     sampler_state: PyTree
     counters: dict[str, Array]
     words: Array | None
-    schema: Schema = static()
-    signature: Signature = static()
-    # The path and the name of each of `large_arrays`.
-    large_names: tuple[tuple[str, str], ...] = static(default=())
+    schema: Schema
+    signature: Signature
+    keys: tuple[str, ...]  # The pytree key of each attribute above that holds arrays.
+    large_names: tuple[tuple[str, str], ...] = ()  # The path and name of each of `large_arrays`.
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return attributes | {"layout": _LAYOUT}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        if saved.pop("layout", None) != _LAYOUT:
+            raise ValueError(
+                "This state was pickled by a release of jaxreplay with another memory layout. Load "
+                "it with that release, and write it with `jaxreplay.save`, whose files open in all."
+            )
+        for path, leaf in zip(saved["schema"].paths, saved["schema"].leaves, strict=True):
+            if not is_key(leaf) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+                raise ValueError(
+                    f"This state holds `{show(path)}` as {leaf.dtype}, which unpickling would cut "
+                    "to 32 bits. Turn on `jax_enable_x64` first."
+                )
+        vars(self).update(saved)
 
     @property
     def small_array(self) -> Array:
@@ -108,12 +132,31 @@ class State(Summarized):
         return dataclasses.replace(self, counters=self.counters | sums)
 
 
-def _layout(state: State) -> int:
-    num_leading = np.ndim(state.small_array) - 1
-    shapes = [np.shape(leaf)[num_leading:] for leaf in jax.tree.leaves(state)]
-    fields = zip(state.schema.paths, state.schema.leaves, strict=True)
-    forms = [(path, leaf.shape, str(leaf.dtype)) for path, leaf in fields]
-    return zlib.crc32(repr((state.signature, state.ring.platform, forms, shapes)).encode()) >> 1
+def pytree_keys(
+    schema: Schema, signature: Signature, platform: Platform, encodings: tuple[str, ...]
+) -> tuple[str, ...]:
+    """Orbax and Flax compare only key paths. So these hold all that gives the arrays a meaning."""
+    forms = [(leaf.shape, str(leaf.dtype)) for leaf in schema.leaves]
+    meaning = _LAYOUT, signature, dataclasses.astuple(platform), schema.paths, forms, encodings
+    fingerprint = hashlib.sha256(repr(meaning).encode()).hexdigest()[:12]
+    # Orbax may use a key in a file's name.
+    names = re.sub(r"[^\w-]", "_", "-".join(schema.numbered), flags=re.ASCII)[:100]
+    return tuple(f"{names if name == 'arrays' else name}-{fingerprint}" for name in _ARRAYS)
 
 
-serialization.register(State, _layout)
+def _flatten(state: State) -> tuple[list[PyTree], Hashable]:
+    fixed = state.schema, state.signature, state.keys, state.large_names
+    return [getattr(state, name) for name in _ARRAYS], fixed
+
+
+def _flatten_with_keys(state: State) -> tuple[Iterable[tuple[Any, PyTree]], Hashable]:
+    arrays, fixed = _flatten(state)
+    return list(zip(map(jax.tree_util.DictKey, state.keys), arrays, strict=True)), fixed
+
+
+def _unflatten(fixed: Any, arrays: Iterable[PyTree]) -> State:
+    return State(*arrays, *fixed)
+
+
+jax.tree_util.register_pytree_with_keys(State, _flatten_with_keys, _unflatten, _flatten)
+serialization.register(State)

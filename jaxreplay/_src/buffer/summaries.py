@@ -8,8 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import AnyArray, Array, Batch, MeshAxes, PyTree, Shape
-from jaxreplay._src.base.arrays import arange, count, leading, saturating_sum, structure, with_axes
+from jaxreplay._src.base import AnyArray, Array, Batch, MeshAxes, PyTree, Scalar, Shape
+from jaxreplay._src.base.arrays import (
+    arange,
+    count,
+    int32,
+    leading,
+    saturating_sum,
+    structure,
+    with_axes,
+)
 from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.returns import return_dtype
 from jaxreplay._src.base.schema import path_of, show
@@ -49,6 +57,14 @@ def stored_specs(storage: Storage, env_shape: Shape) -> dict[str, jax.ShapeDtype
 def num_items(config: Config, state: State, view: View | None) -> Array:
     total = config.items(state, Pool(view)).total
     return lax.psum(total, config.mesh_axes) if config.mesh_axes else total
+
+
+@compiled(3)
+def can_sample(config: Config, state: State, min_items: Scalar, on_every_device: bool) -> Array:
+    has_mass = int32(config.total(state) > 0)
+    if config.mesh_axes:
+        has_mass = (lax.pmin if on_every_device else lax.pmax)(has_mass, config.mesh_axes)
+    return num_items(config, state, None) * has_mass >= min_items
 
 
 @compiled()

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PyTree, Scalar, inputs
 from jaxreplay._src.base.arrays import count
 from jaxreplay._src.base.settings import normalize, real_number, settings, static
-from jaxreplay._src.buffer import Buffer, State, checks, engine_of
+from jaxreplay._src.buffer import Buffer, Pool, State, checks, engine_of
 from jaxreplay._src.mixture import mixing
 from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.views.base import View
@@ -110,8 +111,8 @@ class Mixture:
           states: each buffer's state, under its key.
           key: a random key.
           batch_size: `B`, a Python int.
-          beta: the exponent of the importance weights. It defaults to that of the first
-            `Prioritized` buffer. If all are `Uniform` it defaults to 0, for weights of 1, since
+          beta: the exponent of the importance weights. It defaults to that of the
+            `Prioritized` buffers. If all are `Uniform` it defaults to 0, for weights of 1, since
             fixed shares are usually meant to bias the batch.
           replace: as in `Buffer.sample`.
           view: as in `Buffer.sample`.
@@ -123,7 +124,10 @@ class Mixture:
         members = members_of(self, states)
         request = checks.request(batch_size, replace, beta, view, last)
         for member in members:
+            checks.sampler_settings(member.engine, member.state)
             checks.other_view(member.engine, member.state, view, to_sample=True)
+        if beta is None:
+            _check_one_beta(members, request.pool)
         return _noted(members, mixing.sample(members, self._shares, checks.key(key), request))
 
     def get(self, states: States, index: Index, *, view: View | None = None) -> Batch:
@@ -139,6 +143,7 @@ class Mixture:
         """
         members, index = members_of(self, states), inputs.index(index, of_mixture=True)
         for member in members:
+            checks.sampler_settings(member.engine, member.state)
             checks.other_view(member.engine, member.state, view, to_sample=False)
         return _noted(members, mixing.get(members, self._shares, index, view))
 
@@ -157,12 +162,16 @@ class Mixture:
           A new dict of states.
         """
         index = inputs.index(index, of_mixture=True)
-        update = inputs.update(index, priority, mask)
+        members, update = members_of(self, states), inputs.update(index, priority, mask)
+        for member in members:
+            checks.sampler_settings(member.engine, member.state)
+            if member.engine.config.sampler.takes_priorities:
+                checks.warn_if_copied(member.state, "update_priorities")
         return {
             member.name: member.engine.update_priorities(
                 member.state, mixing.index_of(index, source), *update
             )
-            for source, member in enumerate(members_of(self, states))
+            for source, member in enumerate(members)
         }
 
     def episode_span(self, states: States, index: Index) -> tuple[Array, Array, Array]:
@@ -190,6 +199,25 @@ class Mixture:
           An int32 scalar.
         """
         return count(jnp.stack([m.engine.num_items(m.state) for m in members_of(self, states)]))
+
+
+def _check_one_beta(members: list[mixing.Member], pool: Pool) -> None:
+    samplers = (member.engine.config.sampler_for(pool) for member in members)
+    betas = [sampler.default_beta for sampler in samplers if sampler.needs_weights]
+    if (
+        len(
+            {
+                np.asarray(x, np.float32).tobytes()
+                for x in betas
+                if not isinstance(x, jax.core.Tracer)
+            }
+        )
+        > 1
+    ):
+        raise ValueError(
+            f"One batch has one `beta`, but the buffers have {betas}. Give them the same, or pass "
+            "`beta=` to `sample`."
+        )
 
 
 def _noted(members: list[mixing.Member], read: PyTree) -> PyTree:

@@ -65,7 +65,8 @@ def filmstrip(
         cells = _frames(value[None], name, stack_axis).swapaxes(0, 1)
         labels = [(f"frame {i}", BLACK) for i in range(len(cells))]
     else:
-        mask, first = np.asarray(batch.mask)[row], np.asarray(batch.first)[row]
+        mask = np.asarray(batch.mask)[row]
+        first = np.zeros_like(mask) if batch.first is None else np.asarray(batch.first)[row]
         cells, real = _frames(value[mask], name, stack_axis), np.flatnonzero(mask)
         times = t - start_position(batch) + real
         labels = [

@@ -42,6 +42,13 @@ class Sampler(Part, abc.ABC):
     def check_window(self, window: int) -> None:
         """Raises unless the sampler can work on items of at most `window` steps."""
 
+    def check_state(self, state: PyTree) -> None:
+        """Raises if `state` can't take on these settings, as far as their values can be seen."""
+
+    def is_overruled(self, state: PyTree) -> Array | None:
+        """Whether `check_state` would raise, for counting that inside `jit`."""
+        return None
+
     @abc.abstractmethod
     def total(self, state: PyTree, items: Items) -> Array:
         """Returns the mass of all items, a float32 scalar."""

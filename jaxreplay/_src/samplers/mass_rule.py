@@ -26,6 +26,10 @@ class MassRule:
     def of(cls, alpha: Scalar, eps: Scalar) -> "MassRule":
         return cls(jnp.asarray(alpha, jnp.float32), jnp.asarray(eps, jnp.float32))
 
+    @classmethod
+    def unset(cls) -> "MassRule":
+        return cls.of(-1.0, -1.0)
+
     def entry(self, priority: Array) -> Array:
         size = jnp.abs(priority)
         usual = to_entry(jnp.minimum((size + self.eps) ** self.alpha, MAX_MASS))

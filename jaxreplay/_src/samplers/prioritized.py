@@ -11,9 +11,11 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxreplay._src.base import Array, MeshAxes, Saved, Scalar, Schema, draws, pytree
+from jaxreplay._src.base import Array, MeshAxes, PyTree, Saved, Scalar, Schema, draws, pytree
 from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, select, take
+from jaxreplay._src.base.jax_internals import values_behind
 from jaxreplay._src.base.ordering import after
 from jaxreplay._src.base.settings import (
     boolean,
@@ -40,6 +42,9 @@ class Priorities:
     tree: SumTree
     largest: Array  # The largest priority accepted so far, and at least 1.
     rule: MassRule
+    # The rule of the buffer that first wrote to it, which may go on after another has annealed
+    # `rule`. Until that write it is `MassRule.unset()`, and any buffer may still bring its own.
+    first_rule: MassRule
     mesh_axes: MeshAxes = static()  # The mesh axes over which `largest` is shared, if any.
 
     def largest_of(self, priority: Array, accepted: Array) -> Array:
@@ -70,6 +75,11 @@ def _one_in_each_block(ring: Ring, run: Array) -> Array:
     return fewer if len(fewer) < len(run) else run
 
 
+def _is_neither(own: PyTree, current: PyTree, first: PyTree) -> PyTree:
+    """Whether a setting is at odds with a state. Two programs may round a schedule differently."""
+    return (first >= 0) & (abs(own - current) > 1e-5 * current) & (abs(own - first) > 1e-5 * first)
+
+
 def _share(mass: Array, tree: SumTree) -> Array:
     return mass / jnp.where(tree.total > 0, tree.total, 1)
 
@@ -85,7 +95,7 @@ class Prioritized(Sampler):
         weight = (num_items * probability)**-beta / the largest such value in the batch
 
     The sums don't drift, however long the run, and an item of mass zero is never sampled. A state
-    keeps the `alpha` and `eps` that it was created with, until `refresh_priorities`.
+    takes on `alpha` and `eps` with its first `add`. To change them later, use `refresh_priorities`.
 
     Attributes:
       alpha: the priority exponent. 0 samples uniformly.
@@ -138,9 +148,34 @@ class Prioritized(Sampler):
             )
 
     def init(self, ring: Ring, mesh_axes: MeshAxes) -> Priorities:
-        rule = MassRule.of(self.alpha, self.eps)
         tree = empty_tree(ring.num_envs * ring.length, ring.platform)
-        return Priorities(tree, jnp.float32(1), rule, mesh_axes)
+        rule = MassRule.of(self.alpha, self.eps)
+        return Priorities(tree, jnp.float32(1), rule, MassRule.unset(), mesh_axes)
+
+    def check_state(self, state: Priorities) -> None:
+        for name in self.fixed_by_init:
+            own = values_behind(getattr(self, name))
+            of_state = getattr(state.rule, name), getattr(state.first_rule, name)
+            if any(isinstance(x, jax.core.Tracer) for x in (own, *of_state)):
+                continue
+            current, first = (np.asarray(x).flat[0] for x in of_state)  # The same on each device.
+            if _is_neither(np.asarray(own), current, first).any():
+                raise ValueError(
+                    f"This state's priorities were computed with `{name}={current:g}`, and this "
+                    f"buffer has {own}. To recompute them with its `{name}`, first call "
+                    "`state = buffer.refresh_priorities(state)`."
+                )
+
+    def is_overruled(self, state: Priorities) -> Array:
+        own, rule, first = MassRule.of(self.alpha, self.eps), state.rule, state.first_rule
+        differs = jax.tree.map(_is_neither, own, rule, first)
+        return differs.alpha | differs.eps
+
+    def _claimed(self, state: Priorities) -> Priorities:
+        """Gives this sampler's rule to a state that nothing has been written to."""
+        own = MassRule.of(self.alpha, self.eps)
+        rules = select(state.first_rule.alpha < 0, (own, own), (state.rule, state.first_rule))
+        return dataclasses.replace(state, rule=rules[0], first_rule=rules[1])
 
     def add(
         self,
@@ -150,7 +185,7 @@ class Prioritized(Sampler):
         completed: CompletedStarts,
         priority: Array | None,
     ) -> tuple[Priorities, Array | None]:
-        ring, tree, changed = plan.after, state.tree, []
+        ring, tree, changed, state = plan.after, state.tree, [], self._claimed(state)
         if (expired := completed.expired) is not None:
             tree = tree.set(_leaf(ring, expired), 0, expired.age <= ring.length)
             changed.append(_one_in_each_block(ring, _leaf(ring, expired)))
@@ -223,7 +258,8 @@ class Prioritized(Sampler):
         changes = (is_item | is_held_back) & differs
         leaves = jnp.where(changes, new.entry(priority) | (leaves & HELD_BACK), leaves)
         tree = state.tree.with_leaves(leaves)
-        return dataclasses.replace(state, tree=tree, largest=largest, rule=new)
+        first = select(state.first_rule.alpha < 0, old, state.first_rule)
+        return dataclasses.replace(state, tree=tree, largest=largest, rule=new, first_rule=first)
 
     def update(
         self, state: Priorities, items: Items, at: Position, priority: Array, mask: Array
@@ -266,7 +302,8 @@ class Prioritized(Sampler):
 
     def load_head(self, state: Priorities, saved: Saved) -> Priorities:
         rule = MassRule(saved["alpha"][0], saved["eps"][0])
-        return dataclasses.replace(state, largest=saved["largest_priority"][0], rule=rule)
+        largest = saved["largest_priority"][0]
+        return dataclasses.replace(state, largest=largest, rule=rule, first_rule=state.rule)
 
     def save_chunk(self, state: Priorities, ring: Ring, at: Position) -> Saved:
         entry = state.tree.entries(_leaf(ring, at))

@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import chex
 import jax
@@ -19,23 +18,16 @@ from jaxreplay._src.rings.grids import Grid, grid_for
 
 Key = Any  # Hashable and ordered.
 
-_WORDS, _FLOATS, _GRADIENTS = "words", "floats", "gradients"
+_WORDS, _GRADIENTS = "words", "gradients"
 
 
-@jax.custom_jvp
-def _without_gradient(values: Array) -> Array:
-    return values
-
-
-@_without_gradient.defjvp
-def _(values: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    warnings.warn(
-        f"A field of dtype {values[0].dtype} is stored as bits, so the gradient through the buffer "
-        "is 0. Store it as float32 and uncompressed, or pass it through `jax.lax.stop_gradient` if "
-        "you need none.",
-        stacklevel=2,
+@jax_internals.with_derivative
+def _refusing_gradients(values: tuple[Array], tangents: tuple[Array]) -> NoReturn:
+    raise TypeError(
+        f"A field of dtype {values[0].dtype} is stored as bits, so no gradient can pass through "
+        "the buffer. Store it as float32 and uncompressed, or add it through "
+        "`jax.lax.stop_gradient` if you need none."
     )
-    return values[0], jnp.zeros_like(tangents[0])
 
 
 def _is_kept_as_float(dtype: np.dtype, platform: Platform) -> bool:
@@ -54,7 +46,7 @@ def _storable(values: Array, platform: Platform) -> Array:
 
 def _bits(values: Array) -> Array:
     is_inexact = jnp.issubdtype(values.dtype, jnp.inexact)
-    return to_bits(_without_gradient(values) if is_inexact else values)
+    return to_bits(_refusing_gradients(values) if is_inexact else values)
 
 
 def _usual_bits(values: Array) -> Array:
@@ -115,7 +107,7 @@ class Table:
 
     No gradient passes through integers. So the floats among those scalars have a second copy in a
     last array, which is written and read only while JAX takes a derivative. Always keeping them
-    there makes a cycle about 15% slower, so that is done only on versions of JAX that need it.
+    there would make a cycle about 15% slower.
     """
 
     def __init__(self, specs: Mapping[Key, jax.ShapeDtypeStruct], size: GridSize, time_major: bool):
@@ -129,8 +121,7 @@ class Table:
             if size.platform.joins_arrays:
                 group = spec.dtype.name if spec.size else key
             elif spec.dtype.itemsize == 4 and not spec.shape:
-                is_word = jax_internals.KEEPS_CUSTOM_DERIVATIVES or spec.dtype != jnp.float32
-                group = _WORDS if is_word else _FLOATS
+                group = _WORDS
             else:
                 group = key
             groups.setdefault(group, []).append(key)
@@ -147,7 +138,7 @@ class Table:
             for key in keys:
                 entries[key] = _Entry(specs[key].dtype, stored[key], array, width)
                 width += stored[key].size
-            is_shared = group in (_WORDS, _FLOATS, _GRADIENTS)
+            is_shared = group in (_WORDS, _GRADIENTS)
             self._grids.append(grid_for(size, width, time_major=time_major and not is_shared))
             self._dtypes.append(jnp.dtype(jnp.uint32 if group == _WORDS else stored[keys[0]].dtype))
 

@@ -1,13 +1,13 @@
 """What every view provides."""
 
 import abc
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, Fields, PyTree, Schema
 from jaxreplay._src.base.arrays import arange, zeroed
+from jaxreplay._src.base.field_names import has_unread_ends
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.storage.storage import StoredSteps
 
@@ -52,6 +52,11 @@ class View(abc.ABC):
         return False
 
     @property
+    def joins_steps(self) -> bool:
+        """Whether an item can draw on more than one step."""
+        return self.starts(Fields()).longest > 1
+
+    @property
     def start_names(self) -> tuple[str, ...]:
         """Fields that it must find at an item's first step."""
         return ()
@@ -64,9 +69,8 @@ class View(abc.ABC):
         """Raises unless the steps have every field that the view reads."""
         schema.require_flags(type(self).__name__)
 
-    def likely_mistakes(self, schema: Schema) -> Iterator[str]:
-        """Yields a warning for each thing in the steps that is allowed, but probably not meant."""
-        return iter(())
+    def check_intent(self, schema: Schema) -> None:
+        """Raises for what is ambiguous or has no effect. `restore` opens such a buffer anyway."""
 
     def start_of(self, steps: StoredSteps, at: Position) -> Position:
         """Returns the starts of the items that `get` reads when it is given the steps `at`."""
@@ -101,4 +105,4 @@ def read_run(
     data, first = steps.fields(window), steps.marks(window).first
     if real is not None and not repeats_edges:
         data = zeroed(mask, data)
-    return data, {"mask": mask, "first": first & mask}
+    return data, {"mask": mask, "first": None if has_unread_ends(steps.schema) else first & mask}

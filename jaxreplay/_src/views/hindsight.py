@@ -112,6 +112,10 @@ class Hindsight(NStepView):
         "info_fields",
     )
 
+    @property
+    def joins_steps(self) -> bool:
+        return True
+
     def step_names(self, schema: Schema) -> tuple[str, ...]:
         return schema.fields.obs, *self.info_fields, *super().step_names(schema)
 

@@ -1,7 +1,6 @@
 """The view in which an item is a run of consecutive steps."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Literal, get_args
 
 import jax.numpy as jnp
@@ -28,7 +27,8 @@ class Sequences(View):
     """Each item is `length` consecutive steps of one env, for batches of `[B, before + length]`.
 
     `batch.mask` marks real steps, and `batch.first` an episode's first step, where a recurrent
-    state must be reset. With a stride and a stored recurrent state, this is the replay of R2D2
+    state must be reset. It is `None` if the steps have a field such as `done`, but no episode flags
+    that `Fields` names. With a stride and a stored recurrent state, this is the replay of R2D2
     ([Kapturowski et al., 2019](https://openreview.net/forum?id=r1lyTjAqYX)).
 
     Attributes:
@@ -97,9 +97,9 @@ class Sequences(View):
                     f"`{name}` is needed at every step. Remove it from `start_fields`."
                 )
 
-    def likely_mistakes(self, schema: Schema) -> Iterator[str]:
+    def check_intent(self, schema: Schema) -> None:
         if self.fill == "edge" and self.boundary != "pad":
-            yield (
+            raise ValueError(
                 f'`fill="edge"` has no effect, since `boundary="{self.boundary}"` never pads. Pass '
                 '`boundary="pad"` to stop at the ends of an episode, or remove `fill`.'
             )

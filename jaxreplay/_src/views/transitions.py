@@ -1,7 +1,6 @@
 """The view in which an item is an n-step transition."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, Fields, PyTree, Scalar, Schema
 from jaxreplay._src.base.arrays import int32, take, zeroed
-from jaxreplay._src.base.fields import names_of
+from jaxreplay._src.base.field_names import check_next_names, leaves_of_last_step
 from jaxreplay._src.base.returns import (
     powers,
     return_dtype,
@@ -23,16 +22,12 @@ from jaxreplay._src.rings.starts import BootstrappedWindows, PaddedWindows
 from jaxreplay._src.storage.storage import Marks, StoredSteps
 from jaxreplay._src.views.base import Item, View
 
-# These belong to a transition's first step, even if a flag is worked out from them.
-_ACTIONS = ("action", "actions", "act", "acts", "ac", "acs")
 
-
-def _flag_inputs(schema: Schema) -> list[str]:
-    """Returns the top-level fields in which some leaves go with the flags, to the last step."""
-    read = dict.fromkeys(schema.paths[i][0] for i in sorted(schema.read_for_flags))
-    return [
-        name for name in read if name not in (schema.fields.obs, schema.fields.reward, *_ACTIONS)
-    ]
+def _leaves_of_last_step(steps: StoredSteps) -> set[int]:
+    """Adds the fields that a codec pairs with another, as `SharedNext(next_field=)` does."""
+    paired = {path[0] for column in steps.storage.columns for path in column.paths[1:]}
+    leaves = jax.tree.leaves([steps.schema.numbered[name] for name in paired])
+    return leaves_of_last_step(steps.schema) | set(leaves)
 
 
 class WindowEnd(NamedTuple):
@@ -66,7 +61,8 @@ class NStepView(View):
 
     def step_names(self, schema: Schema) -> tuple[str, ...]:
         names = schema.fields
-        read = names.reward, names.next_obs or names.obs, names.discount, *_flag_inputs(schema)
+        of_last = (schema.paths[i][0] for i in leaves_of_last_step(schema))
+        read = names.reward, names.next_obs or names.obs, names.discount, *of_last
         return *filter(None, read), *self.last_fields, *self.next_fields
 
     def check(self, schema: Schema) -> None:
@@ -82,22 +78,9 @@ class NStepView(View):
                 "`last_fields`. Add it to the step under a second name, and list that one."
             )
 
-    def likely_mistakes(self, schema: Schema) -> Iterator[str]:
-        others = schema.numbered.keys() - {*names_of(schema.fields).values(), *self.last_fields}
-        ahead = sorted(
-            name
-            for name in others
-            if "next" in name.lower().split("_")
-            and not schema.read_for_flags.issuperset(jax.tree.leaves(schema.numbered[name]))
-        )
-        if ahead and self.n_step > 1:
-            next_obs = schema.fields.next_obs or "batch.next"
-            yield (
-                f"`{'`, `'.join(ahead)}` will be one step ahead, where `{next_obs}` "
-                f"is up to {self.n_step} ahead. Pass `last_fields={(*self.last_fields, *ahead)}` "
-                "to take both from the window's last step. If one step ahead is right, rename it. "
-                "If you don't use it, leave it out of the step."
-            )
+    def check_intent(self, schema: Schema) -> None:
+        if self.n_step > 1:
+            check_next_names(schema, self.last_fields)
 
     def window_of(self, steps: StoredSteps, at: Position) -> Position:
         """Returns `[B, n]` positions, where `n` is `n_step` or, if less, the ring's length."""
@@ -141,9 +124,10 @@ class NStepView(View):
         """Reads the items that start at `at`, given the `[B, n]` rewards of their windows."""
         schema, names, ring = steps.schema, steps.schema.fields, steps.ring
         (length, last, marks), data = end, steps.fields(at)
-        for name in filter(lambda name: name not in steps.hidden, _flag_inputs(schema)):
+        late = _leaves_of_last_step(steps)
+        for name in sorted({schema.paths[i][0] for i in late} - steps.hidden - {names.next_obs}):
             data[name] = jax.tree.map(
-                lambda i, of_first, of_last: of_last if i in schema.read_for_flags else of_first,
+                lambda i, of_first, of_last: of_last if i in late else of_first,
                 schema.numbered[name],
                 data[name],
                 steps.field(name, last),
@@ -179,8 +163,9 @@ class Transitions(NStepView):
     correction; see [Fedus et al., 2020](https://arxiv.org/abs/2007.06700).
 
     With `Fields(next_obs=None)`, bootstrap from the `obs` in `batch.next`. With
-    `Fields(discount=)`, each step's own discount multiplies `discount`. The arrays that a flag's
-    function reads come from the last step, unless they are in `obs`, `reward` or the action.
+    `Fields(discount=)`, each step's own discount multiplies `discount`. The last step also
+    gives the fields that go with its flags or its `next_obs`: those that a flag's function reads,
+    that are named like a flag, such as `done`, or that have `next` in their name.
 
     Attributes:
       n_step: the most steps in a window.

@@ -1,0 +1,1 @@
+"""Checks that each step follows on from its env's step before, as `check_steps` asks."""
