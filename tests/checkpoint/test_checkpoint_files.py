@@ -42,16 +42,15 @@ def test_any_local_path(name, tmp_path, monkeypatch):
         assert saved(name) == x
 
 
-@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP])
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP])
 def test_a_file_system_without_locks(code, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr("fcntl.flock", refuse)
     for x in (1, 2):
-        with pytest.warns(UserWarning, match="has no locks"):
-            put(tmp_path, x)
-        assert saved(tmp_path) == x
+        put(tmp_path, x)
+        assert (saved(tmp_path), len(generations(tmp_path))) == (x, 1)
 
 
 @pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run")])

@@ -5,6 +5,7 @@
     jaxreplay-generation-3/     a generation: the arrays of one save
 
 A save writes a new generation next to the old one, and then replaces the manifest with a rename.
+Without locks that is still safe, as long as it deletes no generation that another save is writing.
 """
 
 import contextlib
@@ -12,9 +13,8 @@ import errno
 import json
 import re
 import shutil
-import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from jaxreplay._src.base import Json
@@ -37,28 +37,27 @@ def damaged(path: Path, problem: str) -> Damaged:
 
 
 @contextlib.contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """Locks `directory` against other threads and processes. A killed process loses the lock."""
+def locked(directory: Path) -> Iterator[bool]:
+    """Locks `directory` against other threads and processes. A killed process loses the lock.
+
+    Yields false if the file system has no locks.
+    """
     import filelock  # Slow to import.
 
-    # Every user who can write to a shared directory must be able to open the lock file.
-    lock = filelock.FileLock(directory / _LOCK, mode=0o666)
+    # Every user who can write to a shared directory must be able to open the lock file. A soft
+    # lock is only a file, which a job that was killed on another node would leave there for ever.
+    lock = filelock.FileLock(directory / _LOCK, mode=0o666, fallback_to_soft=False)
     while not lock.is_locked:
         try:
             lock.acquire(timeout=interrupts.LONGEST_WAIT)
         except filelock.Timeout:
             interrupts.deliver_if_outermost()
         except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
                 raise
-            warnings.warn(
-                f"The file system of {directory} has no locks, so two saves at once could corrupt "
-                "each other. Save to this path from only one thread of one process.",
-                stacklevel=2,
-            )
             break
     try:
-        yield
+        yield lock.is_locked
     finally:
         lock.release()
 
@@ -72,8 +71,8 @@ def _generations(directory: Path) -> dict[Path, int]:
     return {path: int(match[1]) for path, match in matches if match}
 
 
-def _remove_unused(directory: Path) -> None:
-    """Deletes every generation except the one that the manifest names."""
+def _remove_unused(directory: Path, generations: Iterable[Path]) -> None:
+    """Deletes `generations`, except the one that the manifest names."""
     try:
         current = read_manifest(directory)["generation"]
     except FileNotFoundError:
@@ -81,7 +80,7 @@ def _remove_unused(directory: Path) -> None:
     except ValueError:  # The manifest is unreadable, so any generation may be worth recovering.
         return
     disk.sync_directory(directory)  # Otherwise a power loss could bring back the old manifest.
-    for path in _generations(directory):
+    for path in generations:
         if path.name != current:
             shutil.rmtree(path, ignore_errors=True)
 
@@ -97,14 +96,21 @@ def new_generation(directory: Path) -> Iterator[int]:
             f"A checkpoint is a directory, but {directory} is a file. Choose another path."
         )
     disk.make_directory(directory)
-    with locked(directory):
+    with locked(directory) as is_alone:
         number = max(_generations(directory).values(), default=0) + 1
-        _remove_unused(directory)
+        if is_alone:
+            _remove_unused(directory, _generations(directory))
+        while True:
+            with contextlib.suppress(FileExistsError):  # Without locks, another save may be first.
+                generation_path(directory, number).mkdir()
+                break
+            number += 1
         try:
-            disk.make_directory(generation_path(directory, number))
+            disk.sync_directory(directory)
             yield number
         finally:
-            _remove_unused(directory)
+            own = [generation_path(directory, number)]
+            _remove_unused(directory, _generations(directory) if is_alone else own)
 
 
 def _crc(manifest: Mapping[str, object]) -> int:
@@ -112,14 +118,21 @@ def _crc(manifest: Mapping[str, object]) -> int:
 
 
 def commit(generation: Path, contents: Mapping[str, object]) -> None:
-    """Makes `generation` the current checkpoint. Its files must already be flushed to disk."""
+    """Makes `generation` the current checkpoint, and deletes the one that it replaces.
+
+    Its files must already be flushed to disk.
+    """
     manifest = {"format": _FORMAT, "version": VERSION, "generation": generation.name, **contents}
     with disk.new_file(generation / MANIFEST) as file:
         file.write(json.dumps(manifest | {"checksum": _crc(manifest)}, indent=1).encode())
     read_manifest(generation)  # Verifies the new manifest before it replaces the old one.
     disk.sync_directory(generation)
-    (generation / MANIFEST).replace(generation.parent / MANIFEST)
-    disk.sync_directory(generation.parent)
+    directory, replaced = generation.parent, []
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        replaced.append(directory / read_manifest(directory)["generation"])
+    (generation / MANIFEST).replace(directory / MANIFEST)
+    disk.sync_directory(directory)
+    _remove_unused(directory, replaced)
 
 
 def read_manifest(directory: Path) -> Json:
@@ -141,6 +154,8 @@ def read_manifest(directory: Path) -> Json:
         )
     if manifest.pop("checksum", None) != _crc(manifest):
         raise damaged(path, "does not match its checksum")
-    if not _GENERATION.fullmatch(str(manifest.get("generation"))):
+    # The entries of a mixture's buffer override the manifest's own.
+    parts = [manifest, *(manifest | source for source in manifest.get("sources", ()))]
+    if not all(_GENERATION.fullmatch(str(part.get("generation"))) for part in parts):
         raise damaged(path, "names no generation inside the checkpoint's directory")
     return dict(manifest)
