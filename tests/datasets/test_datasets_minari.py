@@ -1,6 +1,7 @@
 """Data sets that Minari itself creates."""
 
 import json
+import shutil
 import warnings
 
 import numpy as np
@@ -97,6 +98,31 @@ def test_bad_data_sets_are_explained(cartpole, tmp_path):
     for source in ("toy/walk-v0", path.parent):
         with pytest.raises(ValueError, match=r"walk-v0.* is cut off"):
             datasets.load_minari(source)
+
+
+@pytest.mark.parametrize("key", ["episode_1", "episode_1/rewards"])
+@pytest.mark.parametrize("kind", ["link", "soft link", "external", "virtual"])
+def test_data_in_another_file_is_refused(cartpole, tmp_path, key, kind):
+    h5py, path = pytest.importorskip("h5py"), tmp_path / "toy/walk-v0/data/main_data.hdf5"
+    other = str(shutil.copy(path, tmp_path / "other.hdf5"))
+    chosen = [minari.MinariDataset(path.parent, np.array([n])) for n in (1, 2)]
+    with h5py.File(path, "a") as file:
+        del file[key]
+        file["outside"] = h5py.ExternalLink(other, "/")
+        if kind == "link":
+            file[key] = h5py.ExternalLink(other, key)
+        elif kind == "soft link":
+            file[key] = h5py.SoftLink(f"/outside/{key}")
+        elif kind == "external":
+            file.create_dataset(key, (12,), "f8", external=other)
+        else:
+            layout = h5py.VirtualLayout((12,), "f8")
+            layout[:] = h5py.VirtualSource(other, "episode_1/rewards", (12,))
+            file.create_virtual_dataset(key, layout)
+    for source in ("toy/walk-v0", chosen[0]):
+        with pytest.raises(ValueError, match=rf"`{key}` in .*other file.*Copy the data"):
+            datasets.load_minari(source)
+    assert datasets.load_minari(chosen[1])["action"].tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize("space", ["action_space", "observation_space"])

@@ -2,7 +2,7 @@
 
 import importlib
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 
 import jax.numpy as jnp
@@ -10,6 +10,10 @@ import numpy as np
 
 from jaxreplay._src.base import AnyArray, Path, PathLike, PyTree
 from jaxreplay._src.base.schema import show
+
+# For each key, such as `"infos/qpos"`, a function that reads the array. Its argument is the advice
+# on how to leave that array out. It gives None for a link that leads nowhere.
+Listing = dict[str, Callable[[str], np.ndarray | None]]
 
 
 def import_optional(module: str, extra: str, purpose: str) -> ModuleType:

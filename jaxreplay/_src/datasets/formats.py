@@ -1,31 +1,23 @@
 """Lists the arrays of a dict, an `.npz` file or an HDF5 file, without reading them yet."""
 
-import collections
 import contextlib
 import functools
 import pathlib
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from typing import IO, TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import IO
 
 import numpy as np
 
 from jaxreplay._src.archive.npy import Budget, read_npy, reading
 from jaxreplay._src.base import PathLike, PyTree
 from jaxreplay._src.base.arrays import native
-from jaxreplay._src.datasets.common import import_optional
+from jaxreplay._src.datasets import hdf5
+from jaxreplay._src.datasets.common import Listing
 from jaxreplay._src.datasets.names import marker_kind
-
-if TYPE_CHECKING:
-    import h5py
 
 _HDF5, _ZIP = b"\x89HDF", b"PK"
 HDF5_SUFFIXES = (".h5", ".hdf5")
-_SPARE_NAMES = 100  # A group may have this many names, plus one for each group that could link it.
-
-# For each key, such as `"infos/qpos"`, a function that reads the array. Its argument is the advice
-# on how to leave that array out. It gives None for a link that leads nowhere.
-Listing = dict[str, Callable[[str], np.ndarray | None]]
 
 
 def _columns(key: str, rows: PyTree) -> PyTree:
@@ -57,12 +49,14 @@ def _as_array(key: str, value: object, leave_out: str) -> np.ndarray:
         ) from None
 
 
-def list_dict(data: Mapping[str, PyTree], prefix: str = "") -> Listing:
+def list_dict(data: PyTree, budget: Budget, prefix: str = "") -> Listing:
+    if hdf5.is_node(data):
+        return hdf5.list_node(data, prefix[:-1], budget)
     listing: Listing = {}
     for name, value in data.items():
         key = f"{prefix}{name}"
-        if isinstance(value := _columns(key, value), Mapping):
-            listing |= list_dict(value, f"{key}/")
+        if hdf5.is_node(value) or isinstance(value := _columns(key, value), Mapping):
+            listing |= list_dict(value, budget, f"{key}/")
         else:
             listing[key] = functools.partial(_as_array, key, value)
     return listing
@@ -81,64 +75,13 @@ def list_npz(file: PathLike | IO[bytes], name: PathLike, budget: Budget) -> Iter
         yield {key: functools.partial(read, key) for key in keys}
 
 
-@contextlib.contextmanager
-def _list_hdf5(path: pathlib.Path, budget: Budget) -> Iterator[Listing]:
-    hdf5 = import_optional("h5py", "hdf5", "Reading HDF5 files")
-    arrays: dict[tuple[int, int], np.ndarray] = {}  # An array that has several names is read once.
-    visits = collections.Counter[object]()
-
-    def read(key: str, leave_out: str) -> np.ndarray:
-        node = file[key]
-        if (place := hdf5.h5g.get_objinfo(node.id).objno) not in arrays:
-            budget.spend(f"`{key}` in {path}", node.shape, node.dtype)
-            arrays[place] = native(np.asarray(node[()]))
-        return arrays[place]
-
-    def refuse(key: str, target: str, leave_out: str) -> np.ndarray:
-        raise ValueError(
-            f"`{key}` in {path} is a link to another file, {target}, and such links are not "
-            f"followed. Copy the data into this file, or leave it out with {leave_out}."
-        )
-
-    def visit(group: "h5py.Group", prefix: str, parents: tuple["h5py.Group", ...]) -> Listing:
-        # Links to groups of links can give a small file exponentially many names.
-        visits[group] += 1
-        if visits[group] > len(visits) + _SPARE_NAMES:
-            raise ValueError(
-                f"Links give the group `{prefix[:-1]}` in {path} too many names. Remove them."
-            )
-        listing: Listing = {}
-        for name in group:
-            key, link = prefix + name, group.get(name, getlink=True)
-            if isinstance(link, hdf5.ExternalLink):
-                listing[key] = functools.partial(refuse, key, link.filename)
-                continue
-            try:
-                node = group[name]
-            except (KeyError, RuntimeError):  # The second is for a link that leads to itself.
-                if not isinstance(link, hdf5.SoftLink):
-                    raise
-                listing[key] = lambda _: None
-                continue
-            if node.id.fileno != file.id.fileno:  # A link to an external link.
-                listing[key] = functools.partial(refuse, key, node.file.filename)
-            elif isinstance(node, hdf5.Group) and node not in (*parents, group):
-                listing |= visit(node, f"{key}/", (*parents, group))
-            elif isinstance(node, hdf5.Dataset) and node.shape is not None:
-                listing[key] = functools.partial(read, key)
-        return listing
-
-    with reading(path, KeyError), hdf5.File(path, "r") as file:
-        yield visit(file, "", ())
-
-
 def list_file(path: pathlib.Path, budget: Budget) -> contextlib.AbstractContextManager[Listing]:
     with open(path, "rb") as file:
         start = file.read(4)
     if start.startswith(_ZIP):
         return list_npz(path, path, budget)
     if start == _HDF5 or path.suffix in HDF5_SUFFIXES:
-        return _list_hdf5(path, budget)
+        return hdf5.list_file(path, budget)
     raise ValueError(
         f"{path} is cut off, or is neither an .npz nor an HDF5 file: it begins with {start!r}. "
         "Pickles are never loaded. Read other formats yourself, and pass a dict of arrays."

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
-from jaxreplay._src.base import PathLike, PyTree
+from jaxreplay._src.base import DType, PathLike, PyTree, Shape
+from jaxreplay._src.datasets import hdf5
 from jaxreplay._src.datasets.common import import_optional
 from jaxreplay._src.datasets.flags import Ending
 from jaxreplay._src.datasets.steps import build_steps
@@ -53,16 +54,15 @@ def _opened(dataset: object) -> "MinariDataset":
     )
 
 
-def _check_headers(path: pathlib.Path, episodes: Iterable[int], budget: Budget) -> None:
-    """Checks the HDF5 headers against `budget`: Minari allocates by them, not by its metadata."""
+def _headers(path: pathlib.Path, episodes: Iterable[int]) -> Iterator[tuple[str, Shape, DType]]:
+    """Describes the episodes' arrays, and refuses those in other files, which Minari would open."""
     with import_optional("h5py", "minari", "`load_minari`").File(path, "r") as file:
-
-        def spend(_: str, node: Any) -> None:
-            if getattr(node, "shape", None) is not None:
-                budget.spend(f"`{node.name}` in {path}", node.shape, node.dtype)
-
         for episode in episodes:
-            file[f"episode_{episode}"].visititems(spend)
+            for key, node in hdf5.walk(file, [f"episode_{episode}"]):
+                if isinstance(node, hdf5.Outside):
+                    raise node.error(key, path, "")
+                if node is not None:
+                    yield f"`/{key}` in {path}", node.shape, node.dtype
 
 
 def _array_spaces(name: str, space: Any) -> Iterator[tuple[str, Any]]:
@@ -106,8 +106,8 @@ def load_minari(
 
     Raises:
       FileNotFoundError: if there is no such local data set.
-      ValueError: if the data set is damaged, has no episodes or exceeds `max_bytes`, or if its
-        metadata lacks a space, in which case Minari would import and run the env.
+      ValueError: if the data set is damaged, has no episodes or exceeds `max_bytes`, if it names
+        another file, or if its metadata lacks a space, so that Minari would import and run the env.
     """
     budget, dataset = Budget(max_bytes), _opened(dataset)
     path = dataset.storage.data_path
@@ -115,13 +115,17 @@ def load_minari(
     spaces = {"obs": observations, "next_obs": observations, "action": actions}
     episodes = []
     with reading(path, KeyError):
+        # First, since even `total_steps` may read the episodes' groups.
+        file = pathlib.Path(path, "main_data.hdf5")
+        headers = list(_headers(file, dataset.episode_indices)) if file.exists() else []
         for field, field_space in spaces.items():
             for name, space in _array_spaces(field, field_space):
                 if space.shape is not None:
                     shape = (int(dataset.total_steps), *space.shape)
                     budget.spend(f"`{name}` in {path}", shape, space.dtype)
-        if (hdf5 := pathlib.Path(path, "main_data.hdf5")).exists():
-            _check_headers(hdf5, dataset.episode_indices, Budget(max_bytes))
+        stored = Budget(max_bytes)  # Minari allocates by the headers, and not by its metadata.
+        for header in headers:
+            stored.spend(*header)
         for episode in dataset.iterate_episodes():
             data = {
                 "obs": episode.observations,

@@ -13,8 +13,8 @@ from jaxreplay._src.archive import shard
 from jaxreplay._src.archive.npy import Budget
 from jaxreplay._src.base import Path, PathLike, PyTree
 from jaxreplay._src.datasets import dopamine
-from jaxreplay._src.datasets.common import nested
-from jaxreplay._src.datasets.formats import HDF5_SUFFIXES, Listing, list_dict, list_file, list_npz
+from jaxreplay._src.datasets.common import Listing, nested
+from jaxreplay._src.datasets.formats import HDF5_SUFFIXES, list_dict, list_file, list_npz
 from jaxreplay._src.datasets.names import is_obs
 from jaxreplay._src.datasets.parts import Source, inside
 from jaxreplay._src.datasets.vaults import vaults_in
@@ -130,7 +130,7 @@ class Reader:
             opened = list_file(_path(source), self._budget)
         elif isinstance(source, Mapping):
             with inside(episode):
-                return self._tables(list_dict(source), episode)
+                return self._tables(list_dict(source, self._budget), episode)
         else:
             raise TypeError(
                 "`source` must be a dict of arrays, the path of an .npz or HDF5 file or of a "
