@@ -100,6 +100,20 @@ def test_a_buffer_that_wraps_between_writes(tmp_path):
     assert returns == {env + i: 1 if i in (4, 10) else 2 for env in (0, 100) for i in range(11)}
 
 
+def test_open_episodes_do_not_run_into_the_next_steps(tmp_path):
+    obs = np.float32([[0, 10], [1, 11]])
+    steps = {"obs": obs, "next_obs": obs + 1, "reward": obs * 0}
+    steps |= {"terminated": obs == 11, "truncated": obs < 0}
+    loaded = datasets.load_vault(written(steps, tmp_path))
+    assert loaded["truncated"].tolist() == [[False, False], [True, False]]
+
+    buffer = jaxreplay.Buffer(16, num_envs=2, view=jaxreplay.Transitions(2))
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0, 0], loaded)), loaded)
+    state = buffer.extend(state, steps | {"obs": obs + 100, "next_obs": obs + 101})
+    items = everything(buffer, state).data
+    assert items["next_obs"][items["obs"] < 100].tolist() == [2, 2, 12, 12]
+
+
 def test_og_marl_has_a_flag_for_each_agent(tmp_path):
     agents = np.ones((4, 1, 2), np.float32)
     obs = np.float32([0, 1, 10, 11])[:, None, None] * agents

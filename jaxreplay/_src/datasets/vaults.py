@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, Damaged, reading
 from jaxreplay._src.base import PathLike, PyTree
+from jaxreplay._src.base.fields import FLAGS
 from jaxreplay._src.host.disk import local_path
 from jaxreplay._src.host.progress import progress_bar
 
@@ -79,6 +80,14 @@ def _open_steps(directory: pathlib.Path, names: list[str]) -> list["tensorstore.
     return views
 
 
+def _with_last_episodes_truncated(steps: PyTree) -> PyTree:
+    """Only the standard names say which fields are the flags, and what they mean."""
+    flags = [steps.get(role) if isinstance(steps, dict) else None for role in FLAGS]
+    if all(isinstance(flag, np.ndarray) and flag.ndim == 2 for flag in flags):
+        steps["truncated"][-1:][steps["terminated"][-1:] == 0] = 1
+    return steps
+
+
 def load_vault(directory: PathLike, *, max_bytes: float = MAX_BYTES) -> PyTree:
     """Loads the steps of a Flashbax Vault. It needs no Flashbax, and evaluates nothing.
 
@@ -92,8 +101,9 @@ def load_vault(directory: PathLike, *, max_bytes: float = MAX_BYTES) -> PyTree:
 
     Returns:
       The stored structure as nested dicts of NumPy arrays with leading shape `[T, envs]`, oldest
-      step first, ready for `extend` on a buffer with that many envs. Names and values are as they
-      were stored: no field is renamed or added, and no episode is marked as truncated.
+      step first, ready for `extend` on a buffer with that many envs. No field is renamed or added.
+      If the steps have `terminated` and `truncated`, each env's unfinished last episode is marked
+      as truncated. With other flags, call `buffer.truncate` after adding the steps.
 
     Raises:
       FileNotFoundError: if `directory` has no `metadata.json`.
@@ -110,4 +120,4 @@ def load_vault(directory: PathLike, *, max_bytes: float = MAX_BYTES) -> PyTree:
         for view in views:
             arrays.append(view.read().result())
             advance(arrays[-1].nbytes)
-    return jax.tree.unflatten(structure, arrays)
+    return _with_last_episodes_truncated(jax.tree.unflatten(structure, arrays))
