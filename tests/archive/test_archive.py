@@ -1,6 +1,7 @@
 """An archive holds each step that was added, once, whatever the ring and the process do."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,9 +18,6 @@ import jaxreplay
 from jaxreplay import datasets
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.sharded.sharded import Sharded
-
-# Any step that is missed unexpectedly fails the test.
-pytestmark = pytest.mark.filterwarnings("error:The archive in")
 
 SMALL = jaxreplay.Buffer(4)
 
@@ -100,15 +98,43 @@ def test_missed_steps_are_reported_and_end_the_episode(tmp_path):
         state = start(0, 1)
         archive.write(SMALL, state)
         state = add(state, range(2, 9))
-        with pytest.warns(UserWarning, match=r"missed 3 steps.*env 0, before t=5"):
-            assert archive.write(SMALL, state) == 3
+        with pytest.raises(RuntimeError, match=r"missed 3 steps.*env 0, before t=5"):
+            archive.write(SMALL, state)
         assert archive.write(SMALL, state) == 0
-    assert episodes_in(tmp_path) == [[0, 1], [5, 6, 7, 8]]
+        archive.write(SMALL, add(state, [9]))
+    assert episodes_in(tmp_path) == [[0, 1], [5, 6, 7, 8, 9]]
 
 
-def test_what_remains_is_saved_even_if_the_warning_is_an_error(tmp_path):
-    with pytest.raises(UserWarning, match="missed 2 steps"), Archive(tmp_path) as archive:
-        archive.write(SMALL, start(*range(6)))
+def test_steps_from_before_it_was_attached_are_no_loss(tmp_path):
+    with Archive(tmp_path) as archive:
+        assert archive.write(SMALL, start(*range(6))) == 2
+    assert episodes_in(tmp_path) == [[2, 3, 4, 5]]
+
+
+@pytest.mark.parametrize("reopens", [False, True])
+def test_what_remains_is_saved_before_the_error(tmp_path, reopens):
+    archive = Archive(tmp_path)
+    archive.write(SMALL, start(0))
+    if reopens:
+        archive.close()
+        archive = Archive(tmp_path)
+    with pytest.raises(RuntimeError, match="missed 2 steps"), archive:
+        archive.write(SMALL, start(*range(7)))
+    assert episodes_in(tmp_path) == [[0], [3, 4, 5, 6]]
+
+
+def test_a_full_disk_does_not_hide_missed_steps(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError("No space left on device")
+
+    state = start(*range(6))
+    with Archive(tmp_path, shard_size=2) as archive:
+        archive.write(SMALL, start())
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", full)
+            with pytest.raises(OSError, match=r"(?s)No space.*missed 2 steps"):
+                archive.write(SMALL, state)
+        archive.write(SMALL, state)
     assert episodes_in(tmp_path) == [[2, 3, 4, 5]]
 
 
@@ -127,8 +153,7 @@ def test_steps_outlive_popping_and_donation(tmp_path):
 @pytest.mark.parametrize("lap", [2**31, 2**32])
 def test_t_wraps(tmp_path, lap):
     state = add(fast_forward(SMALL.init(step()), lap - 3), [0])
-    with pytest.warns(UserWarning, match=f"missed {lap - 3} steps"):
-        checkpoint = run(tmp_path, state, [1])
+    checkpoint = run(tmp_path, state, [1])
     state = run(tmp_path, checkpoint, [2, 3, 4, 5])
     run(tmp_path, checkpoint, range(2, 9))
     assert episodes_in(tmp_path) == [list(range(9))]
@@ -141,10 +166,12 @@ def test_a_step_truncated_after_it_reached_the_disk(tmp_path):
 
 def test_a_crash_loses_nothing_that_the_checkpoint_still_stores(tmp_path):
     state = start(0, 1, 2, 3)
-    Archive(tmp_path, shard_size=3).write(SMALL, state)  # Never closed.
-    assert episodes_in(tmp_path) == [[0, 1, 2]]
-    run(tmp_path, state, [4])
-    assert episodes_in(tmp_path) == [[0, 1, 2, 3, 4]]
+    with Archive(tmp_path / "run", shard_size=3) as archive:
+        archive.write(SMALL, state)
+        crashed = shutil.copytree(tmp_path / "run", tmp_path / "crashed")
+    assert episodes_in(crashed) == [[0, 1, 2]]
+    run(crashed, state, [4])
+    assert episodes_in(crashed) == [[0, 1, 2, 3, 4]]
 
 
 class TestResumingFromAnOlderCheckpoint:
@@ -168,14 +195,13 @@ class TestResumingFromAnOlderCheckpoint:
         assert episodes_in(tmp_path) == [[0, 1, 2, 3, 4, 5], [14, 15, 16]]
 
     def test_first_write_too_late_to_see_the_departure(self, tmp_path, checkpoint):
-        with pytest.warns(UserWarning, match="may have missed steps of a resumed run"):
-            run(tmp_path, add(checkpoint, [13, 14, 15, 16, 17]), [])
+        run(tmp_path, add(checkpoint, [13, 14, 15, 16, 17]), [])
         assert episodes_in(tmp_path) == [[0, 1, 2, 3, 4, 5], [14, 15, 16, 17]]
 
     def test_new_steps_missed_before_the_archives_end(self, tmp_path, checkpoint):
         with Archive(tmp_path) as archive:
             archive.write(SMALL, checkpoint)
-            with pytest.warns(UserWarning, match="missed 1 steps"):
+            with pytest.raises(RuntimeError, match="missed 1 steps"):
                 archive.write(SMALL, add(checkpoint, [13, 14, 15, 16, 17]))
 
     def test_written_back_fields_do_not_make_a_step_new(self, tmp_path, checkpoint):
@@ -219,7 +245,7 @@ def test_episodes_that_only_truncate_ends_stay_apart(tmp_path):
     for example in (None, {"x": 0, "truncated": False}):
         steps = datasets.load_archive(tmp_path, example=example)
         assert steps["truncated"].tolist() == [False, True, False, True]
-    with pytest.warns(UserWarning, match="Add `truncated` to `example`"):
+    with pytest.raises(ValueError, match="Add `truncated` to `example`"):
         datasets.load_archive(tmp_path, example={"x": 0})
 
 
@@ -365,6 +391,9 @@ def test_misuse_is_explained(tmp_path):
     wide = jaxreplay.Buffer(4, num_envs=2)
     with pytest.raises(ValueError, match="1 envs, where this buffer has 2 envs"):
         Archive(tmp_path).write(wide, wide.init(step()))
+    (tmp_path / "shard-000000.npz").unlink()
+    second.close()  # It has kept its step.
+    assert episodes_in(tmp_path) == [[0]]
 
 
 WRITER = """

@@ -136,11 +136,11 @@ def test_an_empty_directory(tmp_path):
         datasets.load_archive(tmp_path)
 
 
-def test_a_missing_shard_is_reported(copy, recwarn):
+def test_a_missing_shard_is_refused(copy, recwarn):
     whole = [datasets.load_archive(copy, shard) for shard in (0, 2)]
     (copy / "shard-000001.npz").unlink()
     for load in (datasets.load_archive, datasets.stream):
-        with pytest.warns(UserWarning, match=r"lacks shards \(1\).*name the shards"):
+        with pytest.raises(FileNotFoundError, match=r"lacks shard 1.*name the shards"):
             load(copy)
     named = datasets.stream(copy, shards=[0, 2], progress=False)
     np.testing.assert_equal(list(map(comparable, named)), list(map(comparable, whole)))

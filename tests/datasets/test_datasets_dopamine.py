@@ -137,6 +137,16 @@ def test_a_stack_size_other_than_the_loggers(tmp_path, stack_size):
     assert summary(steps) == modelled(episodes, stack_size)
 
 
+@pytest.mark.parametrize("stack_size", [2, 4])
+def test_another_stack_size_is_refused_if_no_file_gives_the_loggers(tmp_path, stack_size):
+    episodes = [([1, 2], "T"), ([0, 3], "T"), ([4, 5], "T")]
+    log(tmp_path, episodes, 30, stack=3)
+    (tmp_path / "invalid_range_ckpt.0.gz").unlink()
+    with pytest.raises(ValueError, match="its padding fits `stack_size=3`"):
+        datasets.load_dopamine(tmp_path, 0, stack_size=stack_size)
+    assert summary(datasets.load_dopamine(tmp_path, 0, stack_size=3)) == modelled(episodes, 3)
+
+
 def test_a_log_without_steps(tmp_path):
     log(tmp_path, [], 8)
     assert datasets.load_dopamine(tmp_path, 0)["obs"].shape == (0, 4, 1)
@@ -153,8 +163,8 @@ def test_the_pickle_is_never_run(tmp_path):
     np.testing.assert_equal(datasets.load_dopamine(logs, 1), expected)
     assert not (tmp_path / "ran").exists()
     ends.write_bytes(b"junk")
-    with pytest.warns(UserWarning, match="episode_end_indices.*damaged"):
-        np.testing.assert_equal(datasets.load_dopamine(logs, 1), expected)
+    with pytest.raises(ValueError, match=r"episode_end_indices.*damaged"):
+        datasets.load_dopamine(logs, 1)
 
 
 def test_the_newer_orbax_logs_are_named_as_such(tmp_path):

@@ -1,5 +1,6 @@
 """Streams over shards: their orders, and how many shards they hold."""
 
+import os
 import pathlib
 import shutil
 import threading
@@ -80,6 +81,15 @@ def test_it_reads_ahead_and_holds_no_more(archive, monkeypatch):
         assert [n for n, ref in enumerate(loaded) if ref() is not None] == [i + 1, i + 2]
     shards.close()
     assert not finished[8].wait(0.02)
+
+
+def test_the_directory_is_not_listed_again_for_each_shard(archive, monkeypatch):
+    listings, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: (listings.append(path), listdir(path))[1])
+    for directory in (archive, LOGS):
+        shards = datasets.stream(directory, read_ahead=0, count=12, progress=False)
+        listings.clear()
+        assert (len(list(shards)), listings.count(directory)) == (12, 0)
 
 
 def test_the_progress_bar_counts_shards(archive, capsys):

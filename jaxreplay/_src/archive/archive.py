@@ -1,14 +1,14 @@
 """`Archive`, which records on disk every step that is added to a buffer."""
 
-import warnings
+import multiprocessing.util
 from typing import Self
 
 import numpy as np
 
-from jaxreplay._src.archive import shard
 from jaxreplay._src.archive.reading import Source, places
-from jaxreplay._src.archive.resume import History
-from jaxreplay._src.archive.shard import Layout, Rows
+from jaxreplay._src.archive.resume import Run
+from jaxreplay._src.archive.shard import Layout
+from jaxreplay._src.archive.writer import ShardWriter
 from jaxreplay._src.base import PathLike
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Buffer, State
@@ -16,15 +16,14 @@ from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.sharded.sharded import Sharded
 
 _SHARD_STEPS, _SHARD_BYTES = 100_000, 2**28
-_UNKNOWN = -1
 
 
 class Archive:
     """Records every step that is added to a buffer, once, in compressed shards on disk.
 
-    Steps are kept in memory until they fill a shard, so a crash loses at most one shard. Call
-    `close`, or use a `with` block, to write the last one. `datasets.load_archive` and
-    `datasets.stream` read the steps back.
+    Steps are kept in memory until they fill a shard. The last ones are written by `close`, or else
+    when the archive is garbage-collected or the program exits. So only a killed process loses
+    steps, at most one shard. `datasets.load_archive` and `datasets.stream` read the steps back.
 
     Args:
       directory: where to write the shards. It is created if it doesn't exist. If it already holds
@@ -40,7 +39,7 @@ class Archive:
       >>> with Archive(directory.name) as archive:
       ...     for values in ([1, 2], [3, 4]):
       ...         state = buffer.extend(state, {"x": values})
-      ...         missed = archive.write(buffer, state)
+      ...         _ = archive.write(buffer, state)
       >>> datasets.load_archive(directory.name)["x"].tolist()
       [1, 2, 3, 4]
       >>> directory.cleanup()
@@ -50,20 +49,9 @@ class Archive:
         self._shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
         self._directory = disk.local_path(directory)
         disk.make_directory(self._directory)
-        self._lock, self._is_closed = interrupts.Lock(), False
-        self._pending: list[Rows] = []
-        self._num_pending = 0
-        self._layout: Layout | None = None
+        self._writer, self._is_closed = ShardWriter(self._directory), False
         self._checked_config: object = None
-        self._history: History | None = None
-        self._cursor = np.zeros(0, np.int64)  # [E], each env's first `t` that is not archived.
-        self._next_shard = max(shard.numbers(self._directory), default=-1) + 1
-        if self._next_shard:
-            with shard.opened(shard.path_in(self._directory, self._next_shard - 1)) as last:
-                self._layout, self._cursor = last.layout, last.array("cursor")
-        # [E], the `t` up to which the current run is known to match the archive. It is behind the
-        # cursor only after a resume.
-        self._matched = np.full_like(self._cursor, _UNKNOWN)
+        self._run: Run | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -84,70 +72,68 @@ class Archive:
           state: the buffer's state. It may be donated once this call has returned.
 
         Returns:
-          The number of steps that left the buffer before they could be archived. If it is not
-          zero, there is also a warning.
+          The number of steps that had left the buffer before a new archive first saw it. In every
+          other call, 0.
 
         Raises:
+          RuntimeError: if steps after the archive's last ones have left the buffer unseen. The
+            remaining steps are archived first, and the archive can still be used.
           ValueError: if the archive is closed, if `state` is traced, or if the steps' fields or the
             number of envs differ from the archive's.
           FileExistsError: if another `Archive` has written to the directory in the meantime.
         """
-        with self._lock:
+        writer = self._writer
+        with writer.lock:
             if self._is_closed:
                 raise ValueError(
                     f"The archive in {self._directory} is closed. Open a new `Archive` there to "
                     "continue it."
                 )
             source = Source(buffer, state)
-            layout = self._check_layout(source, state)
-            if not len(self._cursor):
-                self._cursor = np.zeros(layout.num_envs, np.int64)
-                self._matched = self._cursor.copy()
-            oldest, end = source.span(self._cursor if self._next_shard or self._pending else None)
-            missed, uncounted = self._rewind_after_resume(source, layout, oldest, end)
-            missed += np.maximum(oldest - self._cursor, 0)
+            writer.flush_at_end_of(self)
+            if writer.follow_other_writers():
+                self._checked_config = None
+                if self._run:
+                    self._run.forget_history()
+            layout, is_new = self._check_layout(source, state), not len(writer.cursor)
+            oldest, end = source.span(None if is_new else writer.cursor)
+            if is_new:  # It is attached now, so earlier steps were never its to keep.
+                writer.cursor = oldest.copy()
+            if self._run is None or not self._run.is_continued_by(source, oldest, end):
+                writer.flush()
+                self._run = Run(self._directory, layout, end)
+            run = self._run
+            missed = np.maximum(oldest - (writer.cursor if run.seen is None else run.seen), 0)
+            writer.cursor = run.first_new(source, oldest, end, writer.cursor)
             try:
-                self._append(source, layout, np.maximum(self._cursor, oldest), end)
-            finally:  # The cursors have moved past the gaps, so no later call could report them.
-                self._warn_of_gaps(missed, uncounted, oldest)
-        return int(missed.sum())
-
-    def _warn_of_gaps(self, missed: np.ndarray, uncounted: np.ndarray, oldest: np.ndarray) -> None:
+                self._append(source, layout, end, run.episode_offset)
+            except BaseException as error:
+                if missed.any():  # The cursors are past the gap, so no later call can report it.
+                    error.add_note(self._describe_gap(missed, oldest))
+                raise
+            finally:
+                run.note_progress(source, oldest, np.minimum(end, writer.cursor))
         if missed.any():
-            env = int(missed.argmax())
-            warnings.warn(
-                f"The archive in {self._directory} missed {missed.sum()} steps, which were "
-                f"overwritten or removed before `write` saw them ({missed[env]} of env {env}, "
-                f"before t={oldest[env]}). The remaining steps were archived. Call `write` more "
-                "often, or raise the buffer's `capacity`.",
-                stacklevel=4,
-            )
-        if uncounted.any():
-            env = int(uncounted.argmax())
-            warnings.warn(
-                f"The archive in {self._directory} may have missed steps of a resumed run: the "
-                f"oldest stored step (env {env}, t={oldest[env]}) already differs from the "
-                "archive. The remaining steps were archived. Call `write` right after restoring.",
-                stacklevel=4,
-            )
+            raise RuntimeError(self._describe_gap(missed, oldest))
+        return int(oldest.sum()) if is_new else 0
 
-    @interrupts.held
+    def _describe_gap(self, missed: np.ndarray, oldest: np.ndarray) -> str:
+        env = int(missed.argmax())
+        return (
+            f"The archive in {self._directory} missed {missed.sum()} steps, which were overwritten "
+            f"or removed before `write` saw them ({missed[env]} of env {env}, before "
+            f"t={oldest[env]}). It goes on with the steps after them. Add fewer steps between two "
+            "calls of `write`, or in one `Stateful.apply`, or raise the buffer's `capacity`."
+        )
+
     def flush(self) -> None:
         """Writes the steps that are still in memory as a shard, even if they don't fill one."""
-        with self._lock:
-            if not self._pending or self._layout is None:
-                return
-            # The steps stay pending until the file is complete, so a failed write can be retried.
-            self._pending = [Rows.concatenate(self._pending)]
-            path = shard.path_in(self._directory, self._next_shard)
-            shard.write(path, self._layout, self._pending[0], self._cursor)
-            self._pending, self._num_pending, self._next_shard = [], 0, self._next_shard + 1
-            disk.sync_directory(self._directory)
+        self._writer.flush()
 
     @interrupts.held
     def close(self) -> None:
         """Flushes the archive, after which `write` raises an error. Closing twice is harmless."""
-        with self._lock:
+        with self._writer.lock:
             self.flush()
             self._is_closed = True
 
@@ -155,55 +141,30 @@ class Archive:
         """Returns the archive's layout, and checks that the buffer has the same one."""
         # Reading a buffer's layout runs `get`, so it is repeated only when these settings change.
         config = (state.schema, source.settings.codecs, source.settings.num_envs)
-        if self._layout is None or config != self._checked_config:
+        writer = self._writer
+        if writer.layout is None or config != self._checked_config:
             layout = source.layout()
-            self._layout = self._layout or layout
+            writer.layout = writer.layout or layout
             name = f"The archive in {self._directory}"
-            self._layout.check_same(layout, name, "this buffer", "Give it a directory of its own.")
+            writer.layout.check_same(layout, name, "this buffer", "Give it a directory of its own.")
             self._checked_config = config
-        return self._layout
+        return writer.layout
 
-    def _rewind_after_resume(
-        self, source: Source, layout: Layout, oldest: np.ndarray, end: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Moves each env's cursor back to the first step at which a resumed run differs from disk.
-
-        Returns:
-          The number of steps that each env missed, and whether it may have missed others that
-          can't be counted. Both have shape `[E]`.
-        """
-        if (end < self._matched).any():
-            self.flush()
-            self._matched[:], self._history = _UNKNOWN, None
-        if (self._matched == self._cursor).all():
-            self._history = None
-            return np.zeros_like(end), np.zeros(len(end), bool)
-        self._history = self._history or History(self._directory, layout)
-        start, stop = np.maximum(oldest, self._matched), np.minimum(end, self._cursor)
-        first = self._history.first_difference(source, start, stop)
-        differs = first < stop
-        # Steps that left the buffer unseen count as new, unless a later step matches the archive.
-        were_new = (self._matched != _UNKNOWN) & (first <= start)
-        missed = np.where(were_new, np.minimum(start, stop) - self._matched, 0)
-        uncounted = (self._matched == _UNKNOWN) & differs & (first == oldest) & (oldest > 0)
-        self._cursor = np.where(differs, first, self._cursor)
-        self._matched = first
-        return missed, uncounted
-
-    def _append(self, source: Source, layout: Layout, start: np.ndarray, end: np.ndarray) -> None:
-        """Copies each env's steps from `start` up to `end`, and writes each shard as it fills."""
+    def _append(
+        self, source: Source, layout: Layout, end: np.ndarray, episode_offset: np.ndarray
+    ) -> None:
+        """Copies each env's steps from its cursor up to `end`, and writes each full shard."""
         size = self._shard_size or max(1, min(_SHARD_STEPS, layout.steps_in(_SHARD_BYTES)))
-        is_current = self._matched == self._cursor
-        self._cursor, self._matched = start, np.where(is_current, start, self._matched)
-        env, t = places(start, end)
-        while len(t) or self._num_pending >= size:
-            if self._num_pending >= size:
-                self.flush()
+        writer = self._writer
+        env, t = places(writer.cursor, end)
+        while len(t) or writer.num_pending >= size:
+            if writer.num_pending >= size:
+                writer.flush()
                 continue
             interrupts.stop_on_ctrl_c()
-            count = min(len(t), source.most, size - self._num_pending)
-            self._pending.append(source.rows(env[:count], t[:count]))
-            self._num_pending += count
-            for position in (self._cursor, self._matched):
-                np.maximum.at(position, env[:count], t[:count] + 1)
+            count = min(len(t), source.most, size - writer.num_pending)
+            rows = source.rows(env[:count], t[:count])
+            writer.append(rows._replace(episode=rows.episode + episode_offset[rows.env]))
             env, t = env[count:], t[count:]
+        if multiprocessing.util.is_exiting():  # The flush at exit may be over.
+            writer.flush()

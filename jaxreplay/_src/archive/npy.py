@@ -16,7 +16,7 @@ from jaxreplay._src.base.arrays import native
 from jaxreplay._src.base.settings import whole_number
 
 MAX_BYTES = 16 * 2**30
-_BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**18  # Large arrays are copied in blocks of this size, to need little more memory.
 
 
 class Budget:
@@ -84,7 +84,7 @@ def read_npy(file: Any, subject: str, budget: Budget, if_pickled: str = "") -> n
     data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
     filled = 0
     while filled < len(data):
-        count = file.readinto(data[filled : filled + _BLOCK_BYTES].data)
+        count = file.readinto(data[filled : filled + BLOCK_BYTES].data)
         if not count:
             raise Damaged(f"it ends after {filled:,} of {len(data):,} bytes")
         filled += count

@@ -94,8 +94,8 @@ class Source:
         leaves = jax.tree.leaves(data)
         flags = {role: batch.next[role] for role in self._computed}
         if "truncated" in flags:
-            # Only the truncations that the steps show, so that a loader can warn of the others,
-            # which it finds by the episode numbers.
+            # Only the truncations that the steps show. A loader finds the others by the episode
+            # numbers, and refuses an `example` that would hide them.
             schema = dataclasses.replace(self._state.schema, fields=self.settings.fields)
             flags["truncated"] &= jax.vmap(functools.partial(schema.computed_flag, "truncated"))(
                 leaves

@@ -1,7 +1,8 @@
-"""Finds out whether a resumed run repeats the archived steps, or where it starts to differ.
+"""Finds out whether a run repeats the archived steps, or where it starts to differ.
 
 A run that resumes from an older checkpoint adds steps at a `t` that is already archived. They are
-the same steps if its envs were restored too, and new steps otherwise.
+the same steps if its envs were restored too, and new steps otherwise. A step is skipped only after
+it has been compared with one on disk. In doubt it is new, since a duplicate loses nothing.
 """
 
 import pathlib
@@ -14,44 +15,58 @@ from jaxreplay._src.archive.reading import Source, places
 from jaxreplay._src.archive.shard import Layout, Rows
 from jaxreplay._src.base import Path
 from jaxreplay._src.base.fields import FLAGS
+from jaxreplay._src.host import interrupts
 
-# After a long stretch of matching steps, all earlier steps are assumed to match too. Small steps
-# can match by chance, as under a converged policy, and are cheap, so many more are compared.
-_MIN_STEPS_PER_ENV, _MAX_STEPS, _MAX_BYTES = 16, 2**20, 2**26
+# The columns of a step's fingerprint: checksums of three sets of leaves, and its episode number.
+_WHOLE, _TRAJECTORY, _REWARD, _EPISODE = range(4)
+_NOT_ON_DISK = -1
+_NUM_RECENT = 16
 
 
-def _compared_leaves(layout: Layout) -> list[Path]:
-    """Returns the leaves to compare, without those that `truncate` or `write_back` may change."""
-    paths = sorted(leaf.path for leaf in layout.leaves)
-    if "obs" in layout.roles:
-        names = (layout.roles["obs"], layout.roles.get("next_obs"), "action")
-        return [path for path in paths if path[0] in names]
-    flags = [(layout.roles.get(role),) for role in FLAGS]
-    return [path for path in paths if path not in flags]
+def _bytes_of(values: np.ndarray) -> np.ndarray:
+    """Returns `[N, ...]` values as uint8 `[N, bytes]`, in which a NaN equals itself."""
+    return np.ascontiguousarray(values.reshape(len(values), values[:1].size)).view(np.uint8)
+
+
+def _trajectory_leaves(layout: Layout) -> list[Path]:
+    """Returns the leaves that tell what the agent saw and did."""
+    roles, paths = layout.roles, sorted(leaf.path for leaf in layout.leaves)
+    if "obs" not in roles:
+        return [path for path in paths if path not in [(roles.get(role),) for role in FLAGS]]
+    observations = (roles["obs"], roles.get("next_obs"))
+    return [path for path in paths if path[0] in observations or path[0].startswith("act")]
+
+
+def _fingerprints(layout: Layout, rows: Rows) -> np.ndarray:
+    """Returns int64 `[N, 4]`. It leaves out `truncated`, which `truncate` may set later."""
+
+    def checksums(paths: list[Path], sums: list[int]) -> list[int]:
+        for path in paths:
+            sums = list(map(zlib.crc32, _bytes_of(rows.values[path]), sums))
+        return sums
+
+    roles, leaves, zeros = layout.roles, _trajectory_leaves(layout), [0] * len(rows.t)
+    others = sorted(rows.values.keys() - {*leaves, (roles.get("truncated"),)})
+    trajectory = checksums(leaves, zeros)
+    reward = checksums([path for path in others if path[:1] == (roles.get("reward"),)], zeros)
+    return np.stack([checksums(others, trajectory), trajectory, reward, rows.episode], 1)
 
 
 class History:
-    """Checksums of the archived steps. A shard's are computed when they are first needed."""
+    """Fingerprints of the archived steps. A shard's are computed when they are first needed."""
 
     def __init__(self, directory: pathlib.Path, layout: Layout):
         self._paths = [shard.path_in(directory, n) for n in reversed(shard.numbers(directory))]
-        self._leaves = _compared_leaves(layout)
-        num_steps = min(_MAX_STEPS, layout.steps_in(_MAX_BYTES))
-        self._matches_needed = max(_MIN_STEPS_PER_ENV, num_steps // layout.num_envs)
+        self._layout = layout
         self._runs: dict[pathlib.Path, np.ndarray] = {}
-        self._sums: dict[pathlib.Path, np.ndarray] = {}
+        self._fingerprints: dict[pathlib.Path, np.ndarray] = {}
 
-    def _checksums(self, rows: Rows) -> np.ndarray:
-        sums = [0] * len(rows.t)
-        for path in self._leaves:
-            values = rows.values[path]
-            sums = [zlib.crc32(v.tobytes(), so_far) for v, so_far in zip(values, sums, strict=True)]
-        return np.array(sums, np.int64)
-
-    def _archived(self, env: np.ndarray, t: np.ndarray) -> np.ndarray:
-        """Returns the checksum of the step last archived at each `(env, t)`, or -1 for none."""
-        found = np.full(len(t), -1, np.int64)
-        for path in self._paths:
+    def at(self, env: np.ndarray, t: np.ndarray) -> np.ndarray:
+        """Returns `[N, 4]`, the fingerprint of the step last archived at each `(env, t)`."""
+        found = np.full((len(t), 4), _NOT_ON_DISK, np.int64)
+        for path in filter(pathlib.Path.exists, self._paths):
+            if not (is_sought := found[:, _WHOLE] == _NOT_ON_DISK).any():
+                break
             if path not in self._runs:
                 with shard.opened(path) as file:
                     self._runs[path] = file.array("runs")
@@ -59,29 +74,97 @@ class History:
             # Runs are sorted by env and then by `t`, which is also how complex numbers sort.
             run = np.searchsorted(envs + 1j * first, env + 1j * t, side="right") - 1
             offset = t - first[run]
-            here = (found < 0) & (envs[run] == env) & (offset >= 0) & (offset < lengths[run])
+            here = is_sought & (envs[run] == env) & (offset >= 0) & (offset < lengths[run])
             if here.any():
-                if path not in self._sums:
+                if path not in self._fingerprints:
                     with shard.opened(path) as file:
-                        self._sums[path] = self._checksums(file.rows())
-                found[here] = self._sums[path][((np.cumsum(lengths) - lengths)[run] + offset)[here]]
-            if found.min() >= 0:
-                break
+                        self._fingerprints[path] = _fingerprints(self._layout, file.rows())
+                row = (np.cumsum(lengths) - lengths)[run] + offset
+                found[here] = self._fingerprints[path][row[here]]
         return found
 
-    def first_difference(self, source: Source, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+    def first_difference(
+        self, source: Source, start: np.ndarray, stop: np.ndarray, may_be_written_back: bool
+    ) -> np.ndarray:
         """Returns each env's first `t` from `start` at which state and archive differ, or `stop`.
 
-        It searches backwards from `stop`, in windows that double in size.
+        With `may_be_written_back`, it is enough that the trajectories match, unless that shows
+        too little: they are constant, or no reward matches.
         """
-        first, seen, width = stop.copy(), stop.copy(), self._matches_needed
-        while (searching := (seen > start) & (first - seen < self._matches_needed)).any():
-            earlier = np.where(searching, np.maximum(start, seen - width), seen)
-            envs, ts = places(earlier, seen)
-            for i in range(0, len(ts), source.most):
-                env, t = envs[i : i + source.most], ts[i : i + source.most]
-                archived = self._archived(env, t)
-                differs = (archived >= 0) & (archived != self._checksums(source.rows(env, t)))
-                np.minimum.at(first, env[differs], t[differs])
-            seen, width = earlier, 2 * width
-        return first
+        first = {_WHOLE: stop.copy(), _TRAJECTORY: stop.copy()}
+        limit = first[_TRAJECTORY if may_be_written_back else _WHOLE]
+        extremes, has_same_reward = set[int](), False
+        envs, ts = places(start, stop)
+        for i in range(0, len(ts), source.most):
+            interrupts.stop_on_ctrl_c()
+            env, t = envs[i : i + source.most], ts[i : i + source.most]
+            if not (t < limit[env]).any():
+                continue
+            ours = _fingerprints(self._layout, source.rows(env, t))
+            differs = ours != self.at(env, t)
+            for column, bound in first.items():
+                np.minimum.at(bound, env[differs[:, column]], t[differs[:, column]])
+            extremes |= {ours[:, _TRAJECTORY].min(), ours[:, _TRAJECTORY].max()}
+            has_same_reward |= not differs[:, _REWARD].all()
+        return limit if len(extremes) > 1 and has_same_reward else first[_WHOLE]
+
+
+class Run:
+    """Follows one sequence of states, each of which continues the one before."""
+
+    def __init__(self, directory: pathlib.Path, layout: Layout, end: np.ndarray):
+        self._directory, self._layout = directory, layout
+        self._began_empty = not end.any()
+        self._history: History | None = None
+        self._recent: Rows | None = None
+        # [E], each env's first `t` that is neither archived nor skipped. None before any `write`.
+        self.seen: np.ndarray | None = None
+        # [E], added to the episode numbers. A loader ends an episode where its number changes.
+        self.episode_offset = np.zeros(layout.num_envs, np.int32)
+
+    def is_continued_by(self, source: Source, oldest: np.ndarray, end: np.ndarray) -> bool:
+        """Whether a state has gone on from the last one, as far as its newest steps show."""
+        recent = self._recent
+        if self.seen is None or recent is None or (end < self.seen).any():
+            return False
+        if not (is_stored := recent.t >= oldest[recent.env]).any():
+            return True
+        now, roles = source.rows(recent.env, recent.t).values, self._layout.roles
+        paths = _trajectory_leaves(self._layout)
+        obs = [path for path in paths if path[:1] == (roles.get("obs"),)]
+        # `write_back` changes steps too, but hardly most of the observations, or of every field.
+        changed = [
+            (_bytes_of(now[path]) != _bytes_of(recent.values[path])).any(1)[is_stored].mean() > 0.5
+            for path in obs or paths
+        ]
+        return not (any(changed) and (obs or all(changed)))
+
+    def note_progress(self, source: Source, oldest: np.ndarray, seen: np.ndarray) -> None:
+        self.seen = seen
+        env, t = places(np.maximum(oldest, seen - -(-_NUM_RECENT // len(seen))), seen)
+        self._recent = source.rows(env[-_NUM_RECENT:], t[-_NUM_RECENT:])
+
+    def forget_history(self) -> None:
+        self._history = None
+
+    def first_new(
+        self, source: Source, oldest: np.ndarray, end: np.ndarray, cursor: np.ndarray
+    ) -> np.ndarray:
+        """Returns `[E]`, the `t` from which to append, given the archive's `cursor`."""
+        is_first = self.seen is None
+        seen = np.zeros_like(cursor) if self.seen is None else self.seen
+        start, stop = np.maximum(oldest, seen), np.minimum(end, cursor)
+        if (seen >= cursor).all():
+            self._history = None
+            return start
+        self._history = history = self._history or History(self._directory, self._layout)
+        first = history.first_difference(source, start, stop, may_be_written_back=is_first)
+        differs = first < stop
+        # A run that did not come from a checkpoint can still begin like the last one, by chance.
+        if self._began_empty or (is_first and differs[start < stop].all()):
+            first = np.where(oldest == 0, 0, first)
+        # These envs go on at the archive's next `t`, but nothing shows that it is the same run.
+        unproven = np.flatnonzero((seen < cursor) & (oldest == cursor))
+        last_episode = history.at(unproven, cursor[unproven] - 1)[:, _EPISODE]
+        self.episode_offset[unproven] = last_episode + 1
+        return np.where(differs, first, np.maximum(cursor, start))

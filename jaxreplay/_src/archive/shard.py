@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.archive import frames
-from jaxreplay._src.archive.npy import Budget, Damaged, read_npy, reading
+from jaxreplay._src.archive.npy import BLOCK_BYTES, Budget, Damaged, read_npy, reading
 from jaxreplay._src.base import Path, Shape
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.host import disk
@@ -55,6 +55,10 @@ class Layout:
         """Returns how many uncompressed steps fit in `num_bytes`."""
         sizes = (math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in self.leaves)
         return num_bytes // max(sum(sizes), 1)
+
+    def empty(self, num_steps: int) -> dict[Path, np.ndarray]:
+        """Allocates `[num_steps, ...]` arrays for the leaves."""
+        return {leaf.path: np.empty((num_steps, *leaf.shape), leaf.dtype) for leaf in self.leaves}
 
     def _facts(self) -> list[str]:
         roles = (f"`{name}` as its {role}" for role, name in self.roles.items())
@@ -171,8 +175,8 @@ def write(path: pathlib.Path, layout: Layout, rows: Rows, cursor: np.ndarray) ->
 class Shard:
     """A shard that is open for reading. `opened` makes one."""
 
-    def __init__(self, path: pathlib.Path, members: zipfile.ZipFile):
-        self.path, self._members = path, members
+    def __init__(self, path: pathlib.Path, members: zipfile.ZipFile, max_bytes: float):
+        self.path, self._members, self._max_bytes = path, members, max_bytes
         with reading(self.path, KeyError, TypeError, json.JSONDecodeError):
             with self._members.open(_MANIFEST) as member:
                 manifest = json.loads(member.read(_MAX_MANIFEST_BYTES))
@@ -191,43 +195,53 @@ class Shard:
             self.layout = Layout(manifest["num_envs"], manifest["roles"], leaves, is_flagless)
             self._entries = manifest["leaves"]
 
-    def array(self, name: str, budget: Budget | None = None) -> np.ndarray:
+    def array(self, name: str) -> np.ndarray:
         with reading(self.path, KeyError), self._members.open(f"{name}.npy") as member:
-            return read_npy(member, f"`{name}` in {self.path}", budget or Budget())
+            return read_npy(member, f"`{name}` in {self.path}", Budget(self._max_bytes))
 
-    def rows(self, env: int | None = None, budget: Budget | None = None) -> Rows:
-        """Reads all the steps, or only those of `env`."""
-        budget = budget or Budget()
-        # The stored arrays are freed after decoding, so only the result counts towards `budget`.
-        temporary = Budget(budget.limit)
-        runs, episode = self.array("runs", temporary), self.array("episode", temporary)
+    def positions(self) -> Rows:
+        """Reads each step's env, `t` and episode, without its values."""
+        runs, episode = self.array("runs"), self.array("episode")
         with reading(self.path, IndexError):
-            lengths = runs[:, 2]
+            envs, first, lengths = runs[:, 0], runs[:, 1], runs[:, 2]
             if lengths.min(initial=1) < 1 or lengths.sum() != len(episode):
                 raise Damaged("the lengths in `runs` don't add up to its number of steps")
-            envs = np.repeat(runs[:, 0], lengths)
-            t = np.repeat(runs[:, 1] - np.cumsum(lengths) + lengths, lengths) + np.arange(len(envs))
-            which = np.arange(len(t)) if env is None else np.flatnonzero(envs == env)
-            for leaf in self.layout.leaves:
-                subject = f"`{show(leaf.path)}` in {self.path}"
-                budget.spend(subject, (len(which), *leaf.shape), leaf.dtype)
-            names = {entry["values"] for entry in self._entries}
-            stored = {name: self.array(name, temporary) for name in names}
-            values = {}
-            for leaf, entry in zip(self.layout.leaves, self._entries, strict=True):
-                value, dtype = stored[entry["values"]], np.dtype(leaf.dtype)
-                is_shared = "index" in entry
-                index = self.array(entry["index"], temporary)[which] if is_shared else which
-                value = frames.rebuild(value, index, entry.get("axis"))
-                if value.shape[1:] != leaf.shape or value.dtype != _storable(dtype):
-                    raise Damaged(f"it does not hold {leaf}")
-                values[leaf.path] = value.view(dtype)
-        return Rows(envs[which], t[which], episode[which], values)
+            if (np.diff([0, *envs, self.layout.num_envs - 1]) < 0).any():
+                raise Damaged("the envs in `runs` are unknown, or out of order")
+        t = np.repeat(first - np.cumsum(lengths) + lengths, lengths) + np.arange(len(episode))
+        return Rows(np.repeat(envs, lengths), t, episode, {})
+
+    def read_into(self, out: dict[Path, np.ndarray], rows: np.ndarray, to: np.ndarray) -> None:
+        """Copies the `[N]` `rows` of every leaf to the rows `to` of its array in `out`."""
+        name, stored = None, np.zeros(0)
+        with reading(self.path, IndexError, KeyError):
+            pairs = zip(self._entries, self.layout.leaves, strict=True)
+            # One member is in memory at a time, and leaves that share one follow each other.
+            for entry, leaf in sorted(pairs, key=lambda pair: pair[0]["values"]):
+                if name != entry["values"]:
+                    del stored
+                    name, stored = entry["values"], self.array(entry["values"])
+                index = self.array(entry["index"])[rows] if "index" in entry else rows
+                target = out[leaf.path].view(_storable(out[leaf.path].dtype))
+                block = BLOCK_BYTES // max(target[:1].nbytes, 1) + 1
+                for i in range(0, len(rows), block):
+                    value = frames.rebuild(stored, index[i : i + block], entry.get("axis"))
+                    if value.shape[1:] != leaf.shape or value.dtype != target.dtype:
+                        raise Damaged(f"it does not hold {leaf}")
+                    target[to[i : i + block]] = value
+
+    def rows(self) -> Rows:
+        """Reads all the steps."""
+        positions = self.positions()
+        values, rows = self.layout.empty(len(positions.t)), np.arange(len(positions.t))
+        self.read_into(values, rows, rows)
+        return positions._replace(values=values)
 
 
 @contextlib.contextmanager
-def opened(path: pathlib.Path) -> Iterator[Shard]:
+def opened(path: pathlib.Path, max_bytes: float = math.inf) -> Iterator[Shard]:
+    """Opens a shard, which refuses to read any one array of more than `max_bytes`."""
     with reading(path):
         members = zipfile.ZipFile(path)
     with members:
-        yield Shard(path, members)
+        yield Shard(path, members, max_bytes)

@@ -1,14 +1,14 @@
 """Loads the steps that an `Archive` wrote."""
 
+import itertools
 import pathlib
-import warnings
 
 import jax
 import numpy as np
 
 from jaxreplay._src.archive import shard as shard_files
-from jaxreplay._src.archive.npy import MAX_BYTES, Budget
-from jaxreplay._src.archive.shard import Layout, Rows
+from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
+from jaxreplay._src.archive.shard import Layout
 from jaxreplay._src.base import AnyArray, Path, PathLike, PyTree
 from jaxreplay._src.base.fields import FLAGS
 from jaxreplay._src.base.schema import children, path_of, show
@@ -16,25 +16,81 @@ from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.datasets.common import existing_directory, format_numbers, nested
 
 _COMPUTED_TRUNCATION = shard_files.COMPUTED_FLAGS["truncated"]
-_MAX_SHARDS_CHECKED = 10**6  # Bounds the search for gaps if a stray file has a huge number.
 
 
-def _flags(layout: Layout, rows: Rows) -> dict[str, np.ndarray]:
-    """Returns `terminated` and `truncated`, with an episode end wherever consecutive steps stop.
+def _count_steps(
+    paths: list[pathlib.Path], env: int | None, budget: Budget
+) -> tuple[Layout, np.ndarray]:
+    """Returns the shards' layout, and `[E]`, how many steps of each env are to be loaded."""
+    with shard_files.opened(paths[0], budget.limit) as first:
+        layout, counts = first.layout, np.zeros_like(first.array("cursor"))
+    if env is not None and env >= layout.num_envs:
+        raise ValueError(f"`env` must be below {layout.num_envs}, got {env}.")
+    for path in paths:
+        with shard_files.opened(path, budget.limit) as shard:
+            fix = "Keep each archive in a directory of its own."
+            shard.layout.check_same(layout, str(path), f"shard {int(paths[0].stem[6:])}", fix)
+            envs = shard.positions().env
+        with reading(paths[0], IndexError):
+            np.add.at(counts, envs if env is None else envs[envs == env], 1)
+    for leaf in layout.leaves:
+        subject = f"`{show(leaf.path)}` in {paths[0].parent}"
+        budget.spend(subject, (int(counts.sum()), *leaf.shape), leaf.dtype)
+    return layout, counts
 
-    The result is empty if the buffer did not track episodes.
+
+def _read_steps(
+    paths: list[pathlib.Path], env: int | None, budget: Budget
+) -> tuple[Layout, dict[Path, np.ndarray], np.ndarray]:
+    """Reads each shard straight into its rows of the result, so that no step is held twice.
+
+    Returns:
+      The layout, the `[T, ...]` leaves, and a `[T]` mask of the rows that are not followed by the
+      next step of their episode.
     """
-    stored = {role: rows.values[(layout.roles[role],)] for role in FLAGS if role in layout.roles}
-    if not stored and not layout.flagless_episodes:
-        return {}
-    flags = {role: stored.get(role, np.zeros(len(rows.t), bool)) for role in FLAGS}
+    layout, counts = _count_steps(paths, env, budget)
+    values, ends = layout.empty(counts.sum()), np.ones(counts.sum(), bool)
+    next_row = np.cumsum(counts) - counts
+    # For each env, the `t` and episode of the step that would continue its rows so far.
+    expected = np.full((len(counts), 2), -1, np.int64)
+    for path in paths:
+        with shard_files.opened(path, budget.limit) as shard:
+            envs, t, episode, _ = shard.positions()
+            rows = np.arange(len(t)) if env is None else np.flatnonzero(envs == env)
+            envs, labels = envs[rows], np.stack([t[rows], episode[rows]], 1)
+            present, first, lengths = np.unique(envs, return_index=True, return_counts=True)
+            to = np.repeat(next_row[present] - first, lengths) + np.arange(len(rows))
+            shard.read_into(values, rows, to)
+        # If `truncate` flagged a step after it was archived, only the episode number shows it.
+        successors = np.add(labels, [1, 0])
+        continuations = np.roll(successors, 1, 0)
+        continuations[first] = expected[present]
+        ends[to[(labels == continuations).all(1)] - 1] = False
+        expected[present] = successors[first + lengths - 1]
+        next_row[present] += lengths
+    return layout, values, ends
+
+
+def _flags(
+    layout: Layout, values: dict[Path, np.ndarray], ends: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns `terminated` and `truncated`, with an episode end at each of `ends`."""
+    flags = {
+        role: values[(layout.roles[role],)] if role in layout.roles else np.zeros_like(ends)
+        for role in FLAGS
+    }
     if layout.roles.get("truncated") == _COMPUTED_TRUNCATION:
-        flags["truncated"] = flags["truncated"].copy()  # The caller compares it with the original.
-    ends = rows.run_ends()
-    # If `truncate` flagged a step after it was archived, only the episode number shows it.
-    ends[:-1] |= rows.episode[1:] != rows.episode[:-1]
+        flags["truncated"] = flags["truncated"].copy()  # The original tells which the steps show.
     flags["truncated"][ends & (flags["terminated"] == 0)] = 1
     return flags
+
+
+def _shows_truncations(layout: Layout, example: PyTree) -> bool:
+    """Whether steps like `example` have `truncated`, or were stripped of both flags on purpose."""
+    names, field = children(example)[0], layout.roles.get("truncated")
+    if field not in (None, _COMPUTED_TRUNCATION):
+        return field in names or "truncated" in names or layout.roles.get("terminated") not in names
+    return "truncated" in names
 
 
 def _like_example(example: PyTree, values: dict[Path, AnyArray]) -> PyTree:
@@ -63,13 +119,30 @@ def _as_dicts(layout: Layout, values: dict[Path, AnyArray], flags: dict[str, np.
     return {roles.get(name, name): field for name, field in fields.items()} | flags
 
 
-def warn_of_missing_shards(directory: pathlib.Path, numbers: list[int]) -> None:
-    if missing := sorted(set(range(min(numbers[-1], _MAX_SHARDS_CHECKED))) - set(numbers)):
-        warnings.warn(
-            f"The archive in {directory} lacks shards ({format_numbers(missing)}), so their steps "
-            "are left out. Put the files back, or name the shards that you want.",
-            stacklevel=3,
+def check_consecutive(directory: pathlib.Path, numbers: list[int]) -> None:
+    """Refuses an archive with a hole. Its oldest shards may have been moved away, though."""
+    for before, after in itertools.pairwise(numbers):
+        if after != before + 1:
+            raise FileNotFoundError(
+                f"The archive in {directory} lacks shard {before + 1}, since {after} follows "
+                f"{before}. Put it back, or name the shards that you want, with "
+                "`stream(directory, shards=...)` or `load_archive(directory, shard)`."
+            )
+
+
+def _shard_paths(directory: pathlib.Path, shard: int | None) -> list[pathlib.Path]:
+    # `stream` asks for every shard in turn, so the directory is not listed for each.
+    if shard is not None and (path := shard_files.path_in(directory, shard)).exists():
+        return [path]
+    if not (numbers := shard_files.numbers(directory)):
+        raise FileNotFoundError(
+            f"{directory} holds no shards. An `Archive` writes its last one on `flush` or `close`."
         )
+    if shard is not None:
+        available = format_numbers(numbers)
+        raise FileNotFoundError(f"{directory} has no shard {shard}: it has {available}.")
+    check_consecutive(directory, numbers)
+    return [shard_files.path_in(directory, number) for number in numbers]
 
 
 def load_archive(
@@ -93,57 +166,43 @@ def load_archive(
       example: a step, or some of its fields. The result then has the same containers and names.
         Without it, containers become dicts, and fields renamed by `Fields` get their standard
         names. Flags that it gives as functions are then in `terminated` and `truncated`.
-        If `example` has no field for truncations, call `buffer.truncate` after adding the steps.
-      max_bytes: the most memory that the loaded steps may take. The default is 16 GiB.
+        It may have `truncated` even if the steps did not. If it doesn't, call `buffer.truncate`
+        after adding the steps.
+      max_bytes: the most memory that the loaded steps may take. The default is 16 GiB. Loading
+        needs room for one shard beside them.
 
     Returns:
       A pytree of arrays with leading shape `[T]`. The values are those that the buffer's `get`
       returned, so codecs have already been decoded.
 
     Raises:
-      FileNotFoundError: if `directory` has no shards, or lacks the one that was asked for.
+      FileNotFoundError: if `directory` has no shards, or lacks the one that was asked for, or one
+        between two others.
       ValueError: if a shard is damaged or belongs to another archive, if `example` has a field
-        that the archive lacks, or if the steps exceed `max_bytes`.
+        that the archive lacks or would hide a truncation, or if the steps exceed `max_bytes`.
     """
     directory, budget = existing_directory(directory), Budget(max_bytes)
     env = None if env is None else whole_number("env", env, minimum=0)
-    numbers = shard_files.numbers(directory)
-    if not numbers:
-        raise FileNotFoundError(
-            f"{directory} holds no shards. An `Archive` writes its last one on `flush` or `close`."
-        )
-    if shard is None:
-        warn_of_missing_shards(directory, numbers)
-    elif whole_number("shard", shard, minimum=0) in numbers:
-        numbers = [int(shard)]
-    else:
-        available = format_numbers(numbers)
-        raise FileNotFoundError(f"{directory} has no shard {shard}: it has {available}.")
-    parts, layouts = [], []
-    for number in numbers:
-        with shard_files.opened(shard_files.path_in(directory, number)) as opened:
-            layouts.append(opened.layout)
-            fix = "Keep each archive in a directory of its own."
-            opened.layout.check_same(layouts[0], str(opened.path), f"shard {numbers[0]}", fix)
-            if env is not None and env >= opened.layout.num_envs:
-                raise ValueError(f"`env` must be below {opened.layout.num_envs}, got {env}.")
-            parts.append(opened.rows(env, budget))
-    layout, rows = layouts[0], Rows.concatenate(parts)
-    flags, values = _flags(layout, rows), dict[Path, AnyArray](rows.values)
+    shard = None if shard is None else whole_number("shard", shard, minimum=0)
+    layout, arrays, ends = _read_steps(_shard_paths(directory, shard), env, budget)
+    flags, values = _flags(layout, arrays, ends), dict[Path, AnyArray](arrays)
+    has_episodes = layout.flagless_episodes or bool(layout.roles.keys() & FLAGS)
     for leaf in layout.leaves:
         if leaf.key_impl:
             key_data = jax.numpy.asarray(values[leaf.path])
             values[leaf.path] = jax.random.wrap_key_data(key_data, impl=leaf.key_impl)
     if example is None:
-        return _as_dicts(layout, values, flags)
-    values = {(role,): flag for role, flag in flags.items()} | values
-    is_field = layout.roles.get("truncated") not in (None, _COMPUTED_TRUNCATION)
-    in_steps = rows.values.get((_COMPUTED_TRUNCATION,), np.False_)
-    needs_flag = not is_field and flags and (flags["truncated"] & ~in_steps)[:-1].any()
-    if needs_flag and "truncated" not in children(example)[0]:
-        warnings.warn(
-            "These steps hold truncated episodes, or several envs, and no flag marks where one "
-            "ends and the next begins. Add `truncated` to `example`, or leave `example` out.",
-            stacklevel=2,
-        )
-    return _like_example(example, values)
+        return _as_dicts(layout, values, flags if has_episodes else {})
+    steps = _like_example(example, {(role,): flag for role, flag in flags.items()} | values)
+    if has_episodes and not _shows_truncations(layout, example):
+        in_steps = arrays.get((_COMPUTED_TRUNCATION,), np.False_)
+        hidden = (flags["truncated"] != 0) & ~in_steps
+        # No loaded step follows the whole archive's last one, but another shard follows a shard's.
+        if (hidden[:-1] if shard is None else hidden).any():
+            raise ValueError(
+                f"An episode in {directory} is cut off after row {hidden.argmax()}, and no flag "
+                "marks that in steps like `example`, so it would run into the next one. Add "
+                "`truncated` to `example`, or leave `example` out. If the buffer's steps have no "
+                'such field, pass `truncate=steps.pop("truncated")` to `extend`.'
+            )
+    return steps

@@ -5,8 +5,6 @@ import os
 import pathlib
 import pickletools
 import re
-import warnings
-import zlib
 
 import numpy as np
 
@@ -21,7 +19,7 @@ _REQUIRED = ("observation", "action", "reward", "terminal")
 _BLOCK_BYTES = 2**24
 
 
-def _files(directory: pathlib.Path) -> dict[int, dict[str, pathlib.Path]]:
+def log_files(directory: pathlib.Path) -> dict[int, dict[str, pathlib.Path]]:
     """Returns the log files by suffix, and then by the name of the array that each holds."""
     files: dict[int, dict[str, pathlib.Path]] = {}
     for name in sorted(os.listdir(directory)):
@@ -37,7 +35,7 @@ def _files(directory: pathlib.Path) -> dict[int, dict[str, pathlib.Path]]:
 
 
 def suffixes(directory: pathlib.Path) -> list[int]:
-    return sorted(_files(directory))
+    return sorted(log_files(directory))
 
 
 def _read(path: pathlib.Path, budget: Budget) -> np.ndarray:
@@ -52,17 +50,9 @@ def _listed_ends(path: pathlib.Path | None, terminal: np.ndarray) -> np.ndarray 
     """
     if path is None:
         return None
-    try:
-        with gzip.open(path) as file:
-            data = file.read(64 * len(terminal) + 1024)
+    with reading(path, ValueError), gzip.open(path) as file:
+        data = file.read(64 * len(terminal) + 1024)
         numbers = [x for _, x, _ in pickletools.genops(data) if type(x) is bytes and len(x) == 8]
-    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile):
-        warnings.warn(
-            f"{path} is cut off or damaged, so truncated episodes are detected only by the "
-            "padding that follows them. Copy or download it again.",
-            stacklevel=3,
-        )
-        return None
     return np.isin(np.arange(len(terminal)), np.frombuffer(b"".join(numbers), "<i8"))
 
 
@@ -89,6 +79,21 @@ def _before_padding(blank: np.ndarray, pad: int) -> np.ndarray:
     found = np.zeros_like(blank)
     found[real[:-1][np.diff(real) == pad + 1]] = pad > 0
     return found
+
+
+def _check_padding(
+    directory: pathlib.Path, terminated: np.ndarray, blank: np.ndarray, pad: int
+) -> None:
+    """Refuses a log whose terminations are not followed by `pad` blank rows."""
+    real = np.flatnonzero(~blank)
+    # The shortest gap, since an episode may begin with steps that are all zeros.
+    gaps = np.diff(real)[terminated[real[:-1]]] - 1
+    if len(gaps) and gaps.min() != pad:
+        raise ValueError(
+            f"The log in {directory} has no usable `invalid_range` file, so `stack_size={pad + 1}` "
+            f"must be the logger's, but its padding fits `stack_size={gaps.min() + 1}`. Pass that, "
+            "or copy the file too."
+        )
 
 
 def _find_padding(ends: np.ndarray, blank: np.ndarray, pad: int) -> tuple[np.ndarray, np.ndarray]:
@@ -160,18 +165,33 @@ def load_dopamine(
 
     Raises:
       FileNotFoundError: if a required file with this suffix is missing.
-      ValueError: if a file is damaged, the files differ in length, or they exceed `max_bytes`.
+      ValueError: if a file is damaged, the files differ in length, or they exceed `max_bytes`; or
+        if `stack_size` is not the logger's, and no `invalid_range` file gives that.
     """
-    directory, depth = common.existing_directory(directory), whole_number("stack_size", stack_size)
+    directory = common.existing_directory(directory)
+    logs = log_files(directory)
+    return read_log(logs, directory, suffix, stack_size=stack_size, max_bytes=max_bytes)
+
+
+def read_log(
+    logs: dict[int, dict[str, pathlib.Path]],
+    directory: pathlib.Path,
+    suffix: int | str,
+    *,
+    stack_size: int = 4,
+    max_bytes: float = MAX_BYTES,
+) -> dict[str, PyTree]:
+    """As `load_dopamine`, given the directory's `log_files`."""
+    depth = whole_number("stack_size", stack_size)
     is_digits = isinstance(suffix, str) and suffix.isdecimal()
     number = whole_number("suffix", int(suffix) if is_digits else suffix, minimum=0)
-    files, budget = _files(directory).get(number, {}), Budget(max_bytes)
+    files, budget = logs.get(number, {}), Budget(max_bytes)
     for name in (*(_STORE + name for name in _REQUIRED), "add_count"):
         if name not in files:
             raise FileNotFoundError(
                 f"{directory / f'{name}_ckpt.{number}.gz'} is missing. Pass the log directory "
                 "(often `replay_logs`) and one of its suffixes: it has "
-                f"{common.format_numbers(suffixes(directory))}."
+                f"{common.format_numbers(sorted(logs))}."
             )
     add_count = _read(files["add_count"], budget)
     if add_count.size != 1 or add_count.dtype.kind not in "iu" or add_count.item() < 0:
@@ -185,6 +205,8 @@ def load_dopamine(
     pad = (logged or depth) - 1  # Dopamine writes this many blank rows before each episode.
 
     terminated, blank = store["terminal"][slots] != 0, _is_blank(store, slots)
+    if logged is None:
+        _check_padding(directory, terminated, blank, pad)
     ends = _listed_ends(files.get("episode_end_indices"), store["terminal"])
     if ends is None or (terminated & ~ends[slots]).any():
         is_step, ends = _find_padding(terminated | _before_padding(blank, pad), blank, pad)

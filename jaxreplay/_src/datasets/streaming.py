@@ -13,9 +13,9 @@ import numpy as np
 from jaxreplay._src.archive import shard
 from jaxreplay._src.base import PathLike, PyTree
 from jaxreplay._src.base.settings import boolean, one_of, whole_number
-from jaxreplay._src.datasets.archives import load_archive, warn_of_missing_shards
+from jaxreplay._src.datasets.archives import check_consecutive, load_archive
 from jaxreplay._src.datasets.common import existing_directory, format_numbers
-from jaxreplay._src.datasets.dopamine import load_dopamine, suffixes
+from jaxreplay._src.datasets.dopamine import load_dopamine, log_files, read_log
 from jaxreplay._src.datasets.sources import episode_files
 from jaxreplay._src.datasets.tables import load
 
@@ -39,11 +39,13 @@ def _positions(order: str, size: int, count: int, rng: np.random.Generator) -> n
 
 def _loader(directory: pathlib.Path) -> tuple[Callable[..., PyTree], list[int]]:
     """Returns the loader for the files in `directory`, and the numbers of their shards."""
-    archived, logged = shard.numbers(directory), suffixes(directory)
+    archived, logged = shard.numbers(directory), log_files(directory)
     if archived and logged:
         raise ValueError(f"{directory} holds both an archive and Dopamine's logs. Separate them.")
-    if archived or logged:
-        return (load_archive, archived) if archived else (load_dopamine, logged)
+    if archived:
+        return load_archive, archived
+    if logged:  # The directory is listed once, and not for each log.
+        return functools.wraps(load_dopamine)(functools.partial(read_log, logged)), sorted(logged)
     if not (files := episode_files(directory)):
         raise FileNotFoundError(
             f"{directory} holds neither an archive's shards nor Dopamine's logs nor .npz or HDF5 "
@@ -113,7 +115,8 @@ def stream(
       returns them. Episodes that are still open at the end of a shard are marked as truncated.
 
     Raises:
-      FileNotFoundError: if `directory` holds none of these.
+      FileNotFoundError: if `directory` holds none of these, or if an archive lacks a shard between
+        two others and `shards` is not given.
       ValueError: if it holds both an archive and logs, or if `shards` names a shard that it lacks.
       TypeError: if the loader doesn't take one of the `options`.
     """
@@ -136,7 +139,7 @@ def stream(
             )
         numbers = chosen
     elif loader is load_archive:
-        warn_of_missing_shards(directory, numbers)
+        check_consecutive(directory, numbers)
     positions = _positions(
         one_of("order", order, ("sequential", "random", "stratified", "early")),
         len(numbers),
