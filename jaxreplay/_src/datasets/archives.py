@@ -22,17 +22,17 @@ def _count_steps(
     paths: list[pathlib.Path], env: int | None, budget: Budget
 ) -> tuple[Layout, np.ndarray]:
     """Returns the shards' layout, and `[E]`, how many steps of each env are to be loaded."""
-    with shard_files.opened(paths[0], budget.limit) as first:
-        layout, counts = first.layout, np.zeros_like(first.array("cursor"))
-    if env is not None and env >= layout.num_envs:
-        raise ValueError(f"`env` must be below {layout.num_envs}, got {env}.")
     for path in paths:
         with shard_files.opened(path, budget.limit) as shard:
+            if path is paths[0]:
+                layout, counts = shard.layout, np.zeros_like(shard.array("cursor"))
             fix = "Keep each archive in a directory of its own."
             shard.layout.check_same(layout, str(path), f"shard {int(paths[0].stem[6:])}", fix)
             envs = shard.positions().env
         with reading(paths[0], IndexError):
             np.add.at(counts, envs if env is None else envs[envs == env], 1)
+    if env is not None and env >= layout.num_envs:
+        raise ValueError(f"`env` must be below {layout.num_envs}, got {env}.")
     for leaf in layout.leaves:
         subject = f"`{show(leaf.path)}` in {paths[0].parent}"
         budget.spend(subject, (int(counts.sum()), *leaf.shape), leaf.dtype)
