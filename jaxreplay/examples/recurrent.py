@@ -28,12 +28,11 @@ BURN_IN, LEARNED = 4, 12  # A sequence has this many burn-in steps, then steps w
 CHUNKS, CHUNK_STEPS = 20, 100
 
 optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(3e-3))
-# A sequence has one extra step, which the last target bootstraps from. The recurrent `state` is
-# stored only at the steps where a sequence starts.
+# The recurrent `state` is stored only at the steps where a sequence starts.
 buffer = jaxreplay.Buffer(
     20_000,
     num_envs=NUM_ENVS,
-    view=jaxreplay.Sequences(BURN_IN + LEARNED + 1, stride=LEARNED // 2, start_fields=("state",)),
+    view=jaxreplay.Sequences(BURN_IN + LEARNED, stride=LEARNED // 2, start_fields=("state",)),
     sampler=jaxreplay.Prioritized(alpha=0.9, beta=0.6),
 )
 
@@ -73,59 +72,78 @@ def reset(key: jax.Array) -> Episode:
     return Episode(door, length, jnp.int32(0), jnp.zeros(HIDDEN))
 
 
+def observe(episode: Episode) -> jax.Array:
+    cue = nn.one_hot(episode.door, DOORS) * (episode.time == 0)
+    return jnp.append(cue, episode.time == episode.length - 1)
+
+
 def act(
     params: optax.Params, memory: bool, explore: float, episode: Episode, key: jax.Array
 ) -> tuple[Episode, dict[str, Any]]:
-    """Takes an epsilon-greedy step in one env, and resets the env if its episode ends."""
+    """Takes an epsilon-greedy step in one env, and resets the env if its episode ends.
+
+    The step's `next_obs` is the episode's final observation, not the one after the reset.
+    """
     coin_key, action_key, reset_key = jax.random.split(key, 3)
-    at_doors = episode.time == episode.length - 1
-    obs = jnp.append(nn.one_hot(episode.door, DOORS) * (episode.time == 0), at_doors)
+    obs, at_doors = observe(episode), episode.time == episode.length - 1
     state, values = forward(params, episode.state, obs, memory)
     action = jnp.where(
         jax.random.bernoulli(coin_key, explore),
         jax.random.randint(action_key, (), 0, DOORS),
         values.argmax(),
     )
-    step = {
+    after = episode._replace(time=episode.time + 1, state=state)
+    step: dict[str, Any] = {
         "state": episode.state,
         "obs": obs,
         "action": action,
         "reward": jnp.where(at_doors & (action == episode.door), 1.0, 0.0),
+        "next_obs": observe(after),
         "terminated": at_doors,
-        "truncated": False,
+        "truncated": False,  # This task has no time limit.
     }
-    after = episode._replace(time=episode.time + 1, state=state)
-    return optax.tree.where(at_doors, reset(reset_key), after), step
+    return optax.tree.where(step["terminated"] | step["truncated"], reset(reset_key), after), step
 
 
 act_in_all = jax.vmap(act, in_axes=(None, None, None, 0, 0))
 
 
-def unroll(
-    params: optax.Params, state: jax.Array, obs: jax.Array, remember: jax.Array
+def unroll(params: optax.Params, memory: bool, sequence: jaxreplay.Batch) -> Any:
+    """Returns the Q-values of `obs` and of `next_obs`, each `[LEARNED, DOORS]`, in one sequence.
+
+    The burn-in before those steps refreshes the stale stored state.
+    """
+
+    def step(state: jax.Array, inputs: tuple[jax.Array, ...]) -> Any:
+        obs, next_obs, first = inputs
+        state, values = forward(params, state, obs, memory & ~first)
+        # The following step's values won't do: after a time limit, it is in another episode.
+        return state, (values, forward(params, state, next_obs, memory)[1])
+
+    inputs = sequence.data["obs"], sequence.data["next_obs"], sequence.first
+    state, _ = jax.lax.scan(step, sequence.start["state"], tuple(x[:BURN_IN] for x in inputs))
+    return jax.lax.scan(step, jax.lax.stop_gradient(state), tuple(x[BURN_IN:] for x in inputs))[1]
+
+
+def td_errors(
+    params: optax.Params, target_params: optax.Params, memory: bool, batch: jaxreplay.Batch
 ) -> jax.Array:
-    """Returns one sequence's Q-values after the burn-in, which refreshes the stale stored state."""
-
-    def scan(state: jax.Array, part: slice) -> tuple[jax.Array, jax.Array]:
-        return jax.lax.scan(lambda s, x: forward(params, s, *x), state, (obs[part], remember[part]))
-
-    state, _ = scan(state, slice(BURN_IN))
-    return scan(jax.lax.stop_gradient(state), slice(BURN_IN, None))[1]
+    """Returns the `[B, LEARNED]` errors of 3-step Double Q-learning."""
+    unroll_all = jax.vmap(unroll, in_axes=(None, None, 0))
+    values, next_values = unroll_all(params, memory, batch)
+    _, target_values = unroll_all(target_params, memory, batch)
+    next_value = (target_values * nn.one_hot(next_values.argmax(-1), DOORS)).sum(-1)
+    data = jax.tree.map(lambda x: x[:, BURN_IN:], batch.data)
+    outcomes = data["reward"], data["terminated"], data["truncated"]
+    target = jaxreplay.n_step_returns(*outcomes, n_step=3, next_value=next_value, axis=1)
+    return target - (values * nn.one_hot(data["action"], DOORS)).sum(-1)
 
 
 def loss(
     params: optax.Params, target_params: optax.Params, memory: bool, batch: jaxreplay.Batch
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss, and each sequence's priority: a mix of its largest and mean TD error."""
-    inputs = batch.start["state"], batch.data["obs"], memory & ~batch.first
-    values, target_values = (
-        jax.vmap(functools.partial(unroll, each))(*inputs) for each in (params, target_params)
-    )
-    data = jax.tree.map(lambda x: x[:, BURN_IN:-1], batch.data)
-    next_value = (target_values * nn.one_hot(values.argmax(-1), DOORS)).sum(-1)[:, 1:]
-    outcomes = data["reward"], data["terminated"], data["truncated"]
-    target = jaxreplay.n_step_returns(*outcomes, n_step=3, next_value=next_value, axis=1)
-    error = jnp.abs(target - (values[:, :-1] * nn.one_hot(data["action"], DOORS)).sum(-1))
+    error = jnp.abs(td_errors(params, target_params, memory, batch))
     priority = 0.9 * error.max(1) + 0.1 * error.mean(1)
     return jnp.mean(batch.weight * jnp.square(error).mean(1)), priority
 

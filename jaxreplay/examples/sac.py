@@ -27,12 +27,8 @@ env = PendulumFunctional()
 actor = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(64), nn.relu, nn.Dense(2)])
 critic = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(64), nn.relu, nn.Dense(1)])
 optimizer = optax.adam(optax.linear_schedule(3e-3, 0.0, CHUNKS * CHUNK_STEPS))
-# Pendulum's episodes end only at the time limit, so every return bootstraps.
 buffer = jaxreplay.Buffer(
-    50_000,
-    num_envs=NUM_ENVS,
-    view=jaxreplay.Transitions(n_step=3, discount=0.98),
-    fields=jaxreplay.Fields(terminated=None),
+    50_000, num_envs=NUM_ENVS, view=jaxreplay.Transitions(n_step=3, discount=0.98)
 )
 
 
@@ -93,9 +89,10 @@ def act(params: optax.Params, episode: Episode, key: jax.Array) -> tuple[Episode
         "action": action,
         "reward": env.reward(episode.physics, torque, after.physics, None),
         "next_obs": env.observation(after.physics, None),
+        "terminated": env.terminal(after.physics, None),  # Never, for Pendulum.
         "truncated": after.time >= TIME_LIMIT,
     }
-    return optax.tree.where(step["truncated"], reset(reset_key), after), step
+    return optax.tree.where(step["terminated"] | step["truncated"], reset(reset_key), after), step
 
 
 def loss(
