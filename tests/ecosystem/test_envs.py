@@ -4,7 +4,6 @@ Each test takes its `Fields` from the manual's table. It finds the episodes' end
 than those `Fields` do, such as by counting steps and looking at the physics.
 """
 
-import dataclasses
 import importlib.util
 import itertools
 import re
@@ -22,6 +21,7 @@ import jaxreplay
 
 MANUAL = Path(__file__).parents[2] / "docs/migrating.md"
 TABLE = dict(re.findall(r"^\| (.*?) \|.*\| `(Fields\(.*\))` \|$", MANUAL.read_text(), re.MULTILINE))
+TIMED_OUT = dict(re.findall(r"^\| (.*?) \|.*`(.*?)` as `timed_out` \|", MANUAL.read_text(), re.M))
 N_STEP, GAMMA, NUM_ENVS, NUM_STEPS = 3, 0.9, 8, 60
 
 
@@ -38,6 +38,10 @@ def library(name):
 
 def fields_for(row):
     return eval(TABLE[row], {"Fields": jaxreplay.Fields})
+
+
+def timed_out(row, **names):
+    return eval(TIMED_OUT[row], names)
 
 
 class Truth(NamedTuple):
@@ -75,6 +79,11 @@ def split(truth, is_terminal, limit, is_real=None):
     return [finished_episodes(truth, is_terminal, limit, env, is_real) for env in envs]
 
 
+def hiding_late_terminations(episodes, limit):
+    """A termination in the very last step looks like the time limit, and starts no transition."""
+    return [[Episode(e.steps, len(e.steps) < limit) for e in env] for env in episodes]
+
+
 def kinds_of_end(episodes):
     return {"terminated" if e.terminated else "truncated" for env in episodes for e in env}
 
@@ -101,10 +110,10 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5)
 
 
-def check(fields, steps, episodes, mask=None):
+def check(fields, steps, episodes, mask=None, last_fields=()):
     """Compares every item of the finished `episodes`, and returns the batch as `[E, T]` rows."""
     num_steps, num_envs = jax.tree.leaves(steps)[0].shape[:2]
-    view = jaxreplay.Transitions(N_STEP, discount=GAMMA)
+    view = jaxreplay.Transitions(N_STEP, discount=GAMMA, last_fields=last_fields)
     buffer = jaxreplay.Buffer(num_steps * num_envs, num_envs=num_envs, view=view, fields=fields)
     state = buffer.extend(buffer.init(at(steps, 0, 0)), steps, mask=mask)
     index = jaxreplay.Index(*np.indices((num_envs, num_steps)).reshape(2, -1))
@@ -186,7 +195,12 @@ def test_gymnasium_resetting_in_the_same_step():
     episodes = split(only(steps, "obs", "reward"), has_fallen(final_obs), 15)
     assert kinds_of_end(episodes) == {"terminated", "truncated"}
     del steps["next_obs"]
-    check(jaxreplay.Fields(next_obs=None), steps, episodes)
+    check(fields_for("Gymnasium with `AutoresetMode.SAME_STEP`"), steps, episodes)
+
+    # A `VecEnv` resets in the same way, and derives its two flags like this. It needs PyTorch.
+    terminated, truncated = steps.pop("terminated"), steps.pop("truncated")
+    steps |= {"done": terminated | truncated, "timed_out": truncated & ~terminated}
+    check(fields_for("Stable-Baselines3's `VecEnv`"), steps, episodes)
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +218,7 @@ def gymnax_steps():
             "next_obs": info["final_observation"],
             "terminated": terminated,
             "truncated": truncated,
-            "timed_out": state.time + 1 >= params.max_steps_in_episode,
+            "timed_out": timed_out("gymnax 0.0.9", state=state, params=params),
         }
 
     return roll_out(lambda key: env.reset(key, params), step)
@@ -224,11 +238,7 @@ def test_gymnax_with_only_done(gymnax_steps):
     """Version 0.0.9 can't be installed beside 1.x, so this hides what it doesn't return."""
     truth = only(gymnax_steps, "obs", "reward")
     done = gymnax_steps["terminated"] | gymnax_steps["truncated"]
-    episodes = [
-        # A fall in the very last step looks like the time limit, and starts no transition.
-        [Episode(episode.steps, len(episode.steps) < 15) for episode in env]
-        for env in split(truth, has_fallen(gymnax_steps["next_obs"]), 15)
-    ]
+    episodes = hiding_late_terminations(split(truth, has_fallen(gymnax_steps["next_obs"]), 15), 15)
     assert kinds_of_end(episodes) == {"terminated", "truncated"}
     steps = truth | only(gymnax_steps, "action", "timed_out") | {"done": done}
     check(fields_for("gymnax 0.0.9"), steps, episodes)
@@ -247,27 +257,35 @@ def brax_rollout():
     def step(state, key):
         after, transition = acting.actor_step(env, state, policy, key, ("truncation",))
         angle = jax.vmap(pendulum.step)(state, transition.action).obs[:, 1]
-        return after, (transition, after.done, after.info["truncation"], abs(angle) > 0.2)
+        flags = {"done": after.done, "truncation": after.info["truncation"]}
+        flags["timed_out"] = timed_out("MuJoCo Playground", info=after.info, episode_length=limit)
+        return after, (transition, flags, abs(angle) > 0.2)
 
     def run(key):
         start = env.reset(jax.random.split(key, NUM_ENVS))
         return jax.lax.scan(step, start, jax.random.split(key, NUM_STEPS))[1]
 
-    transitions, done, truncation, fell = jax.device_get(jax.jit(run)(jax.random.PRNGKey(0)))
+    transitions, flags, fell = jax.device_get(jax.jit(run)(jax.random.PRNGKey(0)))
     truth = {"obs": transitions.observation, "reward": transitions.reward}
     episodes = split(truth, fell, limit)
     assert kinds_of_end(episodes) == {"terminated", "truncated"}
     assert any(e.terminated and len(e.steps) == limit for env in episodes for e in env)
-    steps = truth | {"action": transitions.action, "done": done, "truncation": truncation}
-    transitions = transitions._replace(next_observation=None)
-    return {"Brax, MuJoCo Playground": steps, "Brax's `Transition`": transitions}, episodes
+    steps = truth | {"action": transitions.action}
+    return {
+        "Brax": (steps | only(flags, "done", "truncation"), episodes),
+        "Brax's `Transition`": (transitions._replace(next_observation=None), episodes),
+        # Playground counts steps with Brax's wrapper.
+        "MuJoCo Playground": (
+            steps | only(flags, "done", "timed_out"),
+            hiding_late_terminations(episodes, limit),
+        ),
+    }
 
 
 @needs_envs_extra
-@pytest.mark.parametrize("row", ["Brax, MuJoCo Playground", "Brax's `Transition`"])
+@pytest.mark.parametrize("row", ["Brax", "Brax's `Transition`", "MuJoCo Playground"])
 def test_brax(brax_rollout, row):
-    steps, episodes = brax_rollout
-    check(fields_for(row), steps[row], episodes)
+    check(fields_for(row), *brax_rollout[row])
 
 
 @needs_envs_extra
@@ -295,6 +313,27 @@ def test_dm_env():
 
 
 @needs_envs_extra
+def test_jumanji_with_the_port_of_flashbaxs_anakin_notebooks():
+    page = {"jaxreplay": jaxreplay}
+    exec(re.findall(r"^```python\n(.*?)^```$", MANUAL.read_text(), re.M | re.S)[-1], page)
+    snake = library("jumanji").make("Snake-v1", num_rows=4, num_cols=4, time_limit=5)
+    env = library("jumanji.wrappers").AutoResetWrapper(snake)
+
+    def step(carry, key):
+        (state, timestep), action = carry, jax.random.randint(key, (), 0, 4)
+        *after, step = page["anakin_step"](env, state, timestep, action)
+        crashes = ~timestep.observation.action_mask[action]
+        return tuple(after), (step, crashes, timed_out("Jumanji", state=state, env=env))
+
+    steps, crashes, at_limit = roll_out(env.reset, step)
+    episodes = split(only(steps, "obs", "reward"), crashes, 5)
+    assert kinds_of_end(episodes) == {"terminated", "truncated"}
+    episodes = hiding_late_terminations(episodes, 5)
+    check(page["fields"], steps, episodes)
+    check(fields_for("Jumanji"), steps | {"timed_out": at_limit}, episodes)
+
+
+@needs_envs_extra
 def test_jumanji_with_a_discount_for_each_agent():
     connector = library("jumanji.environments.routing.connector.env")
     generator = library("jumanji.environments.routing.connector.generator")
@@ -304,46 +343,56 @@ def test_jumanji_with_a_discount_for_each_agent():
     def step(carry, key):
         state, old = carry
         action = jax.random.categorical(key, jnp.log(old.observation.action_mask))
-        state, new = env.step(state, action)
-        return (state, new), {
-            "obs": old.observation,
-            "action": action,
-            "reward": new.reward,
-            "next_obs": new.extras["next_obs"],
-            "discount": new.discount,
-            "last": new.last(),
-        }
+        new_state, new = env.step(state, action)
+        step = {"obs": old.observation, "reward": new.reward, "discount": new.discount}
+        step |= {"done": new.last(), "timed_out": timed_out("Jumanji", state=state, env=env)}
+        can_move = new.extras["next_obs"].action_mask[..., 1:].any(-1)  # Action 0 waits.
+        return (new_state, new), (step, can_move)
 
-    steps = roll_out(env.reset, step)
-    nobody_can_move = ~steps["next_obs"].action_mask[..., 1:].any((-2, -1))  # Action 0 waits.
-    episodes = split(only(steps, "obs", "reward", "next_obs"), nobody_can_move, 6)
+    steps, can_move = roll_out(env.reset, step)
+    episodes = split(only(steps, "obs", "reward"), ~can_move.any(-1), 6)
     assert kinds_of_end(episodes) == {"terminated", "truncated"}
-    batch = check(fields_for("Jumanji"), steps, episodes)
+    episodes = hiding_late_terminations(episodes, 6)
+    batch = check(fields_for("Jumanji"), steps, episodes, last_fields=("discount",))
 
-    can_move = batch.data["next_obs"].action_mask[..., 1:].any(-1)[batch.valid]
+    bootstraps = batch.discount > 0
+    can_move = batch.next["obs"].action_mask[..., 1:].any(-1)[bootstraps]
     assert (can_move.sum(-1) == 1).any()
-    assert (batch.data["discount"][batch.valid] == can_move).all()
+    assert (batch.data["discount"][bootstraps] == can_move).all()
+
+
+def jaxmarl_steps(env, num_actions):
+    """The `[T, E]` steps, what `Truth` holds of them, and the env's states before each."""
+
+    def step(carry, key):
+        (obs, state), choices = carry, jax.random.randint(key, (env.num_agents,), 0, num_actions)
+        actions = dict(zip(env.agents, choices, strict=True))
+        *after, rewards, dones, _ = env.step(key, state, actions)
+        step = {"obs": obs, "action": actions, "reward": rewards, "done": dones["__all__"]}
+        step["timed_out"] = timed_out("JaxMARL", done=step["done"], state=state, env=env)
+        return tuple(after), (step, state)
+
+    steps, states = roll_out(env.reset, step)
+    rewards = np.stack([steps["reward"][agent] for agent in env.agents], -1)
+    return steps, {"obs": steps["obs"], "reward": rewards}, states
 
 
 @needs_envs_extra
-def test_jaxmarl():
-    env = library("jaxmarl").make("MPE_simple_spread_v3", max_steps=9)
+def test_jaxmarl_with_only_a_time_limit():
+    steps, truth, _ = jaxmarl_steps(library("jaxmarl").make("MPE_simple_spread_v3", max_steps=9), 5)
     limit = 10  # MPE ends an episode one step after `max_steps`.
+    check(fields_for("JaxMARL"), steps, split(truth, np.zeros((NUM_STEPS, NUM_ENVS), bool), limit))
 
-    def step(carry, key):
-        obs, state = carry
-        actions = dict(zip(env.agents, jax.random.randint(key, (3,), 0, 5), strict=True))
-        *after, rewards, dones, _ = env.step(key, state, actions)
-        return tuple(after), {"obs": obs, "action": actions, "reward": rewards, "dones": dones}
 
-    steps = roll_out(env.reset, step)
-    rewards = np.stack([steps["reward"][agent] for agent in env.agents], -1)
-    truth = {"obs": steps["obs"], "reward": rewards}
-    episodes = split(truth, np.zeros((NUM_STEPS, NUM_ENVS), bool), limit)
-    fields = fields_for("JaxMARL")
-    swapped = dataclasses.replace(fields, terminated=fields.truncated, truncated=fields.terminated)
-    check(swapped, steps, episodes)
-    check(fields, steps, [[Episode(e.steps, True) for e in env] for env in episodes])
+@needs_envs_extra
+def test_jaxmarl_with_both_kinds_of_end():
+    env = library("jaxmarl").make("switch_riddle", num_agents=3)
+    steps, truth, states = jaxmarl_steps(env, 3)
+    actions = [steps["action"][agent] for agent in env.agents]
+    tells = np.choose(states.agent_in_room, actions) == env.game_actions["TELL"]
+    episodes = split(truth, tells, env.max_steps)
+    assert kinds_of_end(episodes) == {"terminated", "truncated"}
+    check(fields_for("JaxMARL"), steps, hiding_late_terminations(episodes, env.max_steps))
 
 
 @needs_envs_extra
@@ -369,7 +418,9 @@ def test_pgx(game, moves_twice):
     steps, mover, rewards = roll_out(env.init, step)
     assert ((steps["sign"] == 1) & ~steps["terminated"]).any() == moves_twice
     truth = only(steps, "obs", "reward") | {"discount": steps["sign"]}
-    batch = check(fields_for("pgx"), steps, split(truth, steps["terminated"], None))
+    batch = check(
+        fields_for("pgx, with two players"), steps, split(truth, steps["terminated"], None)
+    )
 
     # Without any signs: a target is the mover's own payoff, or the value of whoever moves next.
     payoffs = set()
