@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KEY, assert_distributed, episodes, everything, filled, index, step
-from test_docs import ROOT, run_page
+from test_docs import ROOT, blocks, run_page
 
-from jaxreplay import Buffer, Episodes, Fields, Prioritized, Sequences, Transitions, find_copies
+from jaxreplay import Buffer, Episodes, Prioritized, Sequences, Steps, Transitions, find_copies
 
 pytestmark = pytest.mark.slow
 
@@ -30,12 +30,12 @@ def numbered_episodes(*lengths):
     return episodes(*paths), paths
 
 
-def test_histories_and_chunks_are_diffusion_policys_and_q_chunkings():
+def test_histories_and_chunks_are_diffusion_policys():
     page, (steps, paths) = recipes("targets"), numbered_episodes(5, 1, 2, 4)
-    steps = [each | {"action": -each["obs"], "reward": each["obs"] ** 2} for each in steps]
+    steps = [each | {"action": -each["obs"]} for each in steps]
     steps[7] |= {"terminated": np.False_, "truncated": np.True_}
     buffer = Buffer(16, view=page.chunked)
-    history, actions, is_real, chunk = jax.device_get(
+    history, actions, is_real = jax.device_get(
         page.sample_chunks(buffer, filled(buffer, steps), KEY)
     )
 
@@ -48,14 +48,36 @@ def test_histories_and_chunks_are_diffusion_policys_and_q_chunkings():
     drawn = np.hstack([history[:, :-1], -actions])
     assert_distributed(map(tuple, drawn.tolist()), dict.fromkeys(windows, 1))
     assert set(map(tuple, drawn.tolist())) == set(windows)
+    left = {t: path.stop - t for path in paths for t in path}
+    assert is_real.tolist() == [[i < left[t] for i in range(page.CHUNK)] for t in history[:, -1]]
 
-    # Q-chunking adds up the rewards until the episode ends, and bootstraps unless it terminated.
-    for row, t in enumerate(history[:, -1].astype(int)):
-        times = range(t, min(t + page.CHUNK, next(path.stop for path in paths if t in path)))
-        assert is_real[row].sum() == len(times)
-        assert chunk.data["reward"][row] == sum(0.5**i * s**2 for i, s in enumerate(times))
-        assert chunk.discount[row] == 0.5 ** len(times) * ~steps[times[-1]]["terminated"]
-        assert chunk.data["next_obs"][row] == times[-1] + 1
+
+def q_chunk(chunk, discount):
+    """Q-chunking's return, discount and weight for a run of steps, which may cross episodes."""
+    return (
+        sum(discount**i * each["reward"] for i, each in enumerate(chunk)),
+        discount ** len(chunk) * all(each["masks"] for each in chunk),
+        not any(each["terminated"] or each["truncated"] for each in chunk[:-1]),
+    )
+
+
+def test_chunk_returns_are_q_chunkings():
+    """Trajectories go on after a success, as OGBench's do. The last two end there, as online."""
+    page, rewards = recipes("targets"), [-2, 0, -1, -2, -1, 0, 0, -1, -2, -1, -1, 0, -2, -1, 0]
+    ends = {4: "X", 8: "X", 9: "X", 11: "T", 14: "T"}
+    steps = [
+        step(t, reward=reward, end=ends.get(t, ""), masks=np.float32(reward != 0))
+        for t, reward in enumerate(rewards)
+    ]
+    buffer = Buffer(16)
+    batch, *found = jax.device_get(page.sample_q_chunks(buffer, filled(buffer, steps), KEY, 0.5))
+
+    assert set(batch.index.t) == set(range(13))
+    assert_distributed(batch.index.t.tolist(), dict.fromkeys(range(13), 1))
+    assert (batch.data["next_obs"][:, -1] == batch.index.t + 3).all()
+    expected = [[q_chunk(steps[t : t + n], 0.5) for n in (1, 2, 3)] for t in batch.index.t]
+    np.testing.assert_array_equal(np.stack(found, -1), expected)
+    assert q_chunk(steps[:3], 0.5) == (-2.25, 0, True)  # The reward after the success counts.
 
 
 @pytest.mark.parametrize(
@@ -78,42 +100,57 @@ def test_mixed_goals_are_ogbenchs():
     assert (is_reached == (goals == 1)).all()
 
 
-def played_games():
-    """Games of 9, 4 and 5 moves, and 8 moves of another. A player sometimes moves twice."""
-    steps, paths = numbered_episodes(9, 4, 5, 9)
+def test_monte_carlo_returns_bootstrap_at_a_time_limit():
+    (recipe,) = (x for x in blocks(ROOT / "docs/recipes-targets.md") if "to_end" in x)
+    names = run_page(ROOT / "docs/recipes.md")
+    exec(recipe, names)
+    found = dict(zip(names["batch"].index.t.tolist(), names["returns"].tolist(), strict=True))
+    # The setup's second episode has rewards 0 and 4, and is cut at an observation of value 5.
+    assert [found[t] for t in range(5)] == [2, 4, 8, 0.5 * 4 + 0.25 * 5, 4 + 0.5 * 5]
+
+
+def played_games(view):
+    """Three whole games, a truncated one, and one in progress. A player sometimes moves twice."""
+    steps, paths = numbered_episodes(9, 4, 5, 4, 9)
+    steps[21] |= {"terminated": np.False_, "truncated": np.True_}
     players = np.random.default_rng(0).integers(0, 2, len(steps) + 1)
-    for path, result in zip(paths, [1, -1, 0, 1], strict=True):
+    for path, result in zip(paths, [1, -1, 0, 0, 1], strict=True):
         steps[path[-1]]["reward"] = np.float32(result)
     for t, each in enumerate(steps):
         each |= {"sign": 1.0 if players[t] == players[t + 1] else -1.0, "value": 0.5}
-    buffer = Buffer(32, fields=Fields(discount="sign"))
+        del each["next_obs"]
+    buffer = Buffer(32, view=view, fields=recipes("targets").fields)
     return buffer, filled(buffer, steps[:-1]), paths, players, steps
 
 
 def test_outcomes_are_alphazeros():
-    buffer, state, paths, players, steps = played_games()
-    batch = jax.device_get(recipes("targets").sample_outcomes(buffer, state, KEY))
+    buffer, state, paths, players, steps = played_games(Steps())
+    batch, outcome, weight = jax.device_get(recipes("targets").sample_outcomes(buffer, state, KEY))
+    assert set(weight) == {0, 1}
+    drawn, outcome = batch.index.t[weight == 1].tolist(), outcome[weight == 1].tolist()
     outcomes = {
         t: steps[path[-1]]["reward"] * (1 if players[t] == players[path[-1]] else -1)
-        for path in paths[:-1]
+        for path in paths[:3]
         for t in path
     }
-    assert_distributed(batch.index.t.tolist(), dict.fromkeys(outcomes, 1))
-    assert batch.data["reward"].tolist() == [outcomes[t] for t in batch.index.t]
+    assert_distributed(drawn, dict.fromkeys(outcomes, 1))
+    assert outcome == [outcomes[t] for t in drawn]
 
 
 def test_value_targets_are_muzeros_and_use_the_reanalyzed_values():
-    buffer, state, paths, players, steps = played_games()
+    buffer, state, paths, players, steps = played_games(recipes("targets").td_steps)
     state, batch, target = recipes("targets").reanalyze_and_sample(buffer, state, KEY)
-    values = everything(buffer, state).data["value"]
+    values = np.asarray(buffer.get(state, index(range(30)), view=Steps()).data["value"])
     searched = np.flatnonzero(values != 0.5)
     assert 1 <= len(searched) <= 4
     np.testing.assert_allclose(values[searched], searched / 10, 1e-6)
 
+    assert set(batch.index.t.tolist()) & set(paths[3]) == {18, 19, 20}  # Nothing follows 21.
     for t, found in zip(batch.index.t.tolist(), target.tolist(), strict=True):
         end = next(path.stop for path in paths if t in path)
-        terms = {s: steps[s]["reward"] for s in range(t, min(t + 2, end))}
-        terms |= {t + 2: values[t + 2]} if t + 2 < end else {}
+        later = min(t + 2, 21 if t in paths[3] else end)
+        terms = {s: steps[s]["reward"] for s in range(t, later)}
+        terms |= {later: values[later]} if later < end else {}
         expected = sum(x if players[s] == players[t] else -x for s, x in terms.items())
         assert found == pytest.approx(expected)
 
@@ -137,7 +174,7 @@ def test_priorities_are_td7s(alpha):
     errors = np.float32([0.2, -3, 6, 1])
     buffer = Buffer(8, view=Transitions(), sampler=Prioritized(0.4, beta=0.0, eps=0.0))
     state = filled(buffer, [step(reward=error) for error in errors], priority=[99.0] * 4)
-    state = recipes("sampling").until_the_target_update(buffer, state, KEY, alpha)
+    buffer, state = recipes("sampling").until_the_target_update(buffer, state, KEY, alpha)
     batch = everything(buffer, buffer.add(state, step()))
 
     priorities = [max(abs(error), 1) ** alpha for error in errors]
@@ -187,6 +224,14 @@ def test_fresh_sequences_and_latents_are_dreamers():
         for row, (env, t) in enumerate(drawn):
             assert batch.data["latent"][row].tolist() == earlier[env, t - 1 :][:4].tolist()
             latents[env, t : t + page.LENGTH] = earlier[env, t - 1] + np.arange(1, page.LENGTH + 1)
+
+
+def test_latents_start_afresh_in_each_episode():
+    page, steps = recipes("sampling"), episodes([1, 2], [4, 8], end="X")
+    buffer = Buffer(8, view=Sequences(page.LENGTH, before=1))
+    state = filled(buffer, [each | {"latent": np.float32(100)} for each in steps])
+    state, *_ = page.fresh_first(buffer, state, jnp.int32(0), KEY)
+    assert everything(buffer, state).data["latent"].tolist() == [[100, 102, 4, 12]]
 
 
 def test_a_reservoir_keeps_every_subset_equally_often():
