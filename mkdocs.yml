@@ -21,6 +21,7 @@ nav:
   - limits.md
   - api.md
   - reference.md
+  - Changelog: repository/CHANGELOG.md
   - Contributing: repository/CONTRIBUTING.md
   - architecture.md
 
@@ -28,7 +29,7 @@ hooks: [docs/hooks.py]
 exclude_docs: |
   /hooks.py
   __pycache__/
-watch: [README.md, CONTRIBUTING.md, jaxreplay]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, jaxreplay]
 use_directory_urls: false # So that the built pages also open without a server.
 
 validation: # With --strict, each warning fails the build.

@@ -200,7 +200,7 @@ def test_an_archive_says_when_an_example_hides_an_end(tmp_path):
     steps, buffer = brax_episode(timed_out=False), brax_buffer()
     with Archive(tmp_path) as archive:
         archive.write(buffer, filled(buffer, steps, truncate=[True, False, False]))
-    with pytest.warns(UserWarning, match="no flag marks"):
+    with pytest.raises(ValueError, match="no flag marks"):
         datasets.load_archive(tmp_path, example=steps[0])
     assert datasets.load_archive(tmp_path)["truncated"].tolist() == [True, False, False]
 

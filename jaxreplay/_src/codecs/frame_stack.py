@@ -18,8 +18,8 @@ class FrameStack(BaseCodec):
     Add whole stacks, as DQN's Atari preprocessing makes them ([Mnih et al.,
     2013](https://arxiv.org/abs/1312.5602)). A codec on `obs` covers `next_obs` too. A stack that
     doesn't follow on from the one before is stored in full, so any padding at a reset comes back
-    exactly. A wrong `axis` or order costs memory but never changes a value, and shows in
-    `stats(state)["unshared_steps"]`.
+    exactly. A wrong `axis` or order never changes a value, but evicts steps early. `Stateful`
+    refuses it, and inside `jit` it shows in `stats(state)["unshared_steps"]`.
 
     Attributes:
       num_frames: the number of frames in a stack.

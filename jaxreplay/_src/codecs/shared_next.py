@@ -19,8 +19,7 @@ class SharedNext(BaseCodec):
     observation is kept. Where that happens inside an episode, `stats(state)["unshared_steps"]`
     counts it.
 
-    It serves any other such pair too, such as `critic_obs` and `next_critic_obs`. With n-step
-    returns, also list the second of those in the view's `last_fields`.
+    It serves any other such pair too, such as `critic_obs` and `next_critic_obs`.
 
     Attributes:
       episode_length: the buffer holds its full capacity while episodes average at least this many

@@ -47,6 +47,10 @@ class Episodes(View):
     def batch_kind(self) -> str:
         return f"Episodes({self.max_length})"
 
+    @property
+    def joins_steps(self) -> bool:
+        return True
+
     def start_of(self, steps: StoredSteps, at: Position) -> Position:
         return steps.earliest_of_episode(at)
 

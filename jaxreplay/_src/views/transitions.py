@@ -172,7 +172,8 @@ class Transitions(NStepView):
       discount: a scalar from 0 to 1. It is applied when sampling, so it may change during a run.
       last_fields: more fields to take from the last step, such as the legal next actions.
       next_fields: fields to return in `batch.next` from the step after the window, such as SARSA's
-        next action. An item then becomes drawable one step later.
+        next action. An item then becomes drawable one step later. A truncated episode has no such
+        step, although it bootstraps, so leave out the rows with a discount but no `has_next`.
 
     Examples:
       >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Transitions(3, discount=0.5))
