@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import time
 
@@ -46,6 +47,13 @@ def count_for_ever(writer, first, width, has_child):
         if has_child and number == first and not os.fork():
             time.sleep(20)
             os._exit(0)
+
+
+def close_on_sigterm(writer, sent):
+    signal.signal(signal.SIGTERM, lambda *_: (writer.close(), sys.exit()))
+    while True:
+        writer.add(numbered(sent.value))
+        sent.value += 1
 
 
 def learner(ending):

@@ -367,7 +367,7 @@ def test_settings_of_the_calling_thread_and_of_sockets_do_no_harm():
 
 
 def test_a_temporary_folder_with_too_long_a_path_is_named(monkeypatch):
-    monkeypatch.setattr("jaxreplay._src.stateful.actors.receiver.get_temp_dir", lambda: "/a" * 99)
+    monkeypatch.setattr("jaxreplay._src.stateful.actors.listener.get_temp_dir", lambda: "/a" * 99)
     with pytest.raises(OSError, match="TMPDIR"):
         replay_of(Buffer(4)).writer(0)
 
@@ -418,3 +418,5 @@ def test_an_error_while_adding_reaches_the_actor_and_the_waiting_learner(
         writer.extend(steps(50))
     assert "No space left" in str(learning.exception(PATIENCE))
     assert everything(buffer, replay.state).data["head"].tolist() in ([0, 1, 2, 3], list(range(8)))
+    monkeypatch.undo()
+    replay.close()

@@ -154,6 +154,23 @@ def test_the_seed_fixes_the_draws_and_each_draw_differs():
     assert draws(0) != draws(2**40) != draws(2**41)
 
 
+def test_restoring_with_another_seed_changes_the_draws(tmp_path):
+    def draw(replay):
+        return replay.sample(8).data["x"].tolist()
+
+    def restored(**seed):
+        return Stateful.restore(tmp_path, Buffer(100), {"x": 0}, **seed)
+
+    replay, other = Stateful(*counting(), 3), Stateful(*counting(), 4)
+    for each in (replay, other):
+        each.extend(numbers(100))
+    draw(replay)
+    replay.save(tmp_path)
+    restored().save(tmp_path)
+    assert draw(restored()) == draw(restored(seed=3)) == draw(replay)
+    assert draw(restored(seed=4)) == draw(other)
+
+
 def test_each_epoch_covers_all_items_in_a_new_order():
     replay = Stateful(*counting())
     replay.extend(numbers(20))
@@ -188,6 +205,7 @@ def test_a_call_that_fails_leaves_the_state_usable():
         lambda: replay.sample(1, view=Sequences),
         lambda: replay.sample(1, view=Episodes(2)),
         lambda: replay.sample(1, min_items=None),
+        lambda: replay.sample(1, wait="no"),
         lambda: jax.jit(lambda x: replay.add({"x": x}))(6),
         lambda: replay.apply(lambda state: state),
         lambda: replay.apply(lambda state: (other.init({"x": 0}), None)),
@@ -355,9 +373,9 @@ def test_a_queue_makes_writers_wait_for_room_and_readers_for_items():
         replay.extend(numbers(9), timeout=0.01)
     with pytest.raises(TimeoutError, match="not added"):
         replay.add({"x": 0}, timeout=0.01)
+    with pytest.raises(RuntimeError, match="not added"):
+        replay.add({"x": 0})
     assert replay.stats()["dropped_steps"] == 0
-    replay.add({"x": 0})
-    assert replay.stats()["dropped_steps"] == 1
 
 
 def test_a_writer_that_waits_holds_up_only_its_own_envs():

@@ -1,6 +1,8 @@
 """Holds the states between calls, with their lock, their postponed writes and their archives."""
 
 import contextlib
+import os
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ from jaxreplay._src.buffer import Request
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture.mixing import Member
 from jaxreplay._src.mixture.mixture import placed_together
+from jaxreplay._src.stateful.lifetime import in_background
 from jaxreplay._src.stateful.programs import Leaves, Program, Programs, States, Writes
 from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.stateful.transfers import Transfers, pinned
@@ -52,11 +55,13 @@ class Owner:
         self.engines = self.programs.engines
         # How many new steps an env is sure to keep, and a bound on how many aren't archived yet.
         self.room = {m.name: m.engine.config.storage(m.state).always_held for m in members}
-        self._unarchived = dict.fromkeys(self.room, 0)
-        self.times_closed, self.refuses_steps, self.num_changes = 0, False, 0
+        self._unarchived = {name: self.room[name] for name in archives}
+        self.times_closed, self.is_closed, self.refuses_steps = 0, False, False
+        self.num_changes, self._pid = 0, os.getpid()
+        self.close_writers: Callable[[], None] = lambda: None  # Those in other processes.
         self._leaves: Leaves = jax.tree.leaves(self.programs.as_held(states))
         self._pending, self._is_known_whole = _NO_WRITES, False
-        self._unreported: Exception | None = None
+        self._unreported: list[tuple[str, Exception | None]] = []
         # For each kind of draw that has succeeded, whether it may run with the donated state.
         self._can_follow_writes: dict[object, bool] = {}
         self.catch_up_archives()
@@ -70,6 +75,7 @@ class Owner:
         self.lock.__enter__()
         try:
             self.check_whole()
+            self.raise_reported()
         except BaseException:
             self.lock.__exit__()
             raise
@@ -89,17 +95,23 @@ class Owner:
                 "checkpoint, with `Stateful.restore`."
             ) from error
         self._is_known_whole = True
-        if self._unreported is not None:
-            cause, self._unreported = self._unreported, None
-            raise RuntimeError(
-                f"Adding the writers' steps failed, so they were closed: {cause}. Once that is "
-                "fixed, get new ones from `replay.writer`."
-            ) from cause
 
-    def report_later(self, error: Exception) -> None:
-        """Makes the next call raise, or one that is waiting, for an error in our own thread."""
-        self._unreported = error
+    def report_later(self, message: str, cause: Exception | None = None) -> None:
+        """Makes the user's next call raise, or one that is waiting, for a writer's trouble."""
+        self._unreported.append((message, cause))
         self.lock.notify_all()
+
+    def raise_reported(self) -> None:
+        """It may be called without the lock."""
+        if self._unreported and not in_background():
+            with self.lock:
+                reports, self._unreported = self._unreported, []
+            if reports:
+                raise RuntimeError(" ".join(message for message, _ in reports)) from reports[0][1]
+
+    @property
+    def is_forked_copy(self) -> bool:
+        return os.getpid() != self._pid
 
     def _run(self, program: Program, *args: PyTree) -> PyTree:
         self._is_known_whole, self.num_changes = False, self.num_changes + 1
@@ -161,23 +173,74 @@ class Owner:
                 "This `Stateful` has closed its archive, which would miss new steps. Go on with "
                 "`Stateful(buffer, replay.state, archive=Archive(directory))`, or a dict of them."
             )
-        if source in self.archives and self._unarchived[source] + most_steps > self.room[source]:
-            self.catch_up_archives()
+        if source not in self.archives:
+            return
+        if self.is_forked_copy:
+            raise RuntimeError(
+                "This is a forked copy of a `Stateful`, whose archive belongs to the parent "
+                "process. To add steps from here, get a `replay.writer` in the parent."
+            )
+        if self._unarchived[source] + most_steps > self.room[source]:
+            self.catch_up_archive(source)
         self._unarchived[source] += most_steps
 
+    def catch_up_archive(self, source: str) -> None:
+        """If it raises, the steps still count as unarchived, so nothing can overwrite them."""
+        if self._unarchived.get(source):
+            self.archives[source].write(self.sources.buffers[source], self.states[source])
+            self._unarchived[source] = 0
+
+    def _for_each_archive(self, action: Callable[[str], None]) -> None:
+        """One archive's error doesn't keep steps from the others."""
+        with contextlib.ExitStack() as stack:
+            for source in self.archives:
+                stack.callback(action, source)
+
     def catch_up_archives(self) -> None:
-        for name, archive in () if self.refuses_steps else self.archives.items():
-            archive.write(self.sources.buffers[name], self.states[name])
-        self._unarchived = dict.fromkeys(self.room, 0)
+        self._for_each_archive(self.catch_up_archive)
+
+    def flush_archives(self) -> None:
+        self._for_each_archive(self._flush_archive)
+
+    def _flush_archive(self, source: str) -> None:
+        try:
+            self.catch_up_archive(source)
+        finally:  # The steps that it has are good even if the state is lost.
+            self.archives[source].flush()
+
+    def _close_archive(self, source: str) -> None:
+        try:
+            self._flush_archive(source)
+        except OSError as error:
+            error.add_note("The last steps are still in memory. Fix this, and call `close` again.")
+            raise
+        except RuntimeError:  # Steps or the state are gone, and no retry would bring them back.
+            self._unarchived[source] = 0
+            self.archives[source].close()
+            raise
+        self.archives[source].close()
+
+    def _take_last_steps(self, then: Callable[[str], None]) -> None:
+        try:
+            self.close_writers()
+        finally:
+            self.refuses_steps = bool(self.archives)
+            try:
+                self._for_each_archive(then)
+            finally:
+                self.raise_reported()
 
     def close(self) -> None:
-        refuse_transforms()
-        with self.lock, contextlib.ExitStack() as at_the_end:
-            self.times_closed += 1
+        """It takes the lock itself, since it must work even if the state is lost."""
+        with self.lock:
+            self.times_closed, self.is_closed = self.times_closed + 1, True
             self.lock.notify_all()
-            for archive in self.archives.values():
-                at_the_end.callback(archive.flush)  # Its steps are good even if the state is lost.
-            self.catch_up_archives()
-            for archive in self.archives.values():
-                archive.close()
-                self.refuses_steps = True
+            self._take_last_steps(self._close_archive)
+
+    @interrupts.held
+    def finish(self) -> None:
+        """For a `Stateful` that is gone. Its archives stay open, since another may have them."""
+        if self.archives:
+            with self.lock:
+                self._take_last_steps(self._flush_archive)
+        self.raise_reported()

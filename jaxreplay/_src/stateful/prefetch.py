@@ -12,6 +12,7 @@ from typing import Any
 from jaxreplay._src.base import Batch
 from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.host import interrupts
+from jaxreplay._src.stateful.lifetime import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.parcels import Parcel
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
@@ -20,7 +21,7 @@ from jaxreplay._src.stateful.waiting import Deadline, NotYet
 _STOP_SECONDS = 10
 
 
-class _Worker(threading.Thread):
+class _Worker(BackgroundThread):
     """Puts batches in `ready` while there is `room`. An error goes there too, and stops it."""
 
     def __init__(self, owner: Owner, attempt: Callable[[], Batch | Parcel], ahead: int):
@@ -65,7 +66,7 @@ class Prefetched(Generator[Batch, None, None]):
     def __init__(
         self, owner: Owner, attempt: Callable[[], Batch | Parcel], ahead: int, timeout: float | None
     ):
-        self._lock, self._timeout = owner.lock, timeout
+        self._owner, self._lock, self._timeout = owner, owner.lock, timeout
         self._worker = _Worker(owner, attempt, ahead)
 
     @interrupts.held
@@ -74,6 +75,7 @@ class Prefetched(Generator[Batch, None, None]):
         if worker.ident is None and not worker.is_stopped:
             worker.start()
         while not worker.is_stopped:
+            self._owner.raise_reported()
             with contextlib.suppress(queue.Empty):
                 result = worker.ready.get(timeout=interrupts.LONGEST_WAIT)
                 if isinstance(result, Exception):

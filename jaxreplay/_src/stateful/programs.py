@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Rows
-from jaxreplay._src.base.arrays import nbytes, structure
+from jaxreplay._src.base.arrays import count, nbytes, structure
 from jaxreplay._src.base.ordering import after
-from jaxreplay._src.buffer import Request, State, engine_of, writing
+from jaxreplay._src.buffer import Config, Request, State, engine_of, writing
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture.mixture import as_passed, members_of
 from jaxreplay._src.stateful.parcels import Parcel
@@ -54,6 +54,10 @@ def _as_one_kernel(step: Callable[[States], tuple[States, PyTree]], states: Stat
     return jax.lax.fori_loop(0, trips, lambda _, carry: step(carry[0]), start)
 
 
+def _count_dropped(config: Config, state: State, dropped: Array) -> State:
+    return state.unpacked().counted(dropped_steps=count(dropped)).packed()
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Structure:
@@ -80,8 +84,12 @@ class Programs:
         self.apply = self._donating(self._apply, 1, is_users=True)
         self.edit = self._donating(self._edit, 1, 2)
         self.pop = self._donating(self._pop, 1)
+        self.interrupt = self._donating(self._interrupt, 1)
         self.sample = jax.jit(self._sample_leaves, static_argnums=1)
-        self.refused = jax.jit(self._refused, static_argnums=0)
+        # Every host of a mesh reads all of the result.
+        mesh = next((engine.mesh for engine in self.engines.values() if engine.mesh), None)
+        copied: PyTree = {"out_shardings": jax.NamedSharding(mesh, jax.P())} if mesh else {}
+        self.refused = jax.jit(self._refused, static_argnums=0, **copied)
 
     def as_held(self, states: States) -> States:
         """Packs the small arrays together, since each array takes time to pass to a program."""
@@ -147,6 +155,14 @@ class Programs:
     def _edit(self, states: States, source: str, method: str, *args: PyTree) -> tuple[States, None]:
         """Calls a method of one engine that returns only the new state."""
         return states | {source: getattr(self.engines[source], method)(states[source], *args)}, None
+
+    def _interrupt(
+        self, states: States, source: str, mask: Array, dropped: Array
+    ) -> tuple[States, None]:
+        """Truncates the envs in `mask`, and adds `[E]` counts to `dropped_steps`."""
+        engine = self.engines[source]
+        state = engine.run(_count_dropped, engine.truncate(states[source], mask), (dropped, 0))
+        return states | {source: state}, None
 
     def _pop(self, states: States, source: str) -> tuple[States, Batch]:
         rest, batch = self.engines[source].pop(states[source])

@@ -28,7 +28,8 @@ class Reader:
 
     def __init__(self, owner: Owner, pace: Pace, seed: int):
         self._owner, self._pace = owner, pace
-        keys = jax.random.split(_key(whole_number("seed", seed, 0)))
+        self._seed = whole_number("seed", seed, 0)
+        keys = jax.random.split(_key(self._seed))
         # As plain arrays, which are faster to pass than keys.
         self._key, self._epoch_key = jax.random.key_data(keys)
 
@@ -103,10 +104,15 @@ class Reader:
         """Returns what a checkpoint keeps, as JSON data."""
         return {
             "keys": [self._key.tolist(), self._epoch_key.tolist()],
+            "seed": self._seed,
             "steps_added": self._pace.steps_added(),
             "rows_sampled": self._pace.rows_sampled,
         }
 
-    def resume(self, progress: Json) -> None:
-        self._key, self._epoch_key = jax.numpy.array(progress["keys"], np.uint32)
+    def resume(self, progress: Json, has_seed: bool) -> None:
+        """Goes on with the saved keys, unless the user asked for another seed than theirs."""
+        saved_seed = progress.get("seed", 0)
+        if not has_seed or self._seed == saved_seed:
+            self._seed = saved_seed
+            self._key, self._epoch_key = jax.numpy.array(progress["keys"], np.uint32)
         self._pace.resume(progress["steps_added"], progress["rows_sampled"])

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import multiprocessing.util
 from collections.abc import Callable, Generator, Mapping
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
@@ -20,6 +19,7 @@ from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture.mixture import Mixture, Replay, States, as_passed, members_of
 from jaxreplay._src.stateful.actors.handle import WriterHandle
 from jaxreplay._src.stateful.actors.receiver import Receiver
+from jaxreplay._src.stateful.lifetime import finalize
 from jaxreplay._src.stateful.owner import Owner, refuse_transforms
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.prefetch import Prefetched
@@ -67,8 +67,8 @@ class Stateful:
       seed: the seed of all sampling.
       samples_per_step: a limit on the replay ratio: the most rows that `sample` may return for
         each step that is added, to any buffer. Steps that are already in `state` don't count.
-      archive: an `Archive`, which gets every step before it can be overwritten. Call `close`, or
-        use `with`, so that it gets the last ones. For a mixture, a dict of archives by key.
+      archive: an `Archive`, which gets every step before it can be overwritten, and the last
+        ones on `close`, garbage collection or exit. For a mixture, a dict of archives by key.
       batch_device: the device or sharding on which batches are returned. If `init` was given a CPU
         as its `device`, replay stays in host memory.
       max_lag: with `samples_per_step`, writers wait while the learner may sample more than this
@@ -104,17 +104,21 @@ class Stateful:
         self._writers = {m.name: Writer(owner, pace, m.name, m.state.schema) for m in members}
         self._transfers = owner.transfers
         self._receiver: Receiver | None = None
+        if archives:
+            finalize(self, owner.finish)
 
     @_call
     def __repr__(self) -> str:
         """Prints the state, without copying it."""
         try:
-            with self._owner:
+            with self._owner.lock:  # Entering the owner would use up a writer's error.
+                refuse_transforms()
                 return f"Stateful with {as_passed(self._sources.replay, self._owner.states)!r}"
         except (RuntimeError, ValueError) as error:  # A debugger must be able to show it anyway.
             return f"Stateful ({error})"
 
     def __enter__(self) -> Self:
+        self._owner.is_closed = self._owner.refuses_steps
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -124,15 +128,14 @@ class Stateful:
     def close(self) -> None:
         """Makes waiting calls and writers raise, and closes the archive after the last steps."""
         refuse_transforms()
-        with self._owner.lock:
-            try:
-                if self._receiver is not None:
-                    self._receiver.close()
-            finally:
-                self._owner.close()
-            receiver = self._receiver
-        if receiver is not None:
-            receiver.stop()
+        if self._owner.is_forked_copy:  # The archives and the writers are the parent's.
+            return
+        receiver = self._receiver
+        try:
+            self._owner.close()
+        finally:
+            if receiver is not None:
+                receiver.stop()
 
     def _catch_up(self) -> None:
         """Adds the steps that writers have sent. Hold the lock to call it."""
@@ -158,8 +161,8 @@ class Stateful:
         with self._owner:
             if self._receiver is None or self._receiver.is_stopped:
                 self._receiver = Receiver(self._owner, self._pace, self._writers)
-                # At exit too, and before `multiprocessing` waits for the actors to end.
-                multiprocessing.util.Finalize(self, self._receiver.stop, exitpriority=0)
+                finalize(self, self._receiver.finish)
+            self._owner.is_closed = self._owner.refuses_steps
             return self._receiver.invite(self._sources.one(source), envs)
 
     @property
@@ -201,6 +204,9 @@ class Stateful:
 
         Returns:
           `out`.
+
+        Raises:
+          RuntimeError: if `fn` overwrote steps that an archive never got. The rest are archived.
         """
         owner, args = self._owner, jax.tree.map(inputs.detached, args)
         if self._transfers.batch_device is not None:
@@ -210,7 +216,15 @@ class Stateful:
             for source, room in owner.room.items():  # `fn` may add any number of steps.
                 owner.before_adding(source, room + 1)
             out = owner.change(owner.programs.apply, fn, *args)
-            owner.catch_up_archives()
+            try:
+                owner.catch_up_archives()
+            except Exception as error:
+                most = min(owner.room[source] for source in owner.archives)
+                error.add_note(
+                    f"`fn` has run, and its changes are kept. An archive is sure to get {most} "
+                    "new steps of each env from one `apply`."
+                )
+                raise
             return out
 
     @_call
@@ -236,6 +250,9 @@ class Stateful:
             With `max_lag`, waits until the learner has caught up.
           timeout: the seconds to wait before raising `TimeoutError`. It implies `wait`.
           source: with a mixture, the buffer's key.
+
+        Raises:
+          RuntimeError: with `overwrite=False`, if any env has no room. Nothing is added then.
         """
         writer = self._writers[self._sources.one(source)]
         writer.add(step, (mask, truncate, priority), Deadline(self._owner, wait, timeout))
@@ -263,6 +280,10 @@ class Stateful:
             With `max_lag`, first waits until the learner has caught up.
           timeout: as in `add`.
           source: with a mixture, the buffer's key.
+
+        Raises:
+          RuntimeError: with `overwrite=False`, at the first row for which any env has no room. It
+            says how many rows were added before that one.
         """
         writer = self._writers[self._sources.one(source)]
         writer.extend(steps, (mask, truncate, priority), Deadline(self._owner, wait, timeout))
@@ -289,7 +310,7 @@ class Stateful:
         mask = inputs.optional_flag("mask", mask, owner.engines[name].env_shape, or_scalar=True)
         with owner:
             self._catch_up()
-            owner.catch_up_archives()
+            owner.catch_up_archive(name)
             owner.change(owner.programs.edit, name, "clear", self._transfers.to_state(mask))
 
     @_call
@@ -452,7 +473,8 @@ class Stateful:
                 n: checks.written_back(owner.engines[n], owner.states[n], values, mask, len(rows.t))
                 for n, rows in indices.items()
             }
-            owner.catch_up_archives()
+            for name in indices:
+                owner.catch_up_archive(name)
             for name, rows in indices.items():
                 owner.change(owner.programs.edit, name, "write_back", rows, *checked[name])
 
@@ -595,9 +617,7 @@ class Stateful:
         owner, replay = self._owner, self._sources.replay
         with owner:
             self._catch_up()
-            owner.catch_up_archives()
-            for archive in owner.archives.values():
-                archive.flush()
+            owner.flush_archives()
             checkpoint.write(path, replay, as_passed(replay, owner.states), self._reader.progress())
 
     @classmethod
@@ -607,7 +627,7 @@ class Stateful:
         path: PathLike,
         buffer: Replay,
         example: PyTree,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         samples_per_step: float | None = None,
         archive: Archive | Mapping[str, Archive] | None = None,
@@ -622,7 +642,7 @@ class Stateful:
           path: as in `jaxreplay.restore`.
           buffer: as in `jaxreplay.restore`.
           example: as in `jaxreplay.restore`.
-          seed: used only if the checkpoint is from `jaxreplay.save`, and so has no keys.
+          seed: by default the saved one, or 0 if there is none. Any other starts new random keys.
           samples_per_step: as in `Stateful`.
           archive: as in `Stateful`.
           device: as in `jaxreplay.restore`.
@@ -638,7 +658,7 @@ class Stateful:
         self = cls(
             buffer,
             state,
-            seed,
+            0 if seed is None else seed,
             samples_per_step=samples_per_step,
             archive=archive,
             batch_device=batch_device,
@@ -646,7 +666,7 @@ class Stateful:
         )
         if progress is not None:
             with _mesh_for(batch_device):
-                self._reader.resume(progress)
+                self._reader.resume(progress, seed is not None)
         return self
 
 

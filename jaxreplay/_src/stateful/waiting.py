@@ -2,11 +2,10 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from jaxreplay._src.base.settings import real_number
+from jaxreplay._src.base.settings import boolean, real_number
 from jaxreplay._src.stateful.owner import Owner
 
 T = TypeVar("T")
@@ -15,12 +14,21 @@ T = TypeVar("T")
 class NotYet(Exception):
     """An attempt failed, but may succeed after another thread writes. The message says why."""
 
+    fix = "Add more first, or pass `wait=True` if another thread is adding."
+
+
+class Full(NotYet):
+    fix = (
+        "Make room with `pop` or `clear` and add the rest, or pass `wait=True` if another thread "
+        "is popping. To leave steps out instead, call `truncate`."
+    )
+
 
 class Deadline:
     """How long one call may wait, over all its attempts."""
 
     def __init__(self, owner: Owner, wait: bool, timeout: float | None):
-        self.waits, self.timeout = bool(wait) or timeout is not None, timeout
+        self.waits, self.timeout = boolean("wait", wait) or timeout is not None, timeout
         seconds = math.inf if timeout is None else float(real_number("timeout", timeout))
         self._end = time.monotonic() + seconds
         self._owner, self._times_closed = owner, owner.times_closed
@@ -28,19 +36,14 @@ class Deadline:
     def wait(self, reason: object) -> None:
         """Waits for another thread's write, or raises. Hold the owner's lock to call it."""
         owner = self._owner
-        is_endless = owner.refuses_steps and self.timeout is None
+        is_endless = owner.is_closed and self.timeout is None
         if owner.times_closed > self._times_closed or is_endless:
             raise RuntimeError(f"The `Stateful` was closed, so this call stops waiting. {reason}")
         if time.monotonic() >= self._end:
             raise TimeoutError(f"Gave up after {self.timeout:g} s. {reason}")
-        if owner.times_closed and self.timeout is None:
-            warnings.warn(
-                "This call waits on a `Stateful` that was closed, perhaps for ever. Stop the "
-                "threads that use it, or pass a `timeout`.",
-                stacklevel=2,
-            )
         owner.lock.wait(self._end)
         owner.check_whole()
+        owner.raise_reported()
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """Calls `attempt` under the lock, again after each write until it succeeds."""
@@ -49,8 +52,7 @@ class Deadline:
                 try:
                     return attempt()
                 except NotYet as error:
-                    reason = str(error)
+                    reason, fix = str(error), error.fix
                 if not self.waits:
-                    fix = "Add more first, or pass `wait=True` if another thread is adding."
                     raise RuntimeError(f"{reason} {fix}")
                 self.wait(reason)

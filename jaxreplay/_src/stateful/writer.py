@@ -12,7 +12,7 @@ from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.pieces import only, pieces
 from jaxreplay._src.stateful.programs import Writes
-from jaxreplay._src.stateful.waiting import Deadline, NotYet
+from jaxreplay._src.stateful.waiting import Deadline, Full, NotYet
 
 # The `mask`, `truncate` and `priority` of a call, not yet checked.
 Options = tuple[object, object, object]
@@ -30,7 +30,7 @@ class Writer:
 
     def __init__(self, owner: Owner, pace: Pace, source: str, schema: Schema):
         self._owner, self._source, self._engine = owner, source, owner.engines[source]
-        self._pace, self.schema = pace, schema
+        self._pace, self.schema, self._is_queue = pace, schema, not self._engine.config.overwrite
         # The envs claimed by each call that may release the lock before it has added all its rows.
         self._claims: dict[object, np.ndarray] = {}
         self._lent: dict[object, np.ndarray] = {}  # The envs of each writer in another process.
@@ -63,16 +63,13 @@ class Writer:
         num_envs = self._engine.num_envs
         return np.full(num_envs, touched.reshape(-1, num_envs).any(0) if touched.ndim else touched)
 
-    def _waits_for_room(self, deadline: Deadline) -> bool:
-        return deadline.waits and not self._engine.config.overwrite
-
     @contextlib.contextmanager
     def _turn(
         self, deadline: Deadline, mask: AnyArray | None, truncate: AnyArray | None = None
     ) -> Iterator[None]:
         """Takes the lock, once no other call is partway through writing to the same envs."""
         owner, claims, token = self._owner, self._claims, object()
-        may_pause = self._waits_for_room(deadline) or (deadline.waits and self._pace.has_lag)
+        may_pause = deadline.waits and (self._is_queue or self._pace.has_lag)
         with owner:
             if claims or self._lent or may_pause:
                 envs = self._envs_of(mask, truncate)
@@ -110,10 +107,10 @@ class Writer:
 
         def attempt() -> None:
             self._check_lag(deadline)
-            if self._waits_for_room(deadline):
+            if self._is_queue:
                 mask = np.ones(self._engine.env_shape, bool) if rows.mask is None else rows.mask
                 if self._first_refused(rows._replace(mask=mask), 0) is not None:
-                    raise NotYet("The buffer is full, so the step was not added.")
+                    raise Full("The buffer is full, so the step was not added.")
             self._owner.before_adding(self._source, 1)
             self._owner.write(Writes({}, {self._source: rows}))
             self._pace.note_write()
@@ -138,13 +135,13 @@ class Writer:
                 if start == size:
                     (piece, size), start = next(remaining), 0
                 rest, stop = piece, size
-                if self._waits_for_room(deadline):
+                if self._is_queue:
                     row = np.arange(len(piece.leaves[0]))
                     refused = self._first_refused(only(piece, row >= start), start)
                     stop = size if refused is None else refused
                     rest = only(piece, (row >= start) & (row < stop))
                 if stop == start:
-                    raise NotYet(f"The buffer is full. The first {added} rows were added.")
+                    raise Full(f"The buffer is full. The first {added} rows were added.")
                 self._owner.before_adding(self._source, stop - start)
                 # If this were postponed, `sample` would be compiled again for each length.
                 self._owner.write(Writes({}, {self._source: rest}), can_postpone=False)
@@ -173,7 +170,7 @@ class Writer:
             return int(self._engine.stats(owner.states[source])["num_steps"])
 
         def attempt() -> Batch:
-            owner.catch_up_archives()
+            owner.catch_up_archive(source)
             before = num_steps() if deadline.waits else 0
             # A pop that finds no item may still free steps. Only then should it wake other threads.
             batch = owner.change(owner.programs.pop, source, notify=not deadline.waits)

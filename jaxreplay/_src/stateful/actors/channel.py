@@ -9,46 +9,31 @@ A Unix socket hands over the memory and the pipe. After that it carries only the
 for closing.
 """
 
+import contextlib
 import io
 import math
 import os
 import socket
-import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.heap import Arena
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxreplay._src.base import Schema, Shape
 from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inherited
 
 # Each row of each env has one byte of these options.
 KEEP, TRUNCATE, HAS_PRIORITY = 1, 2, 4
 NUMBER_BYTES, LONGEST_MESSAGE = 8, 4096
 
 _ALIGNMENT = 64  # XLA reads an array that is aligned like this where it is.
-_TAKEN, _IS_CLOSED = 0, 1  # The numbers at the start of the memory, which the learner sets.
-
-Closeable = TypeVar("Closeable", socket.socket, io.FileIO)
-_not_inherited: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def not_inherited(end: Closeable) -> Closeable:
-    """A child process that kept a copy of `end` would hide its parent's death."""
-    os.set_inheritable(end.fileno(), False)
-    _not_inherited.add(end)
-    return end
-
-
-def _close_in_child() -> None:
-    for end in list(_not_inherited):
-        end.close()
-
-
-if os.name == "posix":
-    os.register_at_fork(after_in_child=_close_in_child)
+# The numbers at the start of the memory. The actor sets the last, and the learner the others.
+_TAKEN, _IS_CLOSED, _IS_INTERRUPTED = range(3)
+ACCEPTED = b"."  # The message that comes with the pipe and the memory.
+LEARNER_IS_GONE = "The `Stateful` was closed, or its process has ended."
 
 
 def row_specs(schema: Schema) -> list[jax.ShapeDtypeStruct]:
@@ -81,23 +66,18 @@ class Invitation(NamedTuple):
 class Channel:
     """One side's view. Row `i` of the actor's stream is at `i % num_rows` in each of `arrays`."""
 
-    def __init__(self, invitation: Invitation, lead: Shape, pipe: int, mode: str, memory: int = -1):
-        self.pipe = not_inherited(io.FileIO(pipe, mode))
-        self.num_rows, self.sent = invitation.num_rows, 0
+    def __init__(
+        self, invitation: Invitation, lead: Shape, pipe: io.FileIO, memory: Callable[[int], Arena]
+    ):
+        self.pipe, self.num_rows, self.sent = pipe, invitation.num_rows, 0
 
         def allocate(size: int) -> memoryview:
-            self.arena = Arena(_ALIGNMENT + size, memory)
-            whole = memoryview(self.arena.buffer)
+            whole = memoryview(memory(_ALIGNMENT + size).buffer)
             self._numbers = whole[:_ALIGNMENT].cast("q")
             return whole[_ALIGNMENT:]
 
         specs = row_specs(invitation.schema)
         self.arrays = aligned_arrays(specs, (self.num_rows, *lead), allocate)
-
-    def touch(self) -> None:
-        """Uses all the memory now, so that the next channel sees how much is really left."""
-        for array in self.arrays:
-            array.fill(0)
 
     @property
     def taken(self) -> int:
@@ -116,6 +96,14 @@ class Channel:
     def refuse_more(self) -> None:
         self._numbers[_IS_CLOSED] = 1
 
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether the actor closed in the middle of a write, or because of an exception."""
+        return bool(self._numbers[_IS_INTERRUPTED])
+
+    def note_interrupt(self) -> None:
+        self._numbers[_IS_INTERRUPTED] = 1
+
     def send(self, number: int) -> None:
         """The actor's side. A system call also makes the rows visible first, on any processor."""
         self.sent += number
@@ -126,3 +114,33 @@ class Channel:
         while numbers := self.pipe.read(NUMBER_BYTES * self.num_rows):
             self.sent = int.from_bytes(numbers[-NUMBER_BYTES:])
         return numbers is None  # The pipe is empty, but not at its end.
+
+
+def offer_channel(connection: socket.socket, invitation: Invitation) -> Channel:
+    """Makes the learner's side, and hands the other to the actor.
+
+    Raises:
+      OSError: if there are too few file descriptors, or too little shared memory.
+    """
+    arenas = []
+
+    def reserved(size: int) -> Arena:
+        arenas.append(arena := Arena(size))
+        # Where there is no room, this raises. A write to the mapping would kill the process.
+        with open(arena.fd, "wb", closefd=False) as file:
+            file.write(bytes(size))
+        return arena
+
+    with no_fork:
+        reading, writing = map(not_inherited, map(io.FileIO, os.pipe(), "rw"))
+    try:
+        os.set_blocking(reading.fileno(), False)
+        channel = Channel(invitation, (len(invitation.envs),), reading, reserved)
+        with contextlib.suppress(ConnectionError):  # Then the pipe ends at once.
+            socket.send_fds(connection, [ACCEPTED], [writing.fileno(), arenas[0].fd])
+    except BaseException:
+        close(reading)
+        raise
+    finally:
+        close(writing)
+    return channel

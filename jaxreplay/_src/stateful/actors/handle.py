@@ -1,10 +1,12 @@
 """The actor's side of `Stateful.writer`. It uses only NumPy, so that it takes no GPU."""
 
 import contextlib
-import os
+import io
 import socket
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import wait
+from multiprocessing.heap import Arena
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -12,18 +14,20 @@ import numpy as np
 from jaxreplay._src.base import ArrayLike, PyTree, Rows, Shape, inputs
 from jaxreplay._src.base.arrays import value_range
 from jaxreplay._src.stateful.actors.channel import (
+    ACCEPTED,
     HAS_PRIORITY,
     KEEP,
+    LEARNER_IS_GONE,
     LONGEST_MESSAGE,
     NUMBER_BYTES,
     TRUNCATE,
     Channel,
     Invitation,
-    not_inherited,
 )
+from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inherited
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.008
-_LEARNER_IS_GONE = "The `Stateful` was closed, or its process has ended."
+_WRITER_IS_CLOSED = "This writer was closed. Get another from `replay.writer`."
 
 
 def _scalars_that_fit(dtype: np.dtype) -> dict[type, tuple[float, float]]:
@@ -53,7 +57,9 @@ class WriterHandle:
 
     def __init__(self, invitation: Invitation):
         self._invitation, self._schema, self._lead = invitation, invitation.schema, invitation.lead
-        self._lock = threading.Lock()
+        # A signal handler may call `close` between any two lines of a write. Deferring signals
+        # would take longer than a write does, so the lock is reentrant, and writes allow for that.
+        self._lock, self._is_writing = threading.RLock(), False
         self._channel: Channel | None = None
         self._socket: socket.socket | None = None
         self._refusal: str | None = None
@@ -73,9 +79,15 @@ class WriterHandle:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type | None, *_: object) -> None:
-        with contextlib.suppress(RuntimeError) if error_type else contextlib.nullcontext():
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        if error is not None and (channel := self._channel) and not channel.pipe.closed:
+            channel.note_interrupt()
+        try:
             self.close()
+        except RuntimeError as loss:
+            if error is None or isinstance(error, SystemExit):  # That prints no note.
+                raise
+            error.add_note(str(loss))
 
     def add(
         self,
@@ -94,7 +106,7 @@ class WriterHandle:
           priority: as in `Buffer.add`.
         """
         rows = inputs.with_options(self._leaves(step), self._lead, mask, truncate, priority)
-        self._send_row([*rows.leaves, rows.priority, _options(rows)])
+        self._write(self._send_row, [*rows.leaves, rows.priority, _options(rows)])
 
     def extend(
         self,
@@ -115,23 +127,7 @@ class WriterHandle:
         lead = (inputs.num_steps(self._schema, steps), *self._lead)
         rows = inputs.with_options(self._arrays(steps, lead), lead, mask, truncate, priority)
         values = [*rows.leaves, rows.priority, np.broadcast_to(_options(rows), lead)]
-        values, done = [None if x is None else np.asarray(x) for x in values], 0
-        with self._lock:
-            try:
-                while done < lead[0]:
-                    channel = self._with_room()
-                    start = channel.sent % channel.num_rows
-                    room = channel.num_rows - max(start, channel.sent - channel.taken)
-                    number = min(room, lead[0] - done)
-                    for array, value in zip(channel.arrays, values, strict=True):
-                        if value is not None:
-                            array[start : start + number] = value[done : done + number]
-                    self._send(channel, number)
-                    done += number
-            except BaseException as error:
-                if done:
-                    error.add_note(f"The first {done} rows were sent.")
-                raise
+        self._write(self._send_rows, [None if x is None else np.asarray(x) for x in values])
 
     def truncate(self, mask: ArrayLike | None = None) -> None:
         """Ends the unfinished episodes of the writer's envs, as truncated.
@@ -140,20 +136,26 @@ class WriterHandle:
           mask: as in `Buffer.truncate`.
         """
         ends = inputs.flag("mask", True if mask is None else mask, self._lead, or_scalar=True)
-        self._send_row([*[None] * len(self._schema.leaves), None, TRUNCATE * np.asarray(ends)])
+        no_step = [None] * len(self._schema.leaves)
+        self._write(self._send_row, [*no_step, None, TRUNCATE * np.asarray(ends)])
 
     def close(self) -> None:
-        """Waits until every step is in the buffer, and ends unfinished episodes as truncated."""
+        """Waits until every step is in the buffer, and ends unfinished episodes as truncated.
+
+        A signal handler or another thread may call it. A write that is waiting then raises.
+        """
+        is_interrupting, self._refusal = self._is_writing, _WRITER_IS_CLOSED
         with self._lock:
             channel, self._channel = self._channel, None
-            self._refusal = "This writer was closed. Get another from `replay.writer`."
             if channel is None or channel.pipe.closed:
                 return
-            with channel.pipe, contextlib.suppress(BrokenPipeError):
+            if is_interrupting:
+                channel.note_interrupt()
+            with contextlib.suppress(BrokenPipeError):
                 channel.send(0)
-            reason = self._last_message()
-            if lost := channel.sent - channel.taken:
-                raise RuntimeError(f"The last {lost} rows were not added. {reason}")
+            reason = self._hang_up(channel)
+            if channel.sent > channel.taken:
+                raise RuntimeError(reason)
 
     def _leaves(self, step: PyTree) -> list[Any]:
         """Checks one step. Most values need no converting, and that is quick to see."""
@@ -179,70 +181,142 @@ class WriterHandle:
             for i, (value, x) in enumerate(zip(leaves, self._schema.leaves, strict=True))
         ]
 
-    def _send_row(self, values: list[Any]) -> None:
+    def _write(self, send: Callable[[list[Any]], None], values: list[Any]) -> None:
         with self._lock:
-            channel = self._with_room()
-            row = channel.sent % channel.num_rows
-            for array, value in zip(channel.arrays, values, strict=True):
-                if value is not None:
-                    array[row] = value
-            self._send(channel, 1)
+            if self._is_writing:
+                raise RuntimeError(
+                    "A signal handler can't write while the call that it interrupted is writing. "
+                    "Only call `close` there, which also truncates, or set a flag for your loop."
+                )
+            try:
+                self._is_writing = True
+                send(values)
+            finally:
+                self._is_writing = False
+
+    def _send_row(self, values: list[Any]) -> None:
+        channel = self._with_room()
+        row = channel.sent % channel.num_rows
+        for array, value in zip(channel.arrays, values, strict=True):
+            if value is not None:
+                array[row] = value
+        self._send(channel, 1)
+
+    def _send_rows(self, values: list[Any]) -> None:
+        done, total = 0, len(values[-1])
+        try:
+            while done < total:
+                channel = self._with_room()
+                start = channel.sent % channel.num_rows
+                room = channel.num_rows - max(start, channel.sent - channel.taken)
+                number = min(room, total - done)
+                for array, value in zip(channel.arrays, values, strict=True):
+                    if value is not None:
+                        array[start : start + number] = value[done : done + number]
+                self._send(channel, number)
+                done += number
+        except BaseException as error:
+            if done:
+                error.add_note(f"The first {done} rows were sent.")
+            raise
 
     def _send(self, channel: Channel, number: int) -> None:
         try:
             channel.send(number)
-        except BrokenPipeError:
-            self._give_up()
-        if channel.is_closed:
+        except (BrokenPipeError, ValueError):  # The second, if a handler has closed the pipe.
+            pass
+        else:
+            if not channel.is_closed:
+                return
+        # After a handler's `close`, the rows may have got through.
+        if self._channel is channel or channel.sent > channel.taken:
             self._give_up()
 
     def _with_room(self) -> Channel:
         """Returns the channel, once it has room for a row."""
+        if self._refusal is not None:
+            raise RuntimeError(self._refusal)
         channel = self._channel
         if channel is None or channel.pipe.closed:  # It is closed in a child of its process.
             channel = self._channel = self._connect()
         if channel.sent - channel.taken == channel.num_rows:
             self._send(channel, 0)  # In case a Ctrl-C came between counting rows and sending that.
         seconds = _FIRST_POLL_SECONDS
-        while channel.sent - channel.taken == channel.num_rows:
-            assert self._socket is not None
-            if wait([self._socket], seconds):
+        while self._refusal is None and channel.sent - channel.taken == channel.num_rows:
+            if self._has_message(seconds) and self._refusal is None:
                 self._give_up()
             seconds = min(2 * seconds, _LONGEST_POLL_SECONDS)
+        if self._refusal is not None:
+            if not channel.sent:  # It was closed while connecting, and must free its envs.
+                self.close()
+            raise RuntimeError(self._refusal)
         return channel
 
+    def _has_message(self, seconds: float) -> bool:
+        assert self._socket is not None
+        try:
+            return bool(wait([self._socket], seconds))
+        except ValueError:  # A handler has closed the socket.
+            return True
+
     def _connect(self) -> Channel:
-        if self._refusal is not None:
-            raise RuntimeError(self._refusal)
-        invitation, self._socket = self._invitation, not_inherited(socket.socket(socket.AF_UNIX))
+        with no_fork:
+            self._socket = not_inherited(socket.socket(socket.AF_UNIX))
         self._socket.setblocking(True)  # Whatever default timeout the program has set.
         try:
-            self._socket.connect(invitation.address)
-            self._socket.sendall(invitation.number.to_bytes(NUMBER_BYTES))
-            message, files, *_ = socket.recv_fds(self._socket, 1, 2)
+            # A learner that refuses may hang up before it has read the number.
+            with contextlib.suppress(BrokenPipeError):
+                self._socket.connect(self._invitation.address)
+                self._socket.sendall(self._invitation.number.to_bytes(NUMBER_BYTES))
+            while not self._has_message(_LONGEST_POLL_SECONDS):
+                if self._refusal is not None:
+                    raise RuntimeError(self._refusal)
+            return self._receive_channel(self._socket)
         except (FileNotFoundError, ConnectionError):
-            message, files = b"", []
+            raise RuntimeError(self._last_message()) from None
         except BaseException:  # After a Ctrl-C, the learner must not keep the envs for this writer.
-            self._socket.close()
+            close(self._socket)
             raise
-        if not files:
-            raise RuntimeError(self._last_message(message))
-        pipe, memory = files
+
+    def _receive_channel(self, connection: socket.socket) -> Channel:
+        with no_fork:
+            message, numbers, *_ = socket.recv_fds(connection, len(ACCEPTED), 2)
+            files = [not_inherited(io.FileIO(number, "w")) for number in numbers]
         try:
-            return Channel(invitation, self._lead, pipe, "w", memory)
+            if message != ACCEPTED:
+                raise RuntimeError(self._last_message(message))
+            if len(files) < 2:  # The system discards those for which this process has no room.
+                raise OSError(
+                    "This process has too many open files to connect its writer. Close some, or "
+                    "raise the limit (`ulimit -n`)."
+                )
+            pipe, memory = files
+            channel = Channel(self._invitation, self._lead, pipe, lambda n: Arena(n, numbers[1]))
+            files = [memory]
+            return channel
         finally:
-            os.close(memory)
+            for file in files:
+                close(file)
 
     def _last_message(self, start: bytes = b"") -> str:
         """Waits until the learner ends the connection, and returns its reason."""
         assert self._socket is not None
-        with self._socket, contextlib.suppress(OSError):
-            start += self._socket.recv(LONGEST_MESSAGE, socket.MSG_WAITALL)
-        return start.decode(errors="replace") or _LEARNER_IS_GONE
+        try:
+            with contextlib.suppress(OSError):
+                start += self._socket.recv(LONGEST_MESSAGE, socket.MSG_WAITALL)
+        finally:
+            close(self._socket)
+        return start.decode(errors="replace") or LEARNER_IS_GONE
+
+    def _hang_up(self, channel: Channel) -> str:
+        """Returns the learner's reason for ending, after the number of any rows that are lost."""
+        close(channel.pipe)
+        reason = self._last_message()
+        lost = channel.sent - channel.taken
+        return f"The last {lost} rows were not added. {reason}" if lost else reason
 
     def _give_up(self) -> NoReturn:
         channel, self._channel = self._channel, None
-        assert channel is not None
-        channel.pipe.close()
-        self._refusal = self._last_message()
+        if channel is not None:
+            self._refusal = self._hang_up(channel)
         raise RuntimeError(self._refusal) from None

@@ -33,6 +33,7 @@ class Feed:
     channel: Channel
     envs: range
     began_within_lag: bool
+    is_first: bool  # None of its envs had a writer before.
     has_ended: bool = False
     error: str | None = None
 
@@ -44,16 +45,22 @@ class Feed:
     def may_finish(self) -> bool:
         """`max_lag` lets an actor that has ended finish, since the learner may be joining it.
 
-        That doesn't hold for one that came too late to begin, or a series of short-lived writers
-        would never be held back.
+        That doesn't hold for a later writer of the same envs that was too late to begin and ends
+        unhurried, or a series of short-lived writers would never be held back.
         """
-        return self.has_ended and (self.began_within_lag or self.channel.taken > 0)
+        has_begun = self.began_within_lag or self.channel.taken > 0
+        return self.has_ended and (has_begun or self.is_first or self.channel.is_interrupted)
 
     @property
     def columns(self) -> slice:
         return slice(
             self.envs.start, self.envs.stop if self.envs.stop >= 0 else None, self.envs.step
         )
+
+    def waiting_steps(self) -> np.ndarray:
+        """For each of its envs, the number of waiting rows that aren't masked out."""
+        rows = np.arange(self.channel.taken, self.channel.sent) % self.channel.num_rows
+        return np.count_nonzero(self.channel.arrays[-1][rows] & KEEP, axis=0)
 
     def next_rows(self) -> tuple[bool, int]:
         """Whether the next row has priorities, and how many rows in a row are like it in that."""
@@ -85,7 +92,7 @@ class Intake:
         under_lag = max(self._pace.lag_in_steps / self._engine.num_envs, _FEWEST_ROWS_UNDER_LAG)
         return max(int(min(most, under_lag)), 2)
 
-    def take(self, feeds: list[Feed], rows_allowed: float, is_last_call: bool) -> bool:
+    def take(self, feeds: list[Feed], rows_allowed: float) -> bool:
         """Adds some of the waiting rows, and returns whether any could be added."""
         feeds = [feed for feed in feeds if feed.waiting and not feed.error]
         limits = {feed: math.inf if feed.may_finish else rows_allowed for feed in feeds}
@@ -97,17 +104,17 @@ class Intake:
                 for feed, (kind, number) in runs.items()
                 if kind == has_priority
             }
-            has_added |= bool(counts) and self._add(counts, has_priority, is_last_call)
+            has_added |= bool(counts) and self._add(counts, has_priority)
         return has_added
 
-    def _add(self, counts: dict[Feed, int], has_priority: bool, is_last_call: bool) -> bool:
+    def _add(self, counts: dict[Feed, int], has_priority: bool) -> bool:
         owner, source = self._owner, self._source
         fitting = (n for n in reversed(self._lengths) if n <= 2 * max(counts.values()))
         length = next(fitting, self._lengths[0])
         counts = {feed: min(number, length) for feed, number in counts.items()}
         owner.check_whole()  # The last write may still be reading the block.
         self._gather(counts, length)
-        if not (self._engine.config.overwrite or is_last_call):
+        if not self._engine.config.overwrite:
             counts = self._without_refused(counts, length)
         if not any(counts.values()):
             return False

@@ -1,16 +1,11 @@
 """The learner's side of `Stateful.writer`: a thread that lets actors in, and sees them end."""
 
-import contextlib
 import dataclasses
 import math
-import os
-import secrets
 import socket
 import threading
 import time
 from multiprocessing.connection import wait
-from multiprocessing.util import get_temp_dir
-from pathlib import Path
 
 import numpy as np
 
@@ -19,15 +14,12 @@ from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.host import interrupts
-from jaxreplay._src.stateful.actors.channel import (
-    LONGEST_MESSAGE,
-    NUMBER_BYTES,
-    Channel,
-    Invitation,
-    not_inherited,
-)
+from jaxreplay._src.stateful.actors.channel import LEARNER_IS_GONE, Invitation, offer_channel
+from jaxreplay._src.stateful.actors.descriptors import close
 from jaxreplay._src.stateful.actors.handle import WriterHandle
 from jaxreplay._src.stateful.actors.intake import Feed, Intake
+from jaxreplay._src.stateful.actors.listener import Listener, hang_up, refusal
+from jaxreplay._src.stateful.lifetime import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.writer import Writer
@@ -35,6 +27,7 @@ from jaxreplay._src.stateful.writer import Writer
 # A write has a fixed cost, and keeps the learner out. So rows are left to gather for this long.
 _GATHER_SECONDS = 0.005
 _STOP_SECONDS = 10
+_CLOSED_WHEN_FULL = "The `Stateful` was closed while it was full. To keep every step, `pop` first."
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,15 +57,6 @@ def _check_has_no_keys(schema: Schema) -> None:
             )
 
 
-def _failure(error: Exception) -> str:
-    return f"The learner could not add the steps. {type(error).__name__}: {error}"
-
-
-def _hang_up(connection: socket.socket, reason: str = "") -> None:
-    with connection, contextlib.suppress(OSError):
-        connection.sendall(reason.encode()[:LONGEST_MESSAGE])
-
-
 class Receiver:
     """Hold the owner's lock to call `invite`, `catch_up` or `close`."""
 
@@ -80,26 +64,14 @@ class Receiver:
         self._owner, self._pace, self._writers = owner, pace, writers
         self._intakes: dict[str, Intake] = {}
         self._invitations: list[Invitation] = []
-        self._callers: list[socket.socket] = []  # Those that have yet to name their invitation.
         self._actors: list[_Actor] = []
-        self.is_stopped = False
-        # In a folder that only this user can open.
-        self._address = f"{get_temp_dir()}/replay-{secrets.token_hex(4)}"
-        self._listener = not_inherited(socket.socket(socket.AF_UNIX))
-        try:
-            self._listener.bind(self._address)
-        except OSError as error:
-            self._listener.close()
-            raise OSError(
-                f"Writers need a socket file, which can't be made at {self._address}: {error}. Set "
-                "the variable TMPDIR to a local folder with a short path."
-            ) from error
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
+        self._envs_used: set[tuple[str, int]] = set()  # Each is a source and an env.
+        self._listener, self.is_stopped = Listener(), False
+        owner.close_writers = self.close
         for writer in writers.values():
             writer.catch_up = self.catch_up
         run = with_current_x64(self._run)
-        self._thread = threading.Thread(target=run, name="jaxreplay-receiver", daemon=True)
+        self._thread = BackgroundThread(target=run, name="jaxreplay-receiver", daemon=True)
         self._thread.start()
 
     def invite(self, source: str, envs: object) -> WriterHandle:
@@ -115,7 +87,7 @@ class Receiver:
         lead = (len(chosen),) if isinstance(envs, range) else ()
         rows, number = self._intakes[source].channel_rows(len(chosen)), len(self._invitations)
         self._invitations.append(
-            Invitation(self._address, number, source, schema, chosen, lead, rows)
+            Invitation(self._listener.address, number, source, schema, chosen, lead, rows)
         )
         return WriterHandle(self._invitations[-1])
 
@@ -127,19 +99,21 @@ class Receiver:
 
     def close(self) -> None:
         """Adds the last steps, and makes every writer raise."""
-        reason = ""
         try:
             for feed in self._feeds():
                 feed.channel.refuse_more()
             self.catch_up(is_last_call=True)
-            for actor in self._actors:
-                if actor.feed is not None:
-                    self._truncate(actor)
-        except Exception as error:
-            reason = _failure(error)
-            raise
+            for actor in [actor for actor in self._actors if actor.feed and actor.feed.waiting]:
+                self._drop(actor, _CLOSED_WHEN_FULL)
         finally:
-            self._disconnect(reason)
+            self._disconnect()
+
+    def finish(self) -> None:
+        """For a `Stateful` that is gone. Don't hold the lock to call it."""
+        try:
+            self._owner.finish()
+        finally:
+            self.stop()
 
     def stop(self) -> None:
         """Ends the thread, which lets go of the shared memory. Don't hold the lock to call it."""
@@ -160,18 +134,17 @@ class Receiver:
         return None
 
     def _run(self) -> None:
-        reason = ""
         try:
             while not self.is_stopped:
                 self._serve()
         except Exception as error:
-            if not self.is_stopped:  # Otherwise `close` has taken away what it was waiting on.
-                reason = _failure(error)
-                with self._owner.lock:
-                    self._owner.report_later(error)
+            with self._owner.lock:
+                if not self.is_stopped:  # Otherwise `close` has taken away what it was waiting on.
+                    self._fail(self._actors, error)
+                    self._disconnect()
         finally:
             with self._owner.lock:
-                self._disconnect(reason)
+                self._disconnect()
 
     def _serve(self) -> None:
         with self._owner:
@@ -187,7 +160,7 @@ class Receiver:
                 return
             is_behind |= any(f.waiting > f.channel.num_rows // 8 or f.has_ended for f in feeds)
             is_idle = not any(feed.waiting for feed in feeds)
-            sources = [self._listener, *self._callers, *(f.channel.pipe for f in feeds)]
+            sources = [*self._listener.sockets, *(f.channel.pipe for f in feeds)]
         if is_idle:
             wait(sources, interrupts.LONGEST_WAIT)  # type: ignore[arg-type]
         if not is_behind:
@@ -209,39 +182,32 @@ class Receiver:
         num_envs = sum(len(feed.envs) for feed in self._feeds() if feed.waiting)
         # The same for every env, whichever buffer of a mixture it is in.
         rows = self._pace.steps_allowed() / num_envs if num_envs and not is_last_call else math.inf
-        taken = [x.take(self._feeds(name), rows, is_last_call) for name, x in self._intakes.items()]
+        has_added = False
+        for source, intake in self._intakes.items():
+            try:
+                has_added |= intake.take(self._feeds(source), rows)
+            except Exception as error:  # Such as a full disk. The other buffers' writers go on.
+                self._fail([a for a in self._actors if a.invitation.source == source], error)
         for actor in list(self._actors):
             if (feed := actor.feed) and (feed.error or (feed.has_ended and not feed.waiting)):
-                self._truncate(actor)
                 self._drop(actor, feed.error or "")
-        return any(taken)
+        return has_added
 
-    def _truncate(self, actor: _Actor) -> None:
+    def _end_episodes(self, actor: _Actor, dropped_steps: np.ndarray | int = 0) -> None:
         source, owner = actor.invitation.source, self._owner
-        mask = self._mask_of(actor).reshape(owner.engines[source].env_shape)
-        owner.change(owner.programs.edit, source, "truncate", mask)
+        mask = self._mask_of(actor)
+        dropped = np.zeros(len(mask), np.int32)
+        dropped[actor.invitation.envs] = dropped_steps
+        mask = mask.reshape(owner.engines[source].env_shape)
+        owner.change(owner.programs.interrupt, source, mask, dropped)
 
     def _mask_of(self, actor: _Actor) -> np.ndarray:
         envs = np.arange(self._owner.engines[actor.invitation.source].num_envs)
         return np.isin(envs, actor.invitation.envs)
 
     def _greet_callers(self) -> None:
-        for end in wait([self._listener, *self._callers], 0):
-            if end is self._listener:
-                with contextlib.suppress(ConnectionError, BlockingIOError):
-                    while True:
-                        self._callers.append(not_inherited(self._listener.accept()[0]))
-                continue
-            assert isinstance(end, socket.socket)
-            self._callers.remove(end)
-            number = b""
-            end.setblocking(True)
-            with contextlib.suppress(ConnectionError):
-                number = end.recv(NUMBER_BYTES)
-            if len(number) == NUMBER_BYTES:
-                self._actors.append(_Actor(end, self._invitations[int.from_bytes(number)]))
-            else:
-                end.close()
+        for connection, number in self._listener.arrivals():
+            self._actors.append(_Actor(connection, self._invitations[number]))
         for actor in [actor for actor in self._actors if actor.feed is None]:
             source, envs = actor.invitation.source, actor.invitation.envs
             self._read_pipes()  # The writer before it may have ended just now.
@@ -251,29 +217,56 @@ class Receiver:
                 self._let_in(actor)
 
     def _let_in(self, actor: _Actor) -> None:
-        envs, (reading, writing) = actor.invitation.envs, os.pipe()
-        os.set_blocking(reading, False)
-        with not_inherited(open(writing, "wb", buffering=0)):
-            channel = Channel(actor.invitation, (len(envs),), reading, "r")
-            actor.feed = Feed(channel, envs, began_within_lag=self._pace.steps_allowed() > 0)
-            channel.touch()
-            self._truncate(actor)  # The actor's steps don't continue anyone else's episode.
-            with contextlib.suppress(ConnectionError):  # Then the pipe ends at once.
-                socket.send_fds(actor.connection, [b"."], [writing, channel.arena.fd])
+        invitation = actor.invitation
+        try:
+            channel = offer_channel(actor.connection, invitation)
+        except OSError as error:
+            self._drop(actor, refusal(error))
+            return
+        envs = {(invitation.source, env) for env in invitation.envs}
+        is_first = self._envs_used.isdisjoint(envs)
+        self._envs_used |= envs
+        actor.feed = Feed(channel, invitation.envs, self._pace.steps_allowed() > 0, is_first)
+        self._end_episodes(actor)  # The actor's steps don't continue anyone else's episode.
 
-    def _drop(self, actor: _Actor, reason: str) -> None:
+    def _close_feed(self, actor: _Actor) -> int:
+        """Ends the actor's episodes, and counts and returns the steps that it sent in vain."""
         self._actors.remove(actor)
         self._writers[actor.invitation.source].take_back(actor)
-        if actor.feed is not None:
-            actor.feed.channel.pipe.close()
-        _hang_up(actor.connection, reason)
+        if (feed := actor.feed) is None:
+            return 0
+        feed.channel.refuse_more()
+        feed.channel.receive()
+        close(feed.channel.pipe)
+        dropped = feed.waiting_steps()
+        try:
+            self._end_episodes(actor, dropped)
+        except Exception as error:  # The actor must be told all the same.
+            self._owner.report_later(f"Ending a writer's episodes failed: {error}", error)
+        return int(dropped.sum())
 
-    def _disconnect(self, reason: str) -> None:
+    def _drop(self, actor: _Actor, reason: str) -> None:
+        """A loss of steps is raised in their actor, or in the learner if the actor is gone."""
+        lost = self._close_feed(actor)
+        if not hang_up(actor.connection, reason) and lost:
+            self._owner.report_later(
+                f"The last {lost} steps of a writer that has ended were not added. {reason}"
+            )
+
+    def _fail(self, actors: list[_Actor], error: Exception) -> None:
+        lost, cause = 0, f"{type(error).__name__}: {error}"
+        for actor in list(actors):
+            lost += self._close_feed(actor)
+            hang_up(actor.connection, f"The learner could not add the steps. {cause}")
+        self._owner.report_later(
+            f"Adding the writers' steps failed, so they were closed, and their last {lost} steps "
+            f"were not added. {cause}. Once that is fixed, get new ones from `replay.writer`.",
+            error,
+        )
+
+    def _disconnect(self) -> None:
         self.is_stopped = True
-        self._listener.close()
-        Path(self._address).unlink(missing_ok=True)
+        self._listener.close(LEARNER_IS_GONE)
         for actor in list(self._actors):
-            self._drop(actor, reason)
-        while self._callers:
-            _hang_up(self._callers.pop(), reason)
+            self._drop(actor, LEARNER_IS_GONE)
         self._intakes.clear()
