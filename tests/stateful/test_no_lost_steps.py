@@ -227,6 +227,20 @@ def test_rows_that_only_fill_a_write_end_no_episode(route):
         assert (first.tolist(), last.tolist(), ended.any()) == ([0, 0], [5, 5], False)
 
 
+@pytest.mark.slow
+def test_old_steps_in_a_writers_memory_end_no_episode():
+    with replay_of(Buffer(20, num_envs=3)) as replay:
+        pair, other = replay.writer(range(2)), replay.writer(2)
+        pair.extend(steps(4096, lead=(2,)) | {"terminated": np.c_[(np.arange(4096) < 4095,) * 2]})
+        replay.num_items()
+        pair.truncate([True, False])  # The channel has wrapped around.
+        other.extend(steps(3))
+        replay.num_items()
+        pair.extend(steps(1, lead=(2,)))
+        first, _, _ = replay.episode_span(index([4096, 4096], [0, 1]))
+        assert first.tolist() == [4096, 4095]
+
+
 @pytest.mark.parametrize("is_open", [True, False], ids=["in the writer", "in the learner"])
 def test_rows_that_a_full_queue_never_took_are_raised_at_close(is_open):
     replay = replay_of(Buffer(4, overwrite=False))

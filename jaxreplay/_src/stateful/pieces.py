@@ -13,14 +13,6 @@ from jaxreplay._src.base.arrays import is_key, nbytes
 _SHORTEST, _MOST_BYTES = 16, 2**26
 
 
-def only(rows: Rows, chosen: np.ndarray) -> Rows:
-    """Masks out the rows that are not `chosen`, which has one flag for each time step."""
-    assert rows.mask is not None
-    keep = np.broadcast_to(chosen, rows.mask.shape[::-1]).T
-    truncate = None if rows.truncate is None else rows.truncate & keep
-    return rows._replace(mask=rows.mask & keep, truncate=truncate)
-
-
 def _padded(array: AnyArray, start: int, stop: int, length: int) -> AnyArray:
     if stop - start == length == len(array):
         return array
@@ -31,6 +23,13 @@ def _padded(array: AnyArray, start: int, stop: int, length: int) -> AnyArray:
     padded = np.zeros((length, *array.shape[1:]), array.dtype)
     padded[: stop - start] = np.asarray(array)[start:stop]
     return padded
+
+
+def part(piece: Rows, start: int, stop: int | None = None) -> Rows:
+    """Moves these rows to the front. The rest are zeros, since even a masked row's flags count."""
+    length = len(piece.leaves[0])
+    stop = length if stop is None else stop
+    return jax.tree.map(functools.partial(_padded, start=start, stop=stop, length=length), piece)
 
 
 def pieces(rows: Rows, lead: tuple[int, ...], longest: int) -> Iterator[tuple[Rows, int]]:

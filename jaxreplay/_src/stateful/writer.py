@@ -10,7 +10,7 @@ from jaxreplay._src.base.arrays import INT32_MAX
 from jaxreplay._src.buffer import Engine
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
-from jaxreplay._src.stateful.pieces import only, pieces
+from jaxreplay._src.stateful.pieces import part, pieces
 from jaxreplay._src.stateful.programs import Writes
 from jaxreplay._src.stateful.waiting import Deadline, Full, NotYet
 
@@ -93,12 +93,12 @@ class Writer:
                 if claims.pop(token, None) is not None:
                     owner.lock.notify_all()
 
-    def _first_refused(self, rows: Rows, start: int) -> int | None:
-        """Returns the first row that doesn't fit. Raises if row `start` never can."""
+    def _first_refused(self, rows: Rows) -> int | None:
+        """Returns the first row that doesn't fit. Raises if row 0 never can."""
         owner, source = self._owner, self._source
         found = owner.programs.refused(source, owner.states[source], rows)
         refused, is_stuck = map(np.asarray, found)
-        if (stuck := np.flatnonzero(refused[start] & is_stuck[0])).size:
+        if (stuck := np.flatnonzero(refused[0] & is_stuck[0])).size:
             raise ValueError(stuck_ring(self._engine, stuck[0]))
         return int(refused.any(1).argmax()) if refused.any() else None
 
@@ -109,7 +109,7 @@ class Writer:
             self._check_lag(deadline)
             if self._is_queue:
                 mask = np.ones(self._engine.env_shape, bool) if rows.mask is None else rows.mask
-                if self._first_refused(rows._replace(mask=mask), 0) is not None:
+                if self._first_refused(rows._replace(mask=mask)) is not None:
                     raise Full("The buffer is full, so the step was not added.")
             self._owner.before_adding(self._source, 1)
             self._owner.write(Writes({}, {self._source: rows}))
@@ -136,10 +136,9 @@ class Writer:
                     (piece, size), start = next(remaining), 0
                 rest, stop = piece, size
                 if self._is_queue:
-                    row = np.arange(len(piece.leaves[0]))
-                    refused = self._first_refused(only(piece, row >= start), start)
-                    stop = size if refused is None else refused
-                    rest = only(piece, (row >= start) & (row < stop))
+                    rest = part(piece, start)
+                    if (refused := self._first_refused(rest)) is not None:
+                        rest, stop = part(rest, 0, refused), start + refused
                 if stop == start:
                     raise Full(f"The buffer is full. The first {added} rows were added.")
                 self._owner.before_adding(self._source, stop - start)

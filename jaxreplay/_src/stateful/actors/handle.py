@@ -136,7 +136,7 @@ class WriterHandle:
           mask: as in `Buffer.truncate`.
         """
         ends = inputs.flag("mask", True if mask is None else mask, self._lead, or_scalar=True)
-        no_step = [None] * len(self._schema.leaves)
+        no_step = [0] * len(self._schema.leaves)  # An old step's flag would end an episode.
         self._write(self._send_row, [*no_step, None, TRUNCATE * np.asarray(ends)])
 
     def close(self) -> None:

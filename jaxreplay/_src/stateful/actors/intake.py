@@ -84,6 +84,7 @@ class Intake:
         self._block = aligned_arrays(
             self._specs, lead, lambda size: mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         )
+        self._is_dirty = np.zeros(lead, bool)  # False where the block is known to be zeros.
 
     def channel_rows(self, num_envs: int) -> int:
         """The length of the channel of a writer that has this many envs."""
@@ -113,9 +114,11 @@ class Intake:
         length = next(fitting, self._lengths[0])
         counts = {feed: min(number, length) for feed, number in counts.items()}
         owner.check_whole()  # The last write may still be reading the block.
-        self._gather(counts, length)
+        self._gather(counts)
+        self._clear_after(counts, length)
         if not self._engine.config.overwrite:
             counts = self._without_refused(counts, length)
+            self._clear_after(counts, length)
         if not any(counts.values()):
             return False
         owner.before_adding(source, max(counts.values()))
@@ -125,10 +128,20 @@ class Intake:
             feed.channel.taken += number
         return True
 
-    def _gather(self, counts: dict[Feed, int], length: int) -> None:
-        self._block[-1][:length] = 0
+    def _clear_after(self, counts: dict[Feed, int], length: int) -> None:
+        """Zeroes the unused rows. An old step's flag there would end an episode, even if masked."""
+        used = np.zeros(self._engine.num_envs, int)
+        for feed, number in counts.items():
+            used[feed.columns] = number
+        stale = np.nonzero((np.arange(length)[:, None] >= used) & self._is_dirty[:length])
+        for block in self._block:
+            block[stale] = 0
+        self._is_dirty[stale] = False
+
+    def _gather(self, counts: dict[Feed, int]) -> None:
         for feed, number in counts.items():
             start = feed.channel.taken % feed.channel.num_rows
+            self._is_dirty[:number, feed.columns] = True
             before_end = min(number, feed.channel.num_rows - start)
             for block, ring in zip(self._block, feed.channel.arrays, strict=True):
                 block[:before_end, feed.columns] = ring[start : start + before_end]
@@ -148,7 +161,6 @@ class Intake:
         for feed, number in counts.items():
             rows = refused[:, feed.columns].any(1)
             fitting[feed] = int(rows.argmax()) if rows.any() else number
-            self._block[-1][fitting[feed] : length, feed.columns] = 0
             if (stuck := np.flatnonzero((refused[0] & is_stuck[0])[feed.columns])).size:
                 feed.error = stuck_ring(self._engine, feed.envs[stuck[0]])
         return fitting
