@@ -241,6 +241,6 @@ class Owner:
     def finish(self) -> None:
         """For a `Stateful` that is gone. Its archives stay open, since another may have them."""
         if self.archives:
-            with self.lock:
+            with jax_internals.without_mesh(), self.lock:  # The learner may have set one.
                 self._take_last_steps(self._flush_archive)
         self.raise_reported()
