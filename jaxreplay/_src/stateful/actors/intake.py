@@ -33,6 +33,7 @@ class Feed:
     channel: Channel
     envs: range
     began_within_lag: bool
+    is_first: bool  # None of its envs had a writer before.
     has_ended: bool = False
     error: str | None = None
 
@@ -44,16 +45,22 @@ class Feed:
     def may_finish(self) -> bool:
         """`max_lag` lets an actor that has ended finish, since the learner may be joining it.
 
-        That doesn't hold for one that came too late to begin, or a series of short-lived writers
-        would never be held back.
+        That doesn't hold for a later writer of the same envs that was too late to begin and ends
+        unhurried, or a series of short-lived writers would never be held back.
         """
-        return self.has_ended and (self.began_within_lag or self.channel.taken > 0)
+        has_begun = self.began_within_lag or self.channel.taken > 0
+        return self.has_ended and (has_begun or self.is_first or self.channel.is_interrupted)
 
     @property
     def columns(self) -> slice:
         return slice(
             self.envs.start, self.envs.stop if self.envs.stop >= 0 else None, self.envs.step
         )
+
+    def waiting_steps(self) -> np.ndarray:
+        """For each of its envs, the number of waiting rows that aren't masked out."""
+        rows = np.arange(self.channel.taken, self.channel.sent) % self.channel.num_rows
+        return np.count_nonzero(self.channel.arrays[-1][rows] & KEEP, axis=0)
 
     def next_rows(self) -> tuple[bool, int]:
         """Whether the next row has priorities, and how many rows in a row are like it in that."""
@@ -77,6 +84,7 @@ class Intake:
         self._block = aligned_arrays(
             self._specs, lead, lambda size: mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         )
+        self._is_dirty = np.zeros(lead, bool)  # False where the block is known to be zeros.
 
     def channel_rows(self, num_envs: int) -> int:
         """The length of the channel of a writer that has this many envs."""
@@ -85,7 +93,7 @@ class Intake:
         under_lag = max(self._pace.lag_in_steps / self._engine.num_envs, _FEWEST_ROWS_UNDER_LAG)
         return max(int(min(most, under_lag)), 2)
 
-    def take(self, feeds: list[Feed], rows_allowed: float, is_last_call: bool) -> bool:
+    def take(self, feeds: list[Feed], rows_allowed: float) -> bool:
         """Adds some of the waiting rows, and returns whether any could be added."""
         feeds = [feed for feed in feeds if feed.waiting and not feed.error]
         limits = {feed: math.inf if feed.may_finish else rows_allowed for feed in feeds}
@@ -97,18 +105,20 @@ class Intake:
                 for feed, (kind, number) in runs.items()
                 if kind == has_priority
             }
-            has_added |= bool(counts) and self._add(counts, has_priority, is_last_call)
+            has_added |= bool(counts) and self._add(counts, has_priority)
         return has_added
 
-    def _add(self, counts: dict[Feed, int], has_priority: bool, is_last_call: bool) -> bool:
+    def _add(self, counts: dict[Feed, int], has_priority: bool) -> bool:
         owner, source = self._owner, self._source
         fitting = (n for n in reversed(self._lengths) if n <= 2 * max(counts.values()))
         length = next(fitting, self._lengths[0])
         counts = {feed: min(number, length) for feed, number in counts.items()}
         owner.check_whole()  # The last write may still be reading the block.
-        self._gather(counts, length)
-        if not (self._engine.config.overwrite or is_last_call):
+        self._gather(counts)
+        self._clear_after(counts, length)
+        if not self._engine.config.overwrite:
             counts = self._without_refused(counts, length)
+            self._clear_after(counts, length)
         if not any(counts.values()):
             return False
         owner.before_adding(source, max(counts.values()))
@@ -118,10 +128,20 @@ class Intake:
             feed.channel.taken += number
         return True
 
-    def _gather(self, counts: dict[Feed, int], length: int) -> None:
-        self._block[-1][:length] = 0
+    def _clear_after(self, counts: dict[Feed, int], length: int) -> None:
+        """Zeroes the unused rows. An old step's flag there would end an episode, even if masked."""
+        used = np.zeros(self._engine.num_envs, int)
+        for feed, number in counts.items():
+            used[feed.columns] = number
+        stale = np.nonzero((np.arange(length)[:, None] >= used) & self._is_dirty[:length])
+        for block in self._block:
+            block[stale] = 0
+        self._is_dirty[stale] = False
+
+    def _gather(self, counts: dict[Feed, int]) -> None:
         for feed, number in counts.items():
             start = feed.channel.taken % feed.channel.num_rows
+            self._is_dirty[:number, feed.columns] = True
             before_end = min(number, feed.channel.num_rows - start)
             for block, ring in zip(self._block, feed.channel.arrays, strict=True):
                 block[:before_end, feed.columns] = ring[start : start + before_end]
@@ -141,7 +161,6 @@ class Intake:
         for feed, number in counts.items():
             rows = refused[:, feed.columns].any(1)
             fitting[feed] = int(rows.argmax()) if rows.any() else number
-            self._block[-1][fitting[feed] : length, feed.columns] = 0
             if (stuck := np.flatnonzero((refused[0] & is_stuck[0])[feed.columns])).size:
                 feed.error = stuck_ring(self._engine, feed.envs[stuck[0]])
         return fitting
