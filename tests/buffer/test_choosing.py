@@ -78,6 +78,8 @@ class TestHistory:
         at = index([2]) if is_own else batch.index
         with pytest.raises(ValueError, match=r"Pass `values\[:, 1:\]`"):
             buffer.write_back(state, at, batch.data)
+        with pytest.raises(ValueError, match=r"Pass `values\[:, 1:\]`"):
+            Stateful(buffer, jax.tree.map(np.array, state)).write_back(at, batch.data)
         state = buffer.write_back(state, at, {"x": batch.data["x"][:, 1:]})
         assert buffer.get(state, index([0]), view=Sequences(6)).data["x"].tolist() == [[*range(6)]]
 

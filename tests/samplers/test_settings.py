@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import KEY, assert_distributed, episodes, filled, index, needs_meshes
 
-from jaxreplay import Buffer, Episodes, Mixture, Prioritized, Sharded, Steps, Transitions
+from jaxreplay import Buffer, Episodes, Mixture, Prioritized, Sharded, Stateful, Steps, Transitions
 
 ALPHAS, FIRST_OF_1_AND_9 = jnp.array([0, 0.5, 1]), [0.5, 0.25, 0.1]
 
@@ -123,3 +123,29 @@ def test_a_mixture_refuses_to_choose_between_two_betas():
         mixture.sample(states, KEY, 4)
     weights = sorted(mixture.sample(states, KEY, 4, beta=1.0).weight)
     np.testing.assert_allclose(weights, [1 / 3, 1 / 3, 1 / 3, 1], 1e-6)
+
+
+@pytest.mark.slow
+def test_a_stateful_follows_its_own_alpha_or_refuses_the_state():
+    buffer, other = buffer_with(0.5), buffer_with(1.0)
+    replay = Stateful(buffer, other.init(0))
+    replay.extend([0, 1], priority=[1.0, 9.0])
+    np.testing.assert_allclose(replay.get(index([0])).probability, 0.25, 1e-6)
+    with pytest.raises(ValueError, match=r"`alpha=1`.*refresh_priorities"):
+        Stateful(buffer, holding(other, other.init(0)))
+
+
+@needs_meshes
+@pytest.mark.slow
+def test_a_stateful_can_sample_when_its_sample_would_not_raise():
+    sharded = Sharded(buffer_with(1.0, num_envs=2), jax.make_mesh((2,), ("x",)), "x")
+
+    def can_sample(replay, priority, mask):
+        state = sharded.add(sharded.init(0), [1, 2], priority=priority, mask=mask)
+        return Stateful(replay, state if replay is sharded else {"a": state}).can_sample()
+
+    pool, by_shares = Mixture({"a": sharded}), Mixture({"a": sharded}, {"a": 1})
+    replays = sharded, by_shares, pool
+    assert [can_sample(x, [1.0, 1.0], [True, True]) for x in replays] == [True, True, True]
+    assert [can_sample(x, [1.0, 1.0], [True, False]) for x in replays] == [False, False, True]
+    assert [can_sample(x, [0.0, 0.0], [True, True]) for x in replays] == [False, False, False]

@@ -53,7 +53,7 @@ class TestGaps:
     def test_steps_that_are_left_out_are_a_gap_unless_they_truncate(self):
         replay, steps = stateful(), stack([step(i) for i in range(6)])
         mask = np.array([1, 1, 0, 0, 1, 1], bool)
-        with pytest.raises(ValueError, match=f"at row 4, {GAP}"):
+        with pytest.raises(ValueError, match=f"because of row 4.*{GAP}"):
             replay.extend(steps, mask=mask)
         replay.extend(steps, mask=mask, truncate=~mask)
         assert items(replay) == [(0, 2), (1, 2), (4, 6)]
@@ -153,7 +153,12 @@ class TestGaps:
         replay = stateful(Buffer(30, num_envs=3, view=Transitions(2)))
         for _ in range(60):
             shape = (random.integers(1, 6), 3)
-            ends, masked, cut, jumps = random.random((4, *shape)) < [[[0.1]], [[0.2]], [[0.1]], [[0.1]]]
+            ends, masked, cut, jumps = random.random((4, *shape)) < [
+                [[0.1]],
+                [[0.2]],
+                [[0.1]],
+                [[0.1]],
+            ]
             steps, after, has_gap = [[None] * 3 for _ in ends], list(expected), False
             for t, env in np.ndindex(shape):
                 is_free = after[env] is None
@@ -163,7 +168,9 @@ class TestGaps:
                 after[env] = after[env] if masked[t, env] else obs + 1
                 after[env] = None if ends[t, env] or cut[t, env] else after[env]
             given = stack([stack(row) for row in steps]), ~masked, cut
-            write, given = (replay.add, rows(given, 0)) if len(ends) == 1 else (replay.extend, given)
+            write, given = (
+                (replay.add, rows(given, 0)) if len(ends) == 1 else (replay.extend, given)
+            )
             if has_gap:
                 with pytest.raises(ValueError, match=GAP):
                     write(given[0], mask=given[1], truncate=given[2])
@@ -250,7 +257,7 @@ class TestResets:
     def test_the_reset_as_next_obs_at_time_limits(self):
         played = classic("Pendulum-v1", AutoresetMode.SAME_STEP, 50, max_episode_steps=10)
         steps = stack([steps for steps, *_ in played])
-        with pytest.raises(ValueError, match=r"at row 40.*before\. If the env.*`Fields\(next_obs=N"):
+        with pytest.raises(ValueError, match=r"row 40.*before\. If the env.*`Fields\(next_obs=N"):
             replay_for(played).extend(steps)
         replay = replay_for(played, fields=Fields(next_obs=None))
         replay.extend(steps)
@@ -260,6 +267,19 @@ class TestResets:
         episode = [step(0, reward=1), step(1, reward=1), step(2, 0, reward=1, end="X")]
         with pytest.raises(ValueError, match=r"`Fields\(next_obs=None\)`"):
             stateful().extend(stack(episode * 5))
+
+    def test_it_is_found_in_a_loop_that_learns_through_apply(self):
+        def learn(state):
+            return state, None
+
+        def train():
+            for each in [step(0, reward=1), step(1, 0, reward=1, end="X")] * 5:
+                replay.add(each)
+                replay.apply(learn)
+
+        replay = stateful()
+        with pytest.raises(ValueError, match="4 episodes in a row"):
+            train()
 
     def test_it_is_found_after_a_long_run_without_it(self):
         replay = stateful()
@@ -291,7 +311,7 @@ class TestResets:
         [
             ("FrozenLake-v1", {"max_episode_steps": 3}),
             ("FrozenLake-v1", {"max_episode_steps": 5, "policy": lambda t: 3}),
-            ("FrozenLake-v1", {"max_episode_steps": 5, "policy": lambda t: 0, "is_slippery": False}),
+            ("FrozenLake-v1", {"max_episode_steps": 5, "policy": lambda t: 0, "is_slippery": 0}),
             ("Taxi-v4", {"max_episode_steps": 4}),
             ("CliffWalking-v1", {"max_episode_steps": 3}),
             ("CartPole-v1", {"max_episode_steps": 15}),

@@ -194,7 +194,7 @@ def test_a_queue_takes_whole_rows_until_one_env_is_full(kind):
 def test_a_queue_whose_frames_run_out_first_raises():
     buffer = Buffer(40, codecs={"obs": FrameStack(4)}, overwrite=False)
     frames = np.arange(160).reshape(40, 4)  # No two steps share a frame.
-    replay = Stateful(buffer, buffer.init({"obs": frames[0]}))
+    replay = Stateful(buffer, buffer.init({"obs": frames[0]}), check_steps=False)
     fit = int(buffer.num_items(buffer.extend(replay.state, {"obs": frames})))
     with pytest.raises(RuntimeError, match=f"The first {fit} rows were added"):
         replay.extend({"obs": frames})
@@ -274,3 +274,21 @@ def test_a_wait_that_begins_after_close_raises_until_it_is_entered_again():
             waiting.result(0.1)
         replay.add({"x": 7})
         assert waiting.result(PATIENCE).data["x"] == 7
+
+
+def test_an_apply_that_adds_more_than_a_ring_holds_archives_the_rest_and_raises(tmp_path):
+    buffer, state = counting(4)
+    with Stateful(buffer, state, archive=Archive(tmp_path)) as replay:
+        replay.extend(numbers(0, 2))
+        with pytest.raises(RuntimeError, match="missed 2 steps"):
+            replay.apply(lambda state: (buffer.extend(state, numbers(2, 8)), None))
+    assert archived(tmp_path) == [0, 1, 4, 5, 6, 7]
+
+
+def test_an_archive_that_is_closed_first_gets_the_last_steps(tmp_path):
+    with Archive(tmp_path) as archive:
+        replay = Stateful(*counting(4), archive=archive)
+        replay.extend(numbers(0, 3))
+    assert archived(tmp_path) == [0, 1, 2]
+    with pytest.raises(ValueError, match="has closed its archive"):
+        replay.add({"x": 3})

@@ -1,6 +1,7 @@
 """`Archive`, which records on disk every step that is added to a buffer."""
 
 import multiprocessing.util
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -52,6 +53,8 @@ class Archive:
         self._writer, self._is_closed = ShardWriter(self._directory), False
         self._checked_config: object = None
         self._run: Run | None = None
+        # How a `Stateful` hands over its last steps. It is weak, so that the state can be freed.
+        self.before_close: Callable[[], Callable[[], None] | None] = lambda: None
 
     def __enter__(self) -> Self:
         return self
@@ -133,6 +136,8 @@ class Archive:
     @interrupts.held
     def close(self) -> None:
         """Flushes the archive, after which `write` raises an error. Closing twice is harmless."""
+        if hand_over := self.before_close():
+            hand_over()
         with self._writer.lock:
             self.flush()
             self._is_closed = True

@@ -169,7 +169,7 @@ def written_back(
     values: object,
     mask: object,
     size: int,
-    history: tuple[int, int] | None = None,
+    history: tuple[int, int] | None,
 ) -> tuple[dict[str, dict[int, AnyArray]], AnyArray | None]:
     """Returns each field's `[B, L, ...]` leaves by number, and a `[B, 1]` or `[B, L]` mask.
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import jax
 from jax.sharding import Mesh
 
-from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Scalar, Schema, Shape, pytree
+from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Schema, Shape, pytree
 from jaxreplay._src.base.compiling import on_current_mesh, with_nans_unchecked
 from jaxreplay._src.base.inputs import Rows, detached
 from jaxreplay._src.base.jax_internals import on_one_device, without_mesh
@@ -148,9 +148,8 @@ class Engine:
     def num_items(self, state: State, view: View | None = None) -> Array:
         return self.run(summaries.num_items, state, (view, None), out=None)
 
-    def can_sample(self, state: State, min_items: Scalar, on_every_device: bool = True) -> Array:
-        args = summaries.can_sample, state, (min_items, None)
-        return self.run(*args, static=(on_every_device,), out=None)
+    def num_to_sample(self, state: State, on_every_device: bool = True) -> Array:
+        return self.run(summaries.num_to_sample, state, static=(on_every_device,), out=None)
 
     def stats(self, state: State) -> dict[str, Array]:
         return self.run(summaries.stats, state, out=None)

@@ -336,7 +336,7 @@ class FrontEnd(abc.ABC):
             is zero, or a device of a `Sharded` buffer has nothing to draw.
         """
         engine = engine_of(self, state)
-        return engine.can_sample(state, checks.min_items(min_items, engine.most_items()))
+        return engine.num_to_sample(state) >= checks.min_items(min_items, engine.most_items())
 
     def stats(self, state: State) -> dict[str, Array]:
         """Counts what the buffer holds, and what has gone wrong.
@@ -346,7 +346,8 @@ class FrontEnd(abc.ABC):
 
         Returns:
           A dict of int32 scalars, which stop at 2^31 - 1. `num_items` and `num_steps` are what is
-            stored now. The rest are totals since `init`: `dropped_steps`, refused by a full ring;
+            stored now. The rest are totals since `init`: `dropped_steps`, refused by a full ring
+            or lost by a `Stateful`'s writer;
             `stale_updates`, rows written to items that are gone; `rejected_priorities`, NaN or
             infinite; `unshared_steps`, whose observation did not follow on from the one before;
             `lost_episodes`, too long for a ring under `Episodes`; and `alpha_mismatches`, writes

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import AnyArray, Array, Batch, MeshAxes, PyTree, Scalar, Shape
+from jaxreplay._src.base import AnyArray, Array, Batch, MeshAxes, PyTree, Shape
 from jaxreplay._src.base.arrays import (
     arange,
     count,
@@ -59,12 +59,13 @@ def num_items(config: Config, state: State, view: View | None) -> Array:
     return lax.psum(total, config.mesh_axes) if config.mesh_axes else total
 
 
-@compiled(3)
-def can_sample(config: Config, state: State, min_items: Scalar, on_every_device: bool) -> Array:
+@compiled(2)
+def num_to_sample(config: Config, state: State, on_every_device: bool) -> Array:
+    """The number of items, or 0 unless there is some mass to draw from."""
     has_mass = int32(config.total(state) > 0)
     if config.mesh_axes:
         has_mass = (lax.pmin if on_every_device else lax.pmax)(has_mass, config.mesh_axes)
-    return num_items(config, state, None) * has_mass >= min_items
+    return num_items(config, state, None) * has_mass
 
 
 @compiled()

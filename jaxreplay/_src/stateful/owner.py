@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable
 
 import jax
@@ -65,6 +66,8 @@ class Owner:
         # For each kind of draw that has succeeded, whether it may run with the donated state.
         self._can_follow_writes: dict[object, bool] = {}
         self.catch_up_archives()
+        for archive in archives.values():
+            archive.before_close = weakref.WeakMethod(self._before_an_archive_closes)
 
     def __enter__(self) -> None:
         refuse_transforms()
@@ -236,6 +239,10 @@ class Owner:
             self.times_closed, self.is_closed = self.times_closed + 1, True
             self.lock.notify_all()
             self._take_last_steps(self._close_archive)
+
+    def _before_an_archive_closes(self) -> None:
+        if not (self.is_closed or self.is_forked_copy):
+            self.finish()
 
     @interrupts.held
     def finish(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.base import Array, Batch, Json, inputs
@@ -24,7 +25,7 @@ def _key(seed: int) -> Array:
 
 
 class Reader:
-    """Hold the owner's lock to call `epoch`, `progress`, or the function that `sampler` returns."""
+    """Hold the owner's lock to call `can_sample`, `epoch`, `progress` or a `sampler`."""
 
     def __init__(self, owner: Owner, pace: Pace, seed: int):
         self._owner, self._pace = owner, pace
@@ -35,6 +36,12 @@ class Reader:
 
     def most_items(self, names: Iterable[str], view: View | None = None) -> int:
         return sum(self._owner.engines[name].most_items(view) for name in names)
+
+    def can_sample(self, needs: dict[str, int], min_items: int, is_pool: bool) -> Array:
+        """A pool draws from whichever devices have items. Otherwise each must fill its own rows."""
+        engines, states = self._owner.engines, self._owner.states
+        counts = jnp.stack([engines[n].num_to_sample(states[n], not is_pool) for n in needs])
+        return (counts.sum() >= min_items) & (counts >= np.array([*needs.values()], np.int32)).all()
 
     def _check_last(self, last: int, needs: dict[str, int], distinct: int) -> None:
         """Raises if no number of steps could fill the batch, so that `wait` would never end."""
@@ -111,8 +118,8 @@ class Reader:
 
     def resume(self, progress: Json, has_seed: bool) -> None:
         """Goes on with the saved keys, unless the user asked for another seed than theirs."""
-        saved_seed = progress.get("seed", 0)
+        saved_seed = progress.get("seed", self._seed)
         if not has_seed or self._seed == saved_seed:
             self._seed = saved_seed
-            self._key, self._epoch_key = jax.numpy.array(progress["keys"], np.uint32)
+            self._key, self._epoch_key = jnp.array(progress["keys"], np.uint32)
         self._pace.resume(progress["steps_added"], progress["rows_sampled"])

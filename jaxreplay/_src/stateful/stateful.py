@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PathLike, PyTree, Scalar, inputs
+from jaxreplay._src.base.batch import history_of
 from jaxreplay._src.base.jax_internals import without_mesh
-from jaxreplay._src.base.settings import real_number, whole_number
+from jaxreplay._src.base.settings import boolean, real_number, whole_number
 from jaxreplay._src.buffer import Engine, Spec, State, checks
 from jaxreplay._src.checkpoint import api as checkpoint
 from jaxreplay._src.host import interrupts
@@ -73,6 +74,10 @@ class Stateful:
         as its `device`, replay stays in host memory.
       max_lag: with `samples_per_step`, writers wait while the learner may sample more than this
         many rows. That holds for those from `writer`, and for calls with `wait=True`.
+      check_steps: compares each step whose observations are NumPy arrays with the one before,
+        also in writers. It refuses a gap within an episode, where the view joins steps or a codec
+        shares frames, and resets that keep turning up as steps or as `next_obs`. Turn it off if you
+        mean those, as with running normalization or ale-py's life-loss episodes.
 
     Examples:
       >>> buffer = jaxreplay.Buffer(1000)
@@ -93,15 +98,19 @@ class Stateful:
         archive: Archive | Mapping[str, Archive] | None = None,
         batch_device: jax.Device | jax.sharding.Sharding | None = None,
         max_lag: int | None = None,
+        check_steps: bool = True,
     ):
         check_batch_device(batch_device)
+        check_steps = boolean("check_steps", check_steps)
         self._sources = Sources(buffer)
         members, archives = members_of(buffer, state), self._sources.archives(archive)
+        for member in members:
+            checks.sampler_settings(member.engine, member.state)
         with _mesh_for(batch_device):
             self._owner = owner = Owner(self._sources, members, archives, batch_device)
             self._pace = pace = Pace(owner, samples_per_step, max_lag)
             self._reader = Reader(owner, pace, seed)
-        self._writers = {m.name: Writer(owner, pace, m.name, m.state.schema) for m in members}
+        self._writers = {m.name: Writer(owner, pace, m, check_steps) for m in members}
         self._transfers = owner.transfers
         self._receiver: Receiver | None = None
         if archives:
@@ -215,6 +224,8 @@ class Stateful:
             self._catch_up()
             for source, room in owner.room.items():  # `fn` may add any number of steps.
                 owner.before_adding(source, room + 1)
+                if guard := self._writers[source].guard:
+                    guard.has_missed_steps = True
             out = owner.change(owner.programs.apply, fn, *args)
             try:
                 owner.catch_up_archives()
@@ -437,7 +448,7 @@ class Stateful:
     def refresh_priorities(self, *, source: str | None = None) -> None:
         """Works out all masses again, as `Buffer.refresh_priorities` does.
 
-        It uses the `alpha` and `eps` of this `Stateful`'s own buffer, whatever the state's are. For
+        It uses the `alpha` and `eps` of this `Stateful`'s own buffer, also after annealing. For
         others, call that method of another buffer, through `apply`.
 
         Args:
@@ -466,11 +477,14 @@ class Stateful:
           mask: as in `Buffer.write_back`.
           source: one buffer of a mixture to write to. It is needed if `index` has no `source`.
         """
+        history = history_of(index)
         index, values, mask = self._transfers.to_state((index, values, mask))
         owner, indices = self._owner, self._sources.indices(index, source)
         with owner:
             checked = {
-                n: checks.written_back(owner.engines[n], owner.states[n], values, mask, len(rows.t))
+                n: checks.written_back(
+                    owner.engines[n], owner.states[n], values, mask, len(rows.t), history
+                )
                 for n, rows in indices.items()
             }
             for name in indices:
@@ -561,11 +575,12 @@ class Stateful:
           A bool scalar.
         """
         needs = self._sources.needs(source, 1, replace=True)
-        counts = jnp.stack([self._read(name, "num_items") for name in needs])
-        enough = counts.sum() >= checks.min_items(min_items, self._reader.most_items(needs))
-        enough &= (counts >= np.array(list(needs.values()), np.int32)).all()
-        if self._pace.has_lag and not enough:
-            with self._owner:
+        least = checks.min_items(min_items, self._reader.most_items(needs))
+        is_pool = source is None and isinstance(self._sources.replay, Mixture)
+        with self._owner:
+            self._catch_up()
+            enough = self._reader.can_sample(needs, least, is_pool and not any(needs.values()))
+            if self._pace.has_lag and not enough:
                 self._pace.note_too_few_steps()
         return enough
 
@@ -635,8 +650,10 @@ class Stateful:
         batch_device: jax.Device | jax.sharding.Sharding | None = None,
         max_lag: int | None = None,
         keep_newest: bool = False,
+        continue_episodes: bool = False,
+        check_steps: bool = True,
     ) -> Self:
-        """Reads a checkpoint. After `Stateful.save`, sampling goes on exactly where it stopped.
+        """Reads a checkpoint. After `Stateful.save`, the random keys go on where they stopped.
 
         Args:
           path: as in `jaxreplay.restore`.
@@ -649,6 +666,8 @@ class Stateful:
           batch_device: as in `Stateful`.
           max_lag: as in `Stateful`.
           keep_newest: as in `jaxreplay.restore`.
+          continue_episodes: as in `jaxreplay.restore`.
+          check_steps: as in `Stateful`.
 
         Returns:
           A new `Stateful`.
@@ -663,6 +682,7 @@ class Stateful:
             archive=archive,
             batch_device=batch_device,
             max_lag=max_lag,
+            check_steps=check_steps,
         )
         if progress is not None:
             with _mesh_for(batch_device):

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Batch, PyTree, Rows, Schema, inputs
+from jaxreplay._src.base import AnyArray, Batch, PyTree, Rows, inputs
 from jaxreplay._src.base.arrays import INT32_MAX
 from jaxreplay._src.buffer import Engine
+from jaxreplay._src.mixture.mixing import Member
+from jaxreplay._src.stateful.continuity.guard import Guard
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.pieces import part, pieces
@@ -28,8 +30,10 @@ def stuck_ring(engine: Engine, env: int) -> str:
 class Writer:
     """Adds steps to one buffer, and pops items from it."""
 
-    def __init__(self, owner: Owner, pace: Pace, source: str, schema: Schema):
-        self._owner, self._source, self._engine = owner, source, owner.engines[source]
+    def __init__(self, owner: Owner, pace: Pace, member: Member, check_steps: bool):
+        self._owner, self._source, self._engine = owner, member.name, owner.engines[member.name]
+        schema, storage = member.state.schema, self._engine.config.storage(member.state)
+        self.guard = Guard.of(owner, member.name, storage) if check_steps else None
         self._pace, self.schema, self._is_queue = pace, schema, not self._engine.config.overwrite
         # The envs claimed by each call that may release the lock before it has added all its rows.
         self._claims: dict[object, np.ndarray] = {}
@@ -112,6 +116,8 @@ class Writer:
                 if self._first_refused(rows._replace(mask=mask)) is not None:
                     raise Full("The buffer is full, so the step was not added.")
             self._owner.before_adding(self._source, 1)
+            if self.guard is not None:
+                self.guard.admit(rows)
             self._owner.write(Writes({}, {self._source: rows}))
             self._pace.note_write()
 
@@ -148,12 +154,19 @@ class Writer:
                 start, added = stop, added + stop - start
 
         with self._turn(deadline, rows.mask, rows.truncate):
+            if self.guard is not None:
+                self.guard.admit(rows, lead[0])
             try:
                 deadline.retry(attempt)
             except BaseException as error:
                 if added and "rows were added" not in str(error):
                     error.add_note(f"The first {added} rows were added.")
+                if self.guard is not None:
+                    self.guard.forget()
                 raise
+            if self.guard is not None and deadline.waits:
+                # Another thread may have had it read a state with only some of these rows.
+                self.guard.has_missed_steps = True
 
     def truncate(self, mask: object) -> None:
         mask = inputs.optional_flag("mask", mask, self._engine.env_shape, or_scalar=True)

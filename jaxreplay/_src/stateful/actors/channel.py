@@ -24,6 +24,7 @@ import numpy as np
 from jaxreplay._src.base import Schema, Shape
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inherited
+from jaxreplay._src.stateful.continuity.check import StepCheck
 
 # Each row of each env has one byte of these options.
 KEEP, TRUNCATE, HAS_PRIORITY = 1, 2, 4
@@ -61,6 +62,7 @@ class Invitation(NamedTuple):
     envs: range
     lead: Shape  # Of the steps that the actor adds: `(len(envs),)`, or `()`.
     num_rows: int
+    check: StepCheck | None  # None unless the actor checks its own steps.
 
 
 class Channel:

@@ -25,6 +25,7 @@ from jaxreplay._src.stateful.actors.channel import (
     Invitation,
 )
 from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inherited
+from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.008
 _WRITER_IS_CLOSED = "This writer was closed. Get another from `replay.writer`."
@@ -63,6 +64,7 @@ class WriterHandle:
         self._channel: Channel | None = None
         self._socket: socket.socket | None = None
         self._refusal: str | None = None
+        self._check = invitation.check and invitation.check.of_envs(invitation.envs)
         self._usual_forms = [
             (shape, leaf.dtype, {} if shape else _scalars_that_fit(leaf.dtype))
             for leaf in self._schema.leaves
@@ -106,7 +108,7 @@ class WriterHandle:
           priority: as in `Buffer.add`.
         """
         rows = inputs.with_options(self._leaves(step), self._lead, mask, truncate, priority)
-        self._write(self._send_row, [*rows.leaves, rows.priority, _options(rows)])
+        self._write(self._send_row, [*rows.leaves, rows.priority, _options(rows)], rows)
 
     def extend(
         self,
@@ -127,7 +129,8 @@ class WriterHandle:
         lead = (inputs.num_steps(self._schema, steps), *self._lead)
         rows = inputs.with_options(self._arrays(steps, lead), lead, mask, truncate, priority)
         values = [*rows.leaves, rows.priority, np.broadcast_to(_options(rows), lead)]
-        self._write(self._send_rows, [None if x is None else np.asarray(x) for x in values])
+        arrays = [None if x is None else np.asarray(x) for x in values]
+        self._write(self._send_rows, arrays, rows, lead[0])
 
     def truncate(self, mask: ArrayLike | None = None) -> None:
         """Ends the unfinished episodes of the writer's envs, as truncated.
@@ -138,6 +141,8 @@ class WriterHandle:
         ends = inputs.flag("mask", True if mask is None else mask, self._lead, or_scalar=True)
         no_step = [0] * len(self._schema.leaves)  # An old step's flag would end an episode.
         self._write(self._send_row, [*no_step, None, TRUNCATE * np.asarray(ends)])
+        if self._check is not None:
+            self._check.end_episodes(np.asarray(ends))
 
     def close(self) -> None:
         """Waits until every step is in the buffer, and ends unfinished episodes as truncated.
@@ -181,7 +186,14 @@ class WriterHandle:
             for i, (value, x) in enumerate(zip(leaves, self._schema.leaves, strict=True))
         ]
 
-    def _write(self, send: Callable[[list[Any]], None], values: list[Any]) -> None:
+    def _write(
+        self,
+        send: Callable[[list[Any]], None],
+        values: list[Any],
+        rows: Rows | None = None,
+        num_rows: int | None = None,
+    ) -> None:
+        """Sends `values`, once any `rows` that they are from have passed the check on steps."""
         with self._lock:
             if self._is_writing:
                 raise RuntimeError(
@@ -190,9 +202,26 @@ class WriterHandle:
                 )
             try:
                 self._is_writing = True
-                send(values)
+                if self._check is not None and rows is not None:
+                    self._send_checked(self._check, rows, num_rows, lambda: send(values))
+                else:
+                    send(values)
             finally:
                 self._is_writing = False
+
+    def _send_checked(
+        self, check: StepCheck, rows: Rows, num_rows: int | None, send: Callable[[], None]
+    ) -> None:
+        if self._channel is None or self._channel.pipe.closed:  # Connecting ends the episodes.
+            check.end_episodes(True)
+        try:
+            check.seen = check.after(rows, num_rows)
+            send()
+        except Discontinuity as error:
+            raise error.refusal(num_rows) from None
+        except BaseException:  # There is no telling which step was the last to be sent.
+            check.end_episodes(True)
+            raise
 
     def _send_row(self, values: list[Any]) -> None:
         channel = self._with_room()

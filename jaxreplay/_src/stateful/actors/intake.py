@@ -16,6 +16,7 @@ from jaxreplay._src.stateful.actors.channel import (
     aligned_arrays,
     row_specs,
 )
+from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.programs import Writes
@@ -36,6 +37,7 @@ class Feed:
     is_first: bool  # None of its envs had a writer before.
     has_ended: bool = False
     error: str | None = None
+    check: StepCheck | None = None  # For steps that the actor can't check itself.
 
     @property
     def waiting(self) -> int:
@@ -115,10 +117,11 @@ class Intake:
         counts = {feed: min(number, length) for feed, number in counts.items()}
         owner.check_whole()  # The last write may still be reading the block.
         self._gather(counts)
-        self._clear_after(counts, length)
         if not self._engine.config.overwrite:
-            counts = self._without_refused(counts, length)
             self._clear_after(counts, length)
+            counts = self._without_refused(counts, length)
+        counts = {feed: self._num_following_on(feed, number) for feed, number in counts.items()}
+        self._clear_after(counts, length)
         if not any(counts.values()):
             return False
         owner.before_adding(source, max(counts.values()))
@@ -127,6 +130,19 @@ class Intake:
         for feed, number in counts.items():
             feed.channel.taken += number
         return True
+
+    def _num_following_on(self, feed: Feed, number: int) -> int:
+        """Checks the feed's first rows in the block, and returns how many precede any bad one."""
+        if feed.check is None:
+            return number
+        *leaves, _, options = (block[:number, feed.columns] for block in self._block)
+        try:
+            rows = Rows(list(leaves), options & KEEP, options & TRUNCATE, None)
+            feed.check.seen = feed.check.after(rows, number)
+        except Discontinuity as error:
+            feed.error = str(error)
+            return self._num_following_on(feed, error.row)
+        return number
 
     def _clear_after(self, counts: dict[Feed, int], length: int) -> None:
         """Zeroes the unused rows. An old step's flag there would end an episode, even if masked."""

@@ -19,6 +19,7 @@ from jaxreplay._src.stateful.actors.descriptors import close
 from jaxreplay._src.stateful.actors.handle import WriterHandle
 from jaxreplay._src.stateful.actors.intake import Feed, Intake
 from jaxreplay._src.stateful.actors.listener import Listener, hang_up, refusal
+from jaxreplay._src.stateful.continuity.check import StepCheck
 from jaxreplay._src.stateful.lifetime import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
@@ -86,8 +87,9 @@ class Receiver:
             self._intakes[source] = Intake(self._owner, self._pace, source, schema)
         lead = (len(chosen),) if isinstance(envs, range) else ()
         rows, number = self._intakes[source].channel_rows(len(chosen)), len(self._invitations)
+        check = self._check_for(source, chosen, in_actor=True)
         self._invitations.append(
-            Invitation(self._listener.address, number, source, schema, chosen, lead, rows)
+            Invitation(self._listener.address, number, source, schema, chosen, lead, rows, check)
         )
         return WriterHandle(self._invitations[-1])
 
@@ -120,6 +122,11 @@ class Receiver:
         self.is_stopped = True
         if self._thread is not threading.current_thread():
             self._thread.join(_STOP_SECONDS)
+
+    def _check_for(self, source: str, envs: range, *, in_actor: bool) -> StepCheck | None:
+        """An actor checks its own steps, unless that takes a flag's function, and so JAX."""
+        guard = self._writers[source].guard
+        return guard.check.of_envs(envs) if guard and guard.check.needs_jax != in_actor else None
 
     def _feeds(self, source: str | None = None) -> list[Feed]:
         return [a.feed for a in self._actors if a.feed and source in (None, a.invitation.source)]
@@ -227,6 +234,7 @@ class Receiver:
         is_first = self._envs_used.isdisjoint(envs)
         self._envs_used |= envs
         actor.feed = Feed(channel, invitation.envs, self._pace.steps_allowed() > 0, is_first)
+        actor.feed.check = self._check_for(invitation.source, invitation.envs, in_actor=False)
         self._end_episodes(actor)  # The actor's steps don't continue anyone else's episode.
 
     def _close_feed(self, actor: _Actor) -> int:

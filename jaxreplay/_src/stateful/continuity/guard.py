@@ -57,9 +57,7 @@ class Guard:
     def __init__(self, owner: Owner, source: str, storage: Storage, check: StepCheck):
         self._owner, self._source, self._storage, self.check = owner, source, storage, check
         self._leaves = {part.leaf for link in check.links for part in link[:2]}
-        # The state may come with episodes in progress. A first step that differs finds that out.
-        check.seen = check.seen._replace(last=np.full_like(check.seen.last, RUNNING))
-        self.has_missed_steps = True
+        self.forget()  # The state may come with episodes in progress.
 
     @classmethod
     def of(cls, owner: Owner, source: str, storage: Storage) -> "Guard | None":
@@ -71,44 +69,61 @@ class Guard:
         reward = jax.tree.leaves(schema.numbered.get(schema.fields.reward))
         return cls(owner, source, storage, StepCheck(links, flags, reward, range(engine.num_envs)))
 
+    def forget(self) -> None:
+        """Makes the next call ask the state. After mere missed steps, only a gap does."""
+        self._is_blank = self.has_missed_steps = True
+
     def admit(self, rows: Rows, num_rows: int | None = None) -> None:
         """Remembers rows that are about to be added, or raises. `num_rows` is None for `add`."""
         if not all(isinstance(rows.leaves[i], np.ndarray) for i in self._leaves):
-            self.has_missed_steps = True  # Reading them would wait for the device.
+            self.forget()  # Reading them would wait for the device.
             return
+        if not self._is_blank:
+            try:
+                self.check.seen = self.check.after(rows, num_rows)
+                return
+            except Discontinuity:
+                pass  # The episode may have been ended since, as by `truncate`.
+        self._catch_up()
         try:
             self.check.seen = self.check.after(rows, num_rows)
-            return
-        except Discontinuity:
-            self._catch_up()
-        self.check.seen = self.check.after(rows, num_rows)
+        except Discontinuity as error:
+            raise error.refusal(num_rows) from None
 
     def _catch_up(self) -> None:
         """Learns from the state which episodes have ended, and how any others go on."""
-        state, check = self._owner.states[self._source], self.check
-        words = known(state.small_array)  # None if the state spans several hosts.
-        ring = None if words is None else unpack(state.ring, words)
-        is_running = np.zeros(len(check.envs), bool) if ring is None else np.ravel(ring.open) > 0
-        if self.has_missed_steps and ring is not None and is_running.any():
-            is_running &= self._recall_steps(np.ravel(ring.end) - np.int32(1))
-            check.seen = check.seen._replace(last=is_running * RUNNING)
-        check.end_episodes(~is_running)
-        self.has_missed_steps = False
+        state, is_running = self._owner.states[self._source], np.array(False)
+        if (words := known(state.small_array)) is not None:  # Or else it spans several hosts.
+            ring = unpack(state.ring, words)
+            is_running = np.ravel(ring.open) > 0
+            if self.has_missed_steps and is_running.any():
+                is_running = self._recall(np.ravel(ring.end) - 1, is_running)
+        self.check.end_episodes(~is_running)
+        self._is_blank = self.has_missed_steps = False
 
-    def _recall_steps(self, t: np.ndarray) -> np.ndarray | bool:
-        """Reads each env's step `t` into the check, and returns where that was possible."""
-        engine, schema, check = self._owner.engines[self._source], self._storage.schema, self.check
-        names = {"".join(schema.paths[i][:1]) for i in self._leaves}
+    def _recall(self, t: np.ndarray, wanted: PyTree) -> PyTree:
+        """Reads the `wanted` envs' steps `t` into the check, and returns where that worked."""
+        engine, schema, seen = (
+            self._owner.engines[self._source],
+            self._storage.schema,
+            self.check.seen,
+        )
+        names = {schema.paths[i][0] for i in self._leaves}
         if not all(_is_exact(self._storage, x, engine.config.view.sparse_fields) for x in names):
-            return False
+            return np.False_
         index: PyTree = Index(np.arange(len(t), dtype=np.int32), t)
         batch = engine.get(self._owner.states[self._source], index, Steps())
-        leaves: dict[int, Array] = {}
+        found, fields, leaves = (
+            wanted & np.asarray(batch.valid),
+            children(batch.data)[0],
+            dict[int, Array](),
+        )
         for name in names:
-            numbers, values = map(
-                jax.tree.leaves, (schema.numbered[name], children(batch.data)[0][name])
-            )
+            numbers, values = map(jax.tree.leaves, (schema.numbered[name], fields[name]))
             leaves.update(zip(numbers, values, strict=True))
-        ahead = [link.ahead.words(leaves, len(t))[0] for link in check.links]
-        check.seen = check.seen._replace(ahead=ahead)
-        return np.asarray(batch.valid)
+        ahead = [
+            np.where(found[:, None], link.ahead.words(leaves, len(t))[0], old)
+            for link, old in zip(self.check.links, seen.ahead, strict=True)
+        ]
+        self.check.seen = seen._replace(last=np.where(found, RUNNING, seen.last), ahead=ahead)
+        return found

@@ -19,13 +19,14 @@ class Slice(NamedTuple):
     """Some or all of one leaf of a step."""
 
     leaf: int
-    where: tuple[object, ...]
+    dtype: np.dtype
+    where: tuple[PyTree, ...]
     word: np.dtype
     num_words: int
 
     def words(self, leaves: PyTree, num_envs: int) -> np.ndarray:
         """Returns `[T, E, n]` bits. Unlike floats, those equal themselves even if they are NaN."""
-        values = np.ascontiguousarray(leaves[self.leaf][self.where])
+        values = np.ascontiguousarray(np.asarray(leaves[self.leaf], self.dtype)[self.where])
         return values.reshape(-1).view(self.word).reshape(-1, num_envs, self.num_words)
 
 
@@ -44,7 +45,7 @@ def _slice(schema: Schema, leaf: int, axis: int = 0, part: slice | None = None) 
     shape = (len(range(length)[each]) for length, each in zip(spec.shape, where, strict=True))
     size = math.prod(shape) * spec.dtype.itemsize
     word = np.dtype(f"u{math.gcd(size, 8)}")
-    return Slice(leaf, (..., *where), word, size // word.itemsize)
+    return Slice(leaf, spec.dtype, (..., *where), word, size // word.itemsize)
 
 
 def _leaves(schema: Schema, path: Path) -> list[int]:
