@@ -39,7 +39,8 @@ class Pure:
     """Lets the contract's harness drive a `Stateful`, which ignores the state that it is passed."""
 
     def __init__(self, buffer, state):
-        self.capacity, self.replay = buffer.capacity, Stateful(buffer, state)
+        # Its random steps break off on purpose.
+        self.capacity, self.replay = buffer.capacity, Stateful(buffer, state, check_steps=False)
 
     def __getattr__(self, name):
         return lambda _, *args, **options: getattr(self.replay, name)(*args, **options)
@@ -473,7 +474,8 @@ def test_an_archive_gets_every_step_once_across_wraps_and_a_resume(tmp_path):
 def test_an_archive_gets_steps_that_unshared_frames_push_out_early(tmp_path):
     buffer = Buffer(40, codecs={"obs": FrameStack(4)})
     frames = np.arange(400).reshape(100, 4)
-    with Stateful(buffer, buffer.init({"obs": frames[0]}), archive=Archive(tmp_path)) as replay:
+    state = buffer.init({"obs": frames[0]})
+    with Stateful(buffer, state, archive=Archive(tmp_path), check_steps=False) as replay:
         for frame in frames:
             replay.add({"obs": frame})
         assert replay.stats()["num_steps"] < 20
