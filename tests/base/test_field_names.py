@@ -25,17 +25,19 @@ def test_what_goes_with_the_next_observation_comes_from_the_last_step():
         return {
             "critic_obs": x, "next_critic_obs": x, "maskNext": x, "done": x, "nextdoor": x,
             "info": {"mask": x, "next_mask": x, "truncation": x, "lives": x},
-            "game": {"next_piece": x}, "next_game": {"next_piece": x},
+            "dones": {"agent_0": x},
+            "game": {"next_piece": x, "timeout": x}, "next_game": {"next_piece": x},
             "action": {"next_waypoint": x}, "obs": {"next_piece": x, "done": x},
         }  # fmt: skip
 
     data = window(extras)
     late = [data[name] for name in ("next_critic_obs", "maskNext", "done")]
     late += [data["info"]["next_mask"], data["info"]["truncation"], data["next_game"]["next_piece"]]
+    late += [data["dones"]["agent_0"]]
     early = [data["critic_obs"], data["nextdoor"], data["info"]["mask"], data["info"]["lives"]]
     early += [*data["game"].values(), *data["action"].values(), *data["obs"].values()]
-    assert np.concatenate(late).tolist() == [LAST] * 6
-    assert np.concatenate(early).tolist() == [FIRST] * 8
+    assert np.concatenate(late).tolist() == [LAST] * 7
+    assert np.concatenate(early).tolist() == [FIRST] * 9
 
 
 @pytest.mark.slow
@@ -81,6 +83,12 @@ def ending(flags):
         (lambda d, t: {"terminated": d - t, "truncated": t}, {"truncated": None}),
         (lambda d, t: {"terminated": d - t, "truncated": t}, {"terminated": None}),
         (lambda d, t: {"terminal": [d - t] * 2, "truncated": t}, {"terminated": None}),
+        (lambda d, t: {"done": d, "timeout": t}, {"terminated": None, "truncated": None}),
+        (lambda d, t: {"done": d, "truncated": t}, {"terminated": None}),
+        (lambda d, t: {"done": d, "info": {"TimeLimit.truncated": t}}, DONE),
+        (lambda d, t: {"done": d, "time_outs": t}, DONE),
+        (lambda d, t: {"terminated": d - t, "is_last": d}, {"truncated": None}),
+        (lambda d, t: {"is_terminal": d - t, "is_last": d}, dict.fromkeys(DONE)),
     ],
 )  # fmt: skip
 def test_flags_that_would_be_misread_are_refused_with_code_that_is_right(flags, fields):
@@ -90,7 +98,7 @@ def test_flags_that_would_be_misread_are_refused_with_code_that_is_right(flags, 
     with pytest.raises(ValueError, match="lambda step") as refusal:
         Buffer(8, fields=Fields(**fields)).init(steps[0])
     advice = re.findall(r"`(\w+)=(lambda step: (?!False).*?)`", str(refusal.value))
-    fields = Fields(**fields | {role: eval(code) for role, code in advice})
+    fields = Fields(**fields | {role: eval(code) for role, code in advice[::-1]})
     buffer = Buffer(8, view=Transitions(2, discount=0.5), fields=fields)
     assert everything(buffer, filled(buffer, steps)).discount.tolist() == [0.25, 0.5, 0]
 
@@ -103,7 +111,7 @@ def test_a_flag_can_be_ignored_on_purpose():
 
 def test_a_done_that_is_no_flag_gives_no_false_first():
     steps = ending(lambda done, timeout: {"done": done})
-    with pytest.raises(ValueError, match=r"`Fields\(terminated=None\)` would ignore `done`"):
+    with pytest.raises(ValueError, match=r"`Fields\(terminated=None\)` would ignore episode ends"):
         Buffer(8, fields=Fields(terminated=None, truncated=None)).init(steps[0])
     buffer = Buffer(8, view=Sequences(3))
     assert buffer.spec(steps[0], 1).sampled.first is None

@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 from helpers import KEY, assert_distributed, episodes, filled, index, needs_meshes
 
-from jaxreplay import Buffer, Episodes, Mixture, Prioritized, Sharded, Stateful, Steps, Transitions
+from jaxreplay import (
+    Buffer,
+    Episodes,
+    Mixture,
+    Prioritized,
+    Sharded,
+    Stateful,
+    Steps,
+    Transitions,
+    restore,
+    save,
+)
 
 ALPHAS, FIRST_OF_1_AND_9 = jnp.array([0, 0.5, 1]), [0.5, 0.25, 0.1]
 
@@ -149,3 +160,11 @@ def test_a_stateful_can_sample_when_its_sample_would_not_raise():
     assert [can_sample(x, [1.0, 1.0], [True, True]) for x in replays] == [True, True, True]
     assert [can_sample(x, [1.0, 1.0], [True, False]) for x in replays] == [False, False, True]
     assert [can_sample(x, [0.0, 0.0], [True, True]) for x in replays] == [False, False, False]
+
+
+@pytest.mark.slow
+def test_an_empty_state_is_saved_with_the_alpha_of_the_buffer_that_saves_it(tmp_path):
+    buffer = buffer_with(0.5)
+    save(tmp_path, buffer, buffer_with(1.0).init(0))
+    state = holding(buffer, restore(tmp_path, buffer, 0))
+    np.testing.assert_allclose(first_probability(buffer, state), 0.25, 1e-6)

@@ -247,7 +247,7 @@ class TestResets:
     @pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1", "Pendulum-v1"])
     def test_gymnasiums_reset_steps_without_a_mask(self, name):
         played = classic(name, AutoresetMode.NEXT_STEP, 150, max_episode_steps=30)
-        advice = r"4 episodes in a row began at the final observation.*`mask=~previous_done`"
+        advice = r"keep beginning at the final observation.*before\. If the step.*`mask=~prev"
         with pytest.raises(ValueError, match=advice):
             list(map(replay_for(played).add, (steps for steps, *_ in played)))
         with pytest.raises(ValueError, match=advice):
@@ -268,6 +268,11 @@ class TestResets:
         with pytest.raises(ValueError, match=r"`Fields\(next_obs=None\)`"):
             stateful().extend(stack(episode * 5))
 
+    def test_reset_steps_whose_reward_was_shaped(self):
+        episode = [step(0, reward=1), step(1, reward=1, end="T"), step(2, 0, reward=-0.1)]
+        with pytest.raises(ValueError, match=r"row 47\..*`mask=~previous_done`"):
+            stateful().extend(stack(episode * 20))
+
     def test_it_is_found_in_a_loop_that_learns_through_apply(self):
         def learn(state):
             return state, None
@@ -278,13 +283,13 @@ class TestResets:
                 replay.apply(learn)
 
         replay = stateful()
-        with pytest.raises(ValueError, match="4 episodes in a row"):
+        with pytest.raises(ValueError, match="keep beginning"):
             train()
 
     def test_it_is_found_after_a_long_run_without_it(self):
         replay = stateful()
         replay.extend(stack([step(0, reward=1), step(1, reward=1, end="X")] * 101))
-        with pytest.raises(ValueError, match="18 episodes in a row"):
+        with pytest.raises(ValueError, match=r"row 36\..*keep beginning"):
             replay.extend(stack([step(0, reward=1), step(1, 0, reward=1, end="X")] * 20))
 
     @pytest.mark.parametrize(
@@ -293,9 +298,9 @@ class TestResets:
             [step(0, 0), step(0, 0, end="X")],
             [step(0, 0, end="X")],
             [step(0, 1), step(1, 0), step(0, 1), step(1, 0, end="X")],
-            [step(0, reward=1), step(1, 0, end="T")],
+            [step(0, 1, end="T"), step(1, 0, end="T")],
         ],
-        ids=["constant", "bandit", "pacing at the start", "an unused reset after a termination"],
+        ids=["constant", "bandit", "pacing at the start", "contextual bandit"],
     )
     def test_episodes_that_end_where_they_begin_and_do_no_harm(self, episode):
         replay = stateful()

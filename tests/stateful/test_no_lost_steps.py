@@ -292,3 +292,35 @@ def test_an_archive_that_is_closed_first_gets_the_last_steps(tmp_path):
     assert archived(tmp_path) == [0, 1, 2]
     with pytest.raises(ValueError, match="has closed its archive"):
         replay.add({"x": 3})
+
+
+@pytest.mark.parametrize("successor", ["a new run", "the same archive", "the same state"])
+def test_a_stateful_that_is_still_alive_hands_its_steps_to_the_next(successor, tmp_path):
+    archive, (buffer, empty) = Archive(tmp_path), counting(8)
+    first = Stateful(*counting(8), archive=archive)
+    first.extend(numbers(0, 3))
+    state = first.state if successor == "the same state" else empty
+    archive = archive if successor == "the same archive" else Archive(tmp_path)
+    with Stateful(buffer, state, archive=archive) as second:
+        second.extend(numbers(3, 7))
+    assert archived(tmp_path) == list(range(7))
+    with pytest.raises(ValueError, match="taken that over"):
+        first.add({"x": 0})
+
+
+def test_observations_that_are_written_back_are_archived_once(tmp_path):
+    buffer = Buffer(8)
+    with Stateful(buffer, buffer.init({"obs": 0}), archive=Archive(tmp_path)) as replay:
+        for t in range(3):
+            replay.add({"obs": t})
+            replay.write_back(index([t]), {"obs": [-1]})
+    assert datasets.load_archive(tmp_path)["obs"].tolist() == [0, 1, 2]
+
+
+def test_a_new_run_that_differs_from_the_last_in_one_action_is_archived(tmp_path):
+    buffer, runs = Buffer(8), [[0, 0, 0, 0], [0, 0, 1, 0]]
+    with Archive(tmp_path) as archive:
+        for actions in runs:
+            steps = {"obs": np.zeros(4, int), "action": actions}
+            archive.write(buffer, buffer.extend(buffer.init({"obs": 0, "action": 0}), steps))
+    assert datasets.load_archive(tmp_path)["action"].tolist() == runs[0] + runs[1]

@@ -1,6 +1,8 @@
 """`Archive`, which records on disk every step that is added to a buffer."""
 
 import multiprocessing.util
+import os
+import weakref
 from collections.abc import Callable
 from typing import Self
 
@@ -17,6 +19,8 @@ from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.sharded.sharded import Sharded
 
 _SHARD_STEPS, _SHARD_BYTES = 100_000, 2**28
+# By process and directory.
+_LATEST: "weakref.WeakValueDictionary[object, Archive]" = weakref.WeakValueDictionary()
 
 
 class Archive:
@@ -50,11 +54,26 @@ class Archive:
         self._shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
         self._directory = disk.local_path(directory)
         disk.make_directory(self._directory)
+        # An earlier one may still be alive, as in a notebook cell that is run again.
+        if earlier := _LATEST.get(key := (os.getpid(), self._directory.resolve())):
+            earlier._release()
+        _LATEST[key] = self
         self._writer, self._is_closed = ShardWriter(self._directory), False
         self._checked_config: object = None
         self._run: Run | None = None
-        # How a `Stateful` hands over its last steps. It is weak, so that the state can be freed.
-        self.before_close: Callable[[], Callable[[], None] | None] = lambda: None
+        self._hand_over: Callable[[], Callable[[], None] | None] = lambda: None
+
+    def _release(self) -> None:
+        """Gets the last steps of any `Stateful` that it serves, and writes all that it has."""
+        if hand_over := self._hand_over():
+            hand_over()
+        self._hand_over = lambda: None
+        self.flush()
+
+    def _attach(self, hand_over: Callable[[], None]) -> None:
+        self._release()
+        # Weak, so that the state can be freed.
+        self._hand_over, self._run = weakref.WeakMethod(hand_over), None
 
     def __enter__(self) -> Self:
         return self
@@ -102,7 +121,8 @@ class Archive:
             oldest, end = source.span(None if is_new else writer.cursor)
             if is_new:  # It is attached now, so earlier steps were never its to keep.
                 writer.cursor = oldest.copy()
-            if self._run is None or not self._run.is_continued_by(source, oldest, end):
+            is_attached = self._hand_over() is not None
+            if self._run is None or not self._run.is_continued_by(source, oldest, end, is_attached):
                 writer.flush()
                 self._run = Run(self._directory, layout, end)
             run = self._run
@@ -136,8 +156,7 @@ class Archive:
     @interrupts.held
     def close(self) -> None:
         """Flushes the archive, after which `write` raises an error. Closing twice is harmless."""
-        if hand_over := self.before_close():
-            hand_over()
+        self._release()
         with self._writer.lock:
             self.flush()
             self._is_closed = True
@@ -173,3 +192,11 @@ class Archive:
             env, t = env[count:], t[count:]
         if multiprocessing.util.is_exiting():  # The flush at exit may be over.
             writer.flush()
+
+
+def attach(archive: Archive, hand_over: Callable[[], None]) -> None:
+    """Makes `archive` serve one `Stateful`, whose method `hand_over` writes its last steps.
+
+    That is called when the archive is closed, serves another, or has its directory opened again.
+    """
+    archive._attach(hand_over)

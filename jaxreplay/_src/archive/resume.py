@@ -14,6 +14,7 @@ from jaxreplay._src.archive import shard
 from jaxreplay._src.archive.reading import Source, places
 from jaxreplay._src.archive.shard import Layout, Rows
 from jaxreplay._src.base import Path
+from jaxreplay._src.base.field_names import ACTIONS
 from jaxreplay._src.base.fields import FLAGS
 from jaxreplay._src.host import interrupts
 
@@ -33,8 +34,7 @@ def _trajectory_leaves(layout: Layout) -> list[Path]:
     roles, paths = layout.roles, sorted(leaf.path for leaf in layout.leaves)
     if "obs" not in roles:
         return [path for path in paths if path not in [(roles.get(role),) for role in FLAGS]]
-    observations = (roles["obs"], roles.get("next_obs"))
-    return [path for path in paths if path[0] in observations or path[0].startswith("act")]
+    return [path for path in paths if path[0] in (roles["obs"], roles.get("next_obs"), *ACTIONS)]
 
 
 def _fingerprints(layout: Layout, rows: Rows) -> np.ndarray:
@@ -122,22 +122,25 @@ class Run:
         # [E], added to the episode numbers. A loader ends an episode where its number changes.
         self.episode_offset = np.zeros(layout.num_envs, np.int32)
 
-    def is_continued_by(self, source: Source, oldest: np.ndarray, end: np.ndarray) -> bool:
-        """Whether a state has gone on from the last one, as far as its newest steps show."""
+    def is_continued_by(
+        self, source: Source, oldest: np.ndarray, end: np.ndarray, is_owned: bool
+    ) -> bool:
+        """Whether a state has gone on from the last one, as far as its newest steps show.
+
+        One that a `Stateful` owns has, even if `write_back` has changed them.
+        """
         recent = self._recent
         if self.seen is None or recent is None or (end < self.seen).any():
             return False
-        if not (is_stored := recent.t >= oldest[recent.env]).any():
+        if is_owned or not (is_stored := recent.t >= oldest[recent.env]).any():
             return True
         now, roles = source.rows(recent.env, recent.t).values, self._layout.roles
-        paths = _trajectory_leaves(self._layout)
-        obs = [path for path in paths if path[:1] == (roles.get("obs"),)]
-        # `write_back` changes steps too, but hardly most of the observations, or of every field.
         changed = [
-            (_bytes_of(now[path]) != _bytes_of(recent.values[path])).any(1)[is_stored].mean() > 0.5
-            for path in obs or paths
+            (_bytes_of(now[path]) != _bytes_of(recent.values[path])).any(1)[is_stored].mean()
+            for path in _trajectory_leaves(self._layout)
         ]
-        return not (any(changed) and (obs or all(changed)))
+        # Without an `obs`, any field may be one for `write_back`, but hardly most of every field.
+        return not any(changed) if "obs" in roles else min(changed, default=0) <= 0.5
 
     def note_progress(self, source: Source, oldest: np.ndarray, seen: np.ndarray) -> None:
         self.seen = seen

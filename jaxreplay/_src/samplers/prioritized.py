@@ -296,7 +296,7 @@ class Prioritized(Sampler):
         return state.tree.total
 
     def save_head(self, state: Priorities, ring: Ring) -> Saved:
-        rule = state.rule
+        rule = self._claimed(state).rule
         scalars = {"largest_priority": state.largest, "alpha": rule.alpha, "eps": rule.eps}
         return {name: jnp.broadcast_to(x, ring.num_envs) for name, x in scalars.items()}
 

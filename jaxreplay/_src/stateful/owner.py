@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jaxreplay._src.archive.archive import Archive
+from jaxreplay._src.archive.archive import Archive, attach
 from jaxreplay._src.base import Array, PyTree, jax_internals
 from jaxreplay._src.buffer import Request
 from jaxreplay._src.host import interrupts
@@ -65,9 +64,9 @@ class Owner:
         self._unreported: list[tuple[str, Exception | None]] = []
         # For each kind of draw that has succeeded, whether it may run with the donated state.
         self._can_follow_writes: dict[object, bool] = {}
-        self.catch_up_archives()
         for archive in archives.values():
-            archive.before_close = weakref.WeakMethod(self._before_an_archive_closes)
+            attach(archive, self._hand_over)
+        self.catch_up_archives()
 
     def __enter__(self) -> None:
         refuse_transforms()
@@ -173,7 +172,8 @@ class Owner:
         """Archives the steps that could be evicted if one env of this buffer adds so many more."""
         if self.refuses_steps:
             raise ValueError(
-                "This `Stateful` has closed its archive, which would miss new steps. Go on with "
+                "This `Stateful` has closed its archive, or another has taken that over, so new "
+                "steps would be missed. Go on with "
                 "`Stateful(buffer, replay.state, archive=Archive(directory))`, or a dict of them."
             )
         if source not in self.archives:
@@ -240,7 +240,7 @@ class Owner:
             self.lock.notify_all()
             self._take_last_steps(self._close_archive)
 
-    def _before_an_archive_closes(self) -> None:
+    def _hand_over(self) -> None:
         if not (self.is_closed or self.is_forked_copy):
             self.finish()
 

@@ -133,7 +133,7 @@ class StepCheck:
             rewards = (np.asarray(leaves[i]).reshape(*repeats.shape, -1) for i in self._reward)
             is_idle = ~np.any([places.ended, *(x.any(2) for x in rewards)], 0)
             lengths, streaks = resets.followed(seen.streaks, places, repeats, is_idle, *obs)
-            if (is_refused := lengths >= (limit := resets.too_long(proper_starts))).any():
-                reason = resets.advice(limit, bool(is_idle[is_refused][0]))
+            if (is_refused := lengths >= resets.too_long(proper_starts)).any():
+                reason = resets.advice(bool(is_idle[is_refused][0]))
                 raise self._discontinuity(is_refused, first_row, reason)
         return Seen(last, aheads, streaks, proper_starts, excess)

@@ -12,10 +12,13 @@ import numpy as np
 from jaxreplay._src.stateful.continuity.rows import RUNNING, TERMINATED, TRUNCATED, Places, carried
 
 _FEWEST = 4
+# After a termination, a first step with a reward is either a reset whose reward was shaped, or
+# follows a reset that was stored as `next_obs`, which no target uses. So it counts for less.
+_WEAK_EVIDENCE = 0.25
 
 _AS_STEP = (
     "If the step after an episode's end only resets the env, as in Gymnasium's vector envs, leave "
-    "it out with `mask=~previous_done`. "
+    "it out with `mask=~previous_done`."
 )
 _AS_NEXT_OBS = (
     "If the env returns the reset's observation in place of the final one, as Brax and "
@@ -33,11 +36,9 @@ def too_long(proper_starts: int) -> int:
     return _FEWEST + 2 * proper_starts.bit_length()
 
 
-def advice(length: int, is_idle: bool) -> str:
-    return (
-        f"{length} episodes in a row began at the final observation of the one before. "
-        f"{_AS_STEP * is_idle}{_AS_NEXT_OBS}"
-    )
+def advice(is_idle: bool) -> str:
+    fixes = (_AS_STEP, _AS_NEXT_OBS)[:: 1 if is_idle else -1]
+    return f"episodes keep beginning at the final observation of the one before. {' '.join(fixes)}"
 
 
 def followed(
@@ -53,15 +54,16 @@ def followed(
     `repeats` marks first steps whose `obs` is the last `next_obs`, and `is_idle` the steps with no
     reward and no flag. The observations are `[T, E, n]`.
     """
-    lengths, start = streaks or (np.zeros((2, obs.shape[1]), int), obs[0])
+    lengths, start = streaks or (np.zeros((2, obs.shape[1])), obs[0])
     is_first = places.previous > RUNNING
     starts, start = carried(obs, is_first, start)
     is_at_start = (next_obs == np.where(is_first[..., None], obs, starts)).all(2)
     came_back = places.keep & is_at_start & (is_first | ~places.ended)
-    # No target uses a terminated step's `next_obs`, so only a step that follows it can do harm.
-    is_suspect = np.stack([repeats, repeats & is_idle], 1)
+    # A reset step has no flag, so episodes of one step that terminate show nothing.
+    after_termination = repeats * ~places.ended * np.where(is_idle, 1, _WEAK_EVIDENCE)
+    evidence = np.stack([repeats, after_termination], 1)
     follows_end = np.stack([places.previous == TRUNCATED, places.previous == TERMINATED], 1)
-    total = lengths + np.cumsum(follows_end & is_suspect, 0)
-    is_broken = came_back[:, None] | (follows_end & ~is_suspect)
+    total = lengths + np.cumsum(follows_end * evidence, 0)
+    is_broken = came_back[:, None] | (follows_end & (evidence == 0))
     each = total - np.maximum.accumulate(total * is_broken)
     return each.max(1), Streaks(each[-1], start) if each[-1].any() else None
