@@ -379,8 +379,10 @@ class Harness:
             )
             for actor in self.actors
         ]
-        steps = [step | self.extras(step) for step in steps]
         mask = random.random(size) < (call["kept"] if options else 1)
+        for step in itertools.compress(steps, ~mask) if call.get("skips_no_end") else ():
+            step.update(terminated=np.False_, truncated=np.False_)
+        steps = [step | self.extras(step) for step in steps]
         truncate = random.random(size) < call["ends"] / 2 * options
         priority = random.choice(PRIORITIES, size)
         self.model.add(steps, mask, truncate, priority if options else None)

@@ -314,7 +314,7 @@ class ListModel:
                     self.note_end(env)
                 if priority is not None and self.accepts(priority[e]):
                     self.priorities[e, len(env.steps) - 1] = abs(priority[e])
-            if truncate[e]:
+            if truncate[e] or (not mask[e] and steps and ends(steps[e])):
                 self.cut(env)
         self.give_initial_priorities()
 

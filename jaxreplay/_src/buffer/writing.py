@@ -15,7 +15,7 @@ from jax import lax
 from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Rows
 from jaxreplay._src.base.arrays import arange, count, int32, put_distinct, take
 from jaxreplay._src.base.compiling import REPLICATED, compiled
-from jaxreplay._src.base.fields import FLAGS
+from jaxreplay._src.base.fields import FLAGS, functions_of
 from jaxreplay._src.base.ordering import after
 from jaxreplay._src.buffer.config import Config
 from jaxreplay._src.buffer.reading import batch_at
@@ -69,28 +69,32 @@ def refused(config: Config, state: State, rows: Rows) -> tuple[Array, Array]:
 
     Returns those as `[T, E]` flags, and `[1, E]` flags for the envs where `pop` can't make room.
     """
-    state, (leaves, mask, _, _) = state.unpacked(), _with_both_axes(config, state, rows)
+    state, rows = state.unpacked(), _with_both_axes(config, state, rows)
     starts, ring = config.starts, state.ring
     needs_all = starts.steps_needed(config.steps(state), starts.oldest_waiting(ring)) == ring.size
     is_stuck = needs_all & (config.items(state).counts == 0)
-    return _refused(config, state, leaves, mask), is_stuck[None]
+    return _refused(config, state, rows.leaves, rows.mask), is_stuck[None]
 
 
 @_compiled_write
 def extend(config: Config, state: State, reads: PyTree, rows: Rows) -> State:
-    leaves, mask, truncate, priority = _with_both_axes(config, state, rows)
-    state = state.unpacked()
-    storage = config.steps(state).storage
-    keep = after(reads, jnp.ones(leaves[0].shape[:2], bool) if mask is None else mask)
+    rows, state = _with_both_axes(config, state, rows), state.unpacked()
+    leaves, truncate, storage = rows.leaves, rows.truncate, config.steps(state).storage
+    keep = after(reads, jnp.ones(leaves[0].shape[:2], bool) if rows.mask is None else rows.mask)
+    terminated, truncated = (storage.flag(leaves, role, keep) for role in FLAGS)
+    if rows.mask is not None and (storage.schema.flags or functions_of(config.fields)):
+        # The next step can't follow on from a last step, whether that is stored or not.
+        skips_end = (terminated | truncated) & ~keep & ~storage.is_zero_padding(leaves, keep)
+        truncate = skips_end if truncate is None else truncate | skips_end
     if not config.overwrite:
         no_room = _refused(config, state, leaves, keep)
         keep, truncate = keep & ~no_room, no_room if truncate is None else truncate | no_room
         state = state.counted(dropped_steps=count(no_room))
-    flags = (storage.flag(leaves, role, keep) for role in FLAGS)
-    plan = WritePlan.plan(state.ring, keep, config.starts.stride, *flags, truncate=truncate)
+    stride = config.starts.stride
+    plan = WritePlan.plan(state.ring, keep, stride, terminated, truncated, truncate=truncate)
     arrays, plan, unshared = storage.write(state.arrays, leaves, plan)
     state = dataclasses.replace(state, arrays=arrays).counted(unshared_steps=unshared)
-    return _after_storing(config, state, plan, priority)
+    return _after_storing(config, state, plan, rows.priority)
 
 
 def _plan_to_end_episodes(

@@ -115,7 +115,7 @@ class WritePlan:
     episode: Array
     episode_length: Array  # The length of the row's episode so far, including this row.
     ends: Array  # Whether that episode ends in this row.
-    # Whether `truncate` ends it here, although its last step has no flag. None if it ends none.
+    # Whether it ends here although its last step has no flag. None if only flagged steps end any.
     cut: Array | None
 
     @classmethod
@@ -129,19 +129,20 @@ class WritePlan:
         *,
         truncate: Array | None = None,
     ) -> "WritePlan":
-        """Plans to add the rows in `keep`. Episodes end at their flags, and at `truncate`."""
+        """Plans to add the rows in `keep`. Episodes end at those rows' flags, and at `truncate`."""
         chex.assert_shape([keep, terminated, truncated], (len(keep), ring.num_envs))
         done = (terminated | truncated) & keep
         closes = done if truncate is None else done | truncate
         added = ring.platform.running_sum(keep)
-        began = ring.platform.running_max(jnp.where(closes, added, -ring.open[None]))
-        episode_length = added - delayed(began, -ring.open)
+        closed_at = jnp.where(closes, added, -ring.open[None])
+        # Delayed first, since a GPU would scan once for each of two slices of the result.
+        episode_length = added - ring.platform.running_max(delayed(closed_at, -ring.open))
         ends = closes & (episode_length > 0)
         ended = ring.platform.running_sum(ends)
 
         # An endless episode must not overflow. Beyond any ring's length, only its length modulo the
         # stride matters.
-        open_ = added[-1] - began[-1]
+        open_ = jnp.where(closes[-1], 0, episode_length[-1])
         open_ = jnp.where(open_ > LONG_EPISODE, open_ - MAX_LENGTH // stride * stride, open_)
         end = ring.end + added[-1]
         after = Ring(

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._src.base import Array, PyTree, Schema, pytree
-from jaxreplay._src.base.arrays import arange, count, int32, structure, take
+from jaxreplay._src.base.arrays import arange, count, int32, structure, take, to_bits, with_axes
 from jaxreplay._src.base.display import Row, array_type
+from jaxreplay._src.base.fields import FLAGS, functions_of
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
@@ -128,6 +129,18 @@ class Storage:
             return leaves[self.schema.numbered[name]].astype(bool)
         return jnp.zeros_like(like, bool)
 
+    def is_zero_padding(self, leaves: list[Array], like: Array) -> Array:
+        """Finds the `[T, E]` rows that are all zeros, if a flag's function is true of those.
+
+        `discount == 0` is. For any other flags, XLA finds this false without reading the rows.
+        """
+        if not functions_of(self.schema.fields):
+            return jnp.zeros_like(like, bool)
+        zeros = [jnp.zeros_like(leaf) for leaf in with_axes((1, 1), list(self.schema.leaves))]
+        terminated, truncated = (self.flag(zeros, role, like) for role in FLAGS)
+        nonzero = (bits.astype(bool).any(range(2, bits.ndim)) for bits in map(to_bits, leaves))
+        return (terminated | truncated) & ~functools.reduce(jnp.logical_or, nonzero)
+
     def _shared(self) -> Iterator[tuple[int, SharedHolder]]:
         for i, column in enumerate(self.columns):
             if isinstance(column.holder, SharedHolder):
@@ -184,7 +197,7 @@ class Storage:
         return arrays, self._without_early_leavers(arrays, plan), count(unshared)
 
     def mark_cuts(self, arrays: StorageArrays, plan: WritePlan) -> StorageArrays:
-        """Flags as truncated the last step of each episode that `truncate` ends."""
+        """Flags as truncated the last step of each episode that ends without a flag."""
         if plan.cut is None:
             return arrays
         never = jnp.zeros_like(plan.cut)
