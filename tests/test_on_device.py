@@ -82,7 +82,10 @@ def test_a_stateful_and_its_checkpoint(tmp_path):
     play(harness, 0).check_get()
     driver.replay.save(tmp_path)
 
-    unbroken, driver.replay = driver.replay, Stateful.restore(tmp_path, buffer, EXAMPLE)
+    unbroken, driver.replay = (
+        driver.replay,
+        Stateful.restore(tmp_path, buffer, EXAMPLE, continue_episodes=True),
+    )
     batch = driver.replay.sample(6)
     assert_same(batch, unbroken.sample(6))
     assert devices_of([batch, driver.replay.state, unbroken.state]) == {jax.devices()[0]}
@@ -90,7 +93,10 @@ def test_a_stateful_and_its_checkpoint(tmp_path):
     driver.replay.save(tmp_path)
 
     cpu = jax.devices("cpu")[-1]
-    harness.buffer, harness.state = buffer, restore(tmp_path, buffer, EXAMPLE, device=cpu)
+    harness.buffer, harness.state = (
+        buffer,
+        restore(tmp_path, buffer, EXAMPLE, device=cpu, continue_episodes=True),
+    )
     assert devices_of(harness.state) == {cpu}
     harness.check_get()
     harness.check_counts()

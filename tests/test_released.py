@@ -24,7 +24,19 @@ def test_files_of_every_format_version_open(case, version):
     path = FIXTURES / f"v{version}" / str(case)
     assert json.loads((path / "jaxreplay.json").read_text())["version"] == version
     harness = played(case)
-    harness.state = restore(path, harness.buffer, EXAMPLE)
+    harness.state = restore(path, harness.buffer, EXAMPLE, continue_episodes=True)
+    harness.check(0)
+    play(harness, 10).check(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_episodes_in_progress_end_in_files_of_every_version(version):
+    harness = played(CASES[0])
+    before = harness.model.drawable()
+    harness.model.truncate([True] * 3)
+    assert harness.model.drawable() != before
+    harness.state = restore(FIXTURES / f"v{version}" / str(CASES[0]), harness.buffer, EXAMPLE)
     harness.check(0)
     play(harness, 10).check(0)
 
@@ -90,7 +102,7 @@ def test_a_history_with_priorities_under_an_alpha_of_zero_opens():
     """It took episodes (1, 2, 3) and (4, 5) with those priorities, and then an alpha of 0."""
     view = jaxreplay.Sequences(2, before=1, boundary="pad", fill="edge")
     buffer = Buffer(4, view=view, sampler=BY_PRIORITY)
-    state = restore(FIXTURES / "v2/history", buffer, step())
+    state = restore(FIXTURES / "v2/history", buffer, step(), continue_episodes=True)
     batch = everything(buffer, state)
     assert batch.data["obs"].tolist() == [[2, 3, 3], [4, 4, 5], [4, 5, 5]]
     np.testing.assert_allclose(batch.probability, 1 / 3, 1e-6)

@@ -26,16 +26,16 @@ CASES = [
 NAMES = ["extend", "update", "write_back", "pop", "add", "add", "update"]
 
 
-def play(harness, first_seed):
+def play(harness, first_seed, **more):
     for seed, name in enumerate(NAMES, first_seed):
-        harness.call(
-            {"name": name, "seed": seed, "kept": 0.8, "ends": 0.2, "breaks": 0.1, "options": True}
-        )
+        rates = {"kept": 0.8, "ends": 0.2, "breaks": 0.1}
+        harness.call({"name": name, "seed": seed, "options": True} | rates | more)
     return harness
 
 
 def played(case):
-    return play(Harness(case, origin=2**32 - 5), 0)
+    """The run that the committed files hold, in which no masked-out step ends an episode."""
+    return play(Harness(case, origin=2**32 - 5), 0, skips_no_end=True)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def small_chunks(monkeypatch):
 def test_a_resumed_run_draws_what_the_unbroken_one_does(case, tmp_path):
     unbroken, resumed = played(case), played(case)
     save(tmp_path, resumed.buffer, resumed.state)
-    resumed.state = restore(tmp_path, resumed.buffer, EXAMPLE)
+    resumed.state = restore(tmp_path, resumed.buffer, EXAMPLE, continue_episodes=True)
     for seed in (10, 20):
         resumed.check(seed)
         assert_same(
@@ -68,7 +68,7 @@ def test_a_committed_file_passes_through_every_platforms_form(case, use_form, tm
     harness = played(case)
     for i, form in enumerate(["gpu", "tpu", "cpu"]):
         use_form(form)
-        harness.state = restore(path, harness.buffer, EXAMPLE)
+        harness.state = restore(path, harness.buffer, EXAMPLE, continue_episodes=True)
         assert harness.state.ring.platform.name == form
         harness.check(0)
         play(harness, 10 * i + 10).check(0)
@@ -82,7 +82,7 @@ def test_restoring_into_a_larger_capacity(case, tmp_path):
     save(tmp_path, harness.buffer, harness.state)
     harness.case = dataclasses.replace(case, length=12)
     harness.buffer, harness.model.length = harness.case.buffer(), 12
-    harness.state = restore(tmp_path, harness.buffer, EXAMPLE)
+    harness.state = restore(tmp_path, harness.buffer, EXAMPLE, continue_episodes=True)
     harness.check(0)
     play(harness, 10).check(0)
 

@@ -255,9 +255,13 @@ def test_restoring_onto_other_numbers_of_devices(tmp_path):
     before = harness.buffer.sample(harness.state, KEY, 8)
     jaxreplay.save(tmp_path, harness.buffer, harness.state)
     assert_same(
-        harness.buffer.sample(jaxreplay.restore(tmp_path, harness.buffer, EXAMPLE), KEY, 8), before
+        harness.buffer.sample(
+            jaxreplay.restore(tmp_path, harness.buffer, EXAMPLE, continue_episodes=True), KEY, 8
+        ),
+        before,
     )
 
+    harness.model.truncate([True] * 4)
     for other in (ShardedHarness(case, "further axes"), Harness(case)):
         other.model, other.state = harness.model, jaxreplay.restore(tmp_path, other.buffer, EXAMPLE)
         other.check_counts()

@@ -39,7 +39,9 @@ def main(address, path, process_id):
         (state, slope), _ = train(buffer.init(example), jnp.float32(0), 0)
         jaxreplay.save(path, buffer, state)
         _, unbroken = train(state, slope, 1)
-        _, resumed = train(jaxreplay.restore(path, buffer, example), slope, 1)
+        _, resumed = train(
+            jaxreplay.restore(path, buffer, example, continue_episodes=True), slope, 1
+        )
     np.testing.assert_array_equal(resumed, unbroken)
     print(f"resumed exactly; slope {np.asarray(resumed)[-1]:.1f}")
 

@@ -29,6 +29,7 @@ _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22
 class _Options(NamedTuple):
     device: jax.Device | None
     keep_newest: bool
+    continue_episodes: bool
 
 
 @jax.jit
@@ -62,6 +63,11 @@ def _changed(
     changed = engine.run(change, state)
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(changed), strict=True)
     return changed, [old for old, new in pairs if old.shape != new.shape]
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _truncated(engine: Engine, state: State) -> State:
+    return engine.truncate(state, None)
 
 
 def _sharding(engine: Engine, state: State) -> Sharding:
@@ -165,7 +171,8 @@ def _read_buffer(
             arrays = hosts.on_all(_read_group, group, manifest, "chunk", sharding)
             state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
             advance(nbytes(specs))
-    return _changed(logical.end_shrinking, engine, state)[0] if shrinks else state
+    state = _changed(logical.end_shrinking, engine, state)[0] if shrinks else state
+    return state if options.continue_episodes else _truncated(engine, state)
 
 
 def _read(path: Path, manifest: Json, replay: Replay, example: PyTree, options: _Options) -> PyTree:
@@ -184,7 +191,12 @@ def _read(path: Path, manifest: Json, replay: Replay, example: PyTree, options: 
 
 
 def read(
-    path: PathLike, replay: Replay, example: PyTree, device: jax.Device | None, keep_newest: bool
+    path: PathLike,
+    replay: Replay,
+    example: PyTree,
+    device: jax.Device | None,
+    keep_newest: bool,
+    continue_episodes: bool = False,
 ) -> tuple[PyTree, Json | None]:
     """Returns the state, and what a `Stateful` saved beside it, if one did.
 
@@ -192,7 +204,9 @@ def read(
     the directory. If a save comes in between, the manifest names a new generation, and it retries.
     """
     path, takes_lock = disk.local_path(path, may_exist=True), jax.process_count() > 1
-    options = _Options(device, boolean("keep_newest", keep_newest))
+    options = _Options(
+        device, boolean("keep_newest", keep_newest), boolean("continue_episodes", continue_episodes)
+    )
 
     def lock(stack: contextlib.ExitStack) -> None:
         directory.read_manifest(path)  # So that a wrong path is reported, and not created.
@@ -246,6 +260,7 @@ def restore(
     *,
     device: jax.Device | None = None,
     keep_newest: bool = False,
+    continue_episodes: bool = False,
 ) -> State: ...
 @overload
 def restore(
@@ -255,6 +270,7 @@ def restore(
     *,
     device: jax.Device | None = None,
     keep_newest: bool = False,
+    continue_episodes: bool = False,
 ) -> dict[str, State]: ...
 @interrupts.held
 def restore(
@@ -264,10 +280,11 @@ def restore(
     *,
     device: jax.Device | None = None,
     keep_newest: bool = False,
+    continue_episodes: bool = False,
 ) -> State | dict[str, State]:
     """Reads a checkpoint.
 
-    Unfinished episodes stay unfinished, so if your envs are reset, call `buffer.truncate`.
+    Episodes in progress end as truncated, so no item joins them to the steps of fresh envs.
 
     Args:
       path: the directory that was given to `save`.
@@ -278,10 +295,12 @@ def restore(
       device: as in `Buffer.init`. It may be of another kind than the one that saved.
       keep_newest: if true, a capacity may be smaller too. Each env then gets as many of its newest
         steps as fit.
+      continue_episodes: if true, no episode ends, and the state is exactly the saved one. Use it
+        only if your envs also go on from where they were saved.
 
     Returns:
-      The state, or a mixture's dict of states. It has the saved items and priorities. A key draws
-        the same batch as before if capacity, sharding, kind of device and the order of a mixture's
-        buffers are unchanged.
+      The state, or a mixture's dict of states. It has the saved items and priorities. With
+        `continue_episodes`, a key draws the same batch as before if capacity, sharding, kind of
+        device and the order of a mixture's buffers are unchanged.
     """
-    return read(path, buffer, example, device, keep_newest)[0]
+    return read(path, buffer, example, device, keep_newest, continue_episodes)[0]
