@@ -292,8 +292,8 @@ class ListModel:
             env.oldest = t
 
     def note_end(self, env):
-        length = len(env.steps) - env.episode_start(len(env.steps) - 1)
-        self.counts["lost_episodes"] += self.view["kind"] == "Episodes" and length > self.length
+        is_partial = env.episode_start(len(env.steps) - 1) < env.oldest
+        self.counts["lost_episodes"] += self.view["kind"] == "Episodes" and is_partial
 
     def cut(self, env):
         if env.steps and not ends(env.steps[-1]):

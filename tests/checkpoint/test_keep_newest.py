@@ -10,6 +10,7 @@ from contract import EXAMPLE, Case
 from helpers import everything, needs_meshes
 
 from jaxreplay import Buffer, Compressed, FrameStack, Mixture, Sharded, Stateful, restore, save
+from jaxreplay._src.checkpoint import groups
 
 
 def shrunk(harness, path, length):
@@ -21,6 +22,7 @@ def shrunk(harness, path, length):
         env.oldest = max(env.oldest, len(env.steps) - length)
         while model.sharing and env.num_frames - env.frames[env.oldest] > model.frame_room():
             env.oldest += 1
+    model.truncate([True] * len(model.envs))
     return harness
 
 
@@ -98,3 +100,21 @@ def test_compressed_frames_that_share_tiles_with_much_older_ones(num_noisy, tmp_
         # Noise takes over twice the room that a frame has here.
         assert 20 <= len(batch.valid) < 80 if num_noisy else len(batch.valid) == 80
         state = small.extend(state, {"obs": stacks[end : end + 30]})
+
+
+@pytest.mark.slow
+def test_many_small_compressed_rings_take_little_memory_to_load(tmp_path, monkeypatch):
+    large, small = (Buffer(64 * n, num_envs=64, codecs={"obs": Compressed(4)}) for n in (200, 100))
+    frames = np.arange(3 * 64, dtype=np.uint8).reshape(3, 64, 1, 1) * np.ones((32, 32), np.uint8)
+    example = {"obs": frames[0, 0]}
+    save(tmp_path, large, large.extend(large.init(example), {"obs": frames}))
+
+    def live():
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    before, in_use, read = live(), [], groups.read
+    monkeypatch.setattr(groups, "read", lambda *args: (in_use.append(live()), read(*args))[1])
+    state = restore(tmp_path, small, example, keep_newest=True)
+    assert max(in_use) - before < 1.5 * small.spec(example, 1).nbytes
+    batch = everything(small, state)
+    np.testing.assert_array_equal(batch.data["obs"], frames.swapaxes(0, 1).reshape(-1, 32, 32))

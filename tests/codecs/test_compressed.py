@@ -17,6 +17,8 @@ from jaxreplay import (
     Cast,
     Codec,
     Compressed,
+    Episodes,
+    Fields,
     FrameStack,
     Sequences,
     Sharded,
@@ -178,6 +180,54 @@ def test_a_queue_refuses_noise_that_it_has_no_room_for_and_loses_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("form")
+@pytest.mark.parametrize("num_rows", [2, 7])
+def test_a_queue_fills_at_the_same_step_however_many_rows_come_at_once(num_rows):
+    """Each picture of noise comes three times, so it shares tiles within writes and across them."""
+    buffer = compressed(600, 12, overwrite=False)
+    frames = scenes(70, noisy=range(70)).repeat(3, 0)
+    together = one_by_one = buffer.init({"obs": frames[0]})
+    for start in range(0, len(frames), num_rows):
+        together = buffer.extend(together, {"obs": frames[start : start + num_rows]})
+    for frame in frames:
+        one_by_one = buffer.add(one_by_one, {"obs": frame})
+    kept = int(buffer.num_items(one_by_one))
+    assert 50 < kept < 150
+    assert_same(everything(buffer, together).data["obs"], frames[:kept])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimizing_compiler")
+def test_a_short_extend_into_a_queue_needs_no_more_memory_in_a_larger_one():
+    def temporary_bytes(length):
+        buffer, frames = compressed(4 * length, 8, num_envs=4, overwrite=False), scenes(8, 64)
+        state = jax.eval_shape(lambda: buffer.init({"obs": frames[0]}))
+        steps = {"obs": frames.reshape(2, 4, 64, 64, 3)}
+        compiled = jax.jit(buffer.extend, donate_argnums=0).lower(state, steps).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(10_000) < 1.1 * temporary_bytes(1000)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("num_rows", [1, 25, 300])
+@pytest.mark.parametrize("codec", [SharedNext(), Compressed(4)], ids=["shared", "compressed"])
+def test_episodes_that_are_evicted_before_they_end_count_as_lost(codec, num_rows):
+    """A ring has 60 slots, and room for 15 to 35 of these steps, whose frames are all different."""
+    lengths = [45, 5, 45, 45, 5, 5, 45, 5, 45, 5, 45, 5]
+    frames = scenes(600, 16, noisy=range(600))
+    ends = np.isin(np.arange(300), np.cumsum(lengths) - 1)
+    steps = {"obs": frames[:300], "next_obs": frames[300:], "terminated": ends}
+    fields = Fields(truncated=None)
+    buffer = Buffer(60, view=Episodes(5), codecs={"obs": codec}, fields=fields)
+    state, extend = buffer.init(rows(steps, 0)), jax.jit(buffer.extend)
+    for start in range(0, 300, num_rows):
+        state = extend(state, rows(steps, slice(start, start + num_rows)))
+    assert buffer.stats(state)["lost_episodes"] == lengths.count(45)
+    assert everything(buffer, state).length.tolist() == [5]
+
+
+@pytest.mark.slow
 def test_under_vmap_and_sharded_each_env_keeps_its_own_frames():
     frames = np.stack([scenes(50), scenes(50, noisy=range(50))], 1)
     single = compressed(30, 2)
@@ -222,7 +272,7 @@ def test_a_checkpoint_stays_compressed_and_goes_on_as_the_unbroken_run(tmp_path,
     save(tmp_path, buffer, unbroken)
     assert sum(x.stat().st_size for x in tmp_path.rglob("*.zst")) < frames[:200].nbytes / 3
 
-    resumed = restore(tmp_path, buffer, example)
+    resumed = restore(tmp_path, buffer, example, continue_episodes=True)
     assert str(resumed) == str(unbroken)
     resumed, unbroken = (buffer.extend(state, late) for state in (resumed, unbroken))
     assert assert_holds_the_newest(buffer, resumed, steps["obs"]) < 200
@@ -274,6 +324,13 @@ def test_too_little_room_for_an_item_is_refused_with_a_ratio_that_works():
     ratio = float(re.search(r"ratio to (.*)\.$", str(error.value))[1])
     buffer = compressed(100, ratio, view=view)
     assert_same(everything(buffer, holding(buffer, frames)).data["obs"][-1], frames[-16:])
+
+
+def test_too_many_arrays_in_a_step_are_refused():
+    obs = [jax.ShapeDtypeStruct((41, 4), np.uint8)] * 200
+    buffer = Buffer(1000, codecs={"obs": (FrameStack(41), Compressed(2))})
+    with pytest.raises(ValueError, match=r"`obs` has 200 in each of 82 frames. Join them"):
+        buffer.spec({"obs": obs, "next_obs": obs}, 1)
 
 
 def test_write_back_is_refused():

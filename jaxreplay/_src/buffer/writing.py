@@ -45,7 +45,7 @@ def _after_storing(config: Config, state: State, plan: WritePlan, priority: Arra
         state.sampler_state, steps, plan, completed, priority
     )
     state = dataclasses.replace(state, listed=listed, sampler_state=sampler_state)
-    lost = starts.lost_episodes(plan)
+    lost = count(plan.lost) if starts.loses_episodes else None
     return state.counted(rejected_priorities=rejected, lost_episodes=lost).packed()
 
 
@@ -80,7 +80,11 @@ def refused(config: Config, state: State, rows: Rows) -> tuple[Array, Array]:
 def extend(config: Config, state: State, reads: PyTree, rows: Rows) -> State:
     rows, state = _with_both_axes(config, state, rows), state.unpacked()
     leaves, truncate, storage = rows.leaves, rows.truncate, config.steps(state).storage
-    keep = after(reads, jnp.ones(leaves[0].shape[:2], bool) if rows.mask is None else rows.mask)
+    keep = jnp.ones(leaves[0].shape[:2], bool) if rows.mask is None else rows.mask
+    # After several rows, the rings alone no longer show which episodes fitted when they ended.
+    needs_begins = config.starts.loses_episodes and len(keep) > 1
+    begins = storage.episode_begins(state.arrays, state.ring) if needs_begins else []
+    keep = after((reads, begins), keep)
     terminated, truncated = (storage.flag(leaves, role, keep) for role in FLAGS)
     if rows.mask is not None and (storage.schema.flags or functions_of(config.fields)):
         # The next step can't follow on from a last step, whether that is stored or not.
@@ -92,7 +96,7 @@ def extend(config: Config, state: State, reads: PyTree, rows: Rows) -> State:
         state = state.counted(dropped_steps=count(no_room))
     stride = config.starts.stride
     plan = WritePlan.plan(state.ring, keep, stride, terminated, truncated, truncate=truncate)
-    arrays, plan, unshared = storage.write(state.arrays, leaves, plan)
+    arrays, plan, unshared = storage.write(state.arrays, leaves, plan, begins)
     state = dataclasses.replace(state, arrays=arrays).counted(unshared_steps=unshared)
     return _after_storing(config, state, plan, rows.priority)
 

@@ -14,7 +14,7 @@ from jaxreplay._src.base import Array, Json, PathLike, PyTree, Schema
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import boolean
-from jaxreplay._src.buffer import Buffer, Config, Engine, State, engine_of
+from jaxreplay._src.buffer import Buffer, Engine, State, engine_of
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
 from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.host.progress import progress_bar
@@ -55,12 +55,12 @@ def _with_chunk(engine: Engine, state: State, chunk: Array, arrays: logical.Arra
     return engine.run(logical.with_chunk, state, (chunk, None), (arrays, 0))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=(0, 3), donate_argnums=2)
 def _changed(
-    change: Callable[[Config, State], State], engine: Engine, state: State
+    change: Callable[..., State], engine: Engine, state: State, static: tuple[int, ...] = ()
 ) -> tuple[State, list[Array]]:
     """Also returns the arrays that were resized, or JAX would warn that it can't reuse them."""
-    changed = engine.run(change, state)
+    changed = engine.run(change, state, static=static)
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(changed), strict=True)
     return changed, [old for old, new in pairs if old.shape != new.shape]
 
@@ -161,7 +161,8 @@ def _read_buffer(
     matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)
     sharding = _sharding(engine, state)
     if shrinks := _unsharded(buffer).capacity < manifest["settings"]["capacity"]:
-        state = _changed(logical.begin_shrinking, engine, state)[0]
+        saved_steps = -(-manifest["settings"]["capacity"] // engine.num_envs)
+        state = _changed(logical.begin_shrinking, engine, state, (saved_steps,))[0]
 
     head = hosts.on_all(_read_group, files / f"{prefix}head", manifest, "head", sharding)
     state = _with_head(engine, state, head)

@@ -98,9 +98,10 @@ def _with_held(config: Config, state: State, change: Callable[[Holder, PyTree], 
     return dataclasses.replace(state, arrays=dataclasses.replace(state.arrays, held=held))
 
 
-def begin_shrinking(config: Config, state: State) -> State:
-    """Prepares an empty state for the head and chunks of a larger capacity."""
-    return _with_held(config, state.unpacked(), lambda h, x: h.begin_shrinking(x)).packed()
+def begin_shrinking(config: Config, state: State, saved_steps: int) -> State:
+    """Prepares an empty state for the head and chunks of longer rings, of `saved_steps`."""
+    state = state.unpacked()
+    return _with_held(config, state, lambda h, x: h.begin_shrinking(x, saved_steps)).packed()
 
 
 def end_shrinking(config: Config, state: State) -> State:

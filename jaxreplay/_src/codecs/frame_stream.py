@@ -19,7 +19,7 @@ from jaxreplay._src.base.arrays import arange, delayed, select, take, to_bits, w
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.rings import GridSize, Position, WritePlan
 from jaxreplay._src.storage.columns import Column, Transform
-from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Written
+from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Usage, Written
 
 _MOST_SLICES, _VECTOR = 32, 256
 
@@ -64,6 +64,10 @@ class Appends(NamedTuple):
     fresh: list[Array]  # [T, E], how many of each stack's frames are appended.
     ends: list[Array]  # [T, E], the frames appended up to and including that stack.
     newest: PyTree
+
+
+# The arrays, what the stream holds for each frame of the stacks, and any other ring's usage.
+Entries = tuple[Frames, list[PyTree], tuple[Usage, ...]]
 
 
 def _frame_bits(stack: Array) -> Array:
@@ -131,6 +135,12 @@ class FrameStream(SharedHolder):
         after = self.after.then(encode, decode)
         return FrameStream(self.added, self.stacking, after, self.num_stacks, self.size)
 
+    def encode(self, value: PyTree) -> PyTree:
+        return self.after.encode(_each(self.stacking.split, value, 0), 1)
+
+    def decode(self, encoded: PyTree) -> PyTree:
+        return _each(self.stacking.join, self.after.decode(encoded, 1), 0)
+
     def age(self, arrays: Frames, record: Array, env: Array) -> Array:
         return take(arrays.end, env) - record
 
@@ -188,9 +198,8 @@ class FrameStream(SharedHolder):
             newest = select(end[0] > 0, jax.tree.map(lambda x: x[0], bits[-1]), arrays.newest)
         return Appends(stacks, fresh, [end - number for number in fresh[1:]] + [end], newest)
 
-    def _to_entries(self, arrays: Frames, appends: Appends) -> tuple[Frames, list[PyTree]]:
-        """Returns the arrays, and what the stream holds for each frame of `appends.stacks`."""
-        return arrays, [self.after.encode(stack, 3) for stack in appends.stacks]
+    def _to_entries(self, arrays: Frames, appends: Appends) -> Entries:
+        return arrays, [self.after.encode(stack, 3) for stack in appends.stacks], ()
 
     def _to_frames(self, arrays: Frames, entries: PyTree, env: Array) -> PyTree:
         """Returns the encoded frames that entries of the stream stand for."""
@@ -198,7 +207,7 @@ class FrameStream(SharedHolder):
 
     def write(self, arrays: Frames, values: list[PyTree], plan: WritePlan) -> Written:
         appends = self._appends(arrays, values, plan)
-        arrays, entries = self._to_entries(arrays, appends)
+        arrays, entries, other_usage = self._to_entries(arrays, appends)
         total = appends.ends[-1][-1]
         back = arange(-self.num_frames, 0)[None, None]
         env = jnp.broadcast_to(arange(self.num_envs)[None, :, None], (*plan.keep.shape, back.size))
@@ -210,6 +219,7 @@ class FrameStream(SharedHolder):
             frames = self.table.write_tree(frames, stack, env, slot, mask)
 
         records = [arrays.end[None] + end - self.num_frames for end in appends.ends]
+        usage = Usage(records[0], records[-1] + self.num_frames, self.length), *other_usage
         # An episode's first observation has nothing to follow on from, so it isn't counted.
         usual = [0, 1] if self.num_stacks == 2 else [1]
         unshared = (appends.fresh[0] > usual[0]) & (plan.episode_length > 1)
@@ -224,7 +234,7 @@ class FrameStream(SharedHolder):
             newest=appends.newest,
             has_newest=has_newest,
         )
-        return Written(arrays, records, unshared)
+        return Written(arrays, records, unshared, usage)
 
     def _first_slot(self, arrays: Frames, record: Array, env: Array) -> Array:
         """The slot of each stack's first frame, not yet wrapped around."""
@@ -237,6 +247,9 @@ class FrameStream(SharedHolder):
         envs = jnp.broadcast_to(env[..., None], slot.shape)
         frames = self._to_frames(arrays, self._entries_at(arrays, envs, slot), envs)
         return _each(self.stacking.join, self.after.decode(frames, slot.ndim), env.ndim)
+
+    def begins(self, arrays: Frames, record: Array, env: Array) -> list[Array]:
+        return [record]
 
     def retains(self, arrays: Frames, record: Array, env: Array) -> Array:
         return self.age(arrays, record, env) <= self.length

@@ -117,6 +117,8 @@ class WritePlan:
     ends: Array  # Whether that episode ends in this row.
     # Whether it ends here although its last step has no flag. None if only flagged steps end any.
     cut: Array | None
+    # Whether a codec has had to evict the first step of the row's episode. None if not worked out.
+    outgrown: Array | None = None
 
     @classmethod
     def plan(
@@ -184,6 +186,21 @@ class WritePlan:
     def stored(self) -> Array:
         """Whether each row is added, and not evicted again by later rows of the same write."""
         return self.keep & self.survives(self.offset)
+
+    @property
+    def lost(self) -> Array:
+        """Whether each row ends an episode whose first step has been evicted by then."""
+        size = jnp.minimum(self.before.size[None] + self.added, self.after.length)
+        size = jnp.where(self.added == self.added[-1:], self.after.size[None], size)
+        is_partial = self.episode_length > size
+        return self.ends & (is_partial if self.outgrown is None else is_partial | self.outgrown)
+
+    def at_episode_start(self, values: Array, earlier: Array) -> Array:
+        """Returns `values` as of each episode's first row, or `earlier`, `[E]`, if it has none."""
+        is_first = self.keep & (self.episode_length == 1)
+        rows = jnp.where(is_first, arange(self.num_rows)[:, None], -1)
+        row, env = self.after.platform.running_max(rows), arange(self.after.num_envs)[None]
+        return jnp.where(row >= 0, take(values, (jnp.maximum(row, 0), env)), earlier[None])
 
     def shrunk(self, size: Array) -> "WritePlan":
         return dataclasses.replace(self, after=dataclasses.replace(self.after, size=size))

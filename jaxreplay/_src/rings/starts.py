@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, PyTree
-from jaxreplay._src.base.arrays import arange, count, int32, take
+from jaxreplay._src.base.arrays import arange, int32, take
 from jaxreplay._src.rings.ring import Position, Ring, WritePlan
 
 
@@ -118,9 +118,10 @@ class Starts(abc.ABC):
         """The most items that one ring can ever hold."""
         return ring_length
 
-    def lost_episodes(self, plan: WritePlan) -> Array | None:
-        """Counts the episodes that a write ends which are too long to be an item, if any can be."""
-        return None
+    @property
+    def loses_episodes(self) -> bool:
+        """Whether an episode is no item at all if its first step is evicted before it ends."""
+        return False
 
 
 class CrossingWindows(Starts):
@@ -265,5 +266,6 @@ class WholeEpisodes(Starts):
     def is_waiting(self, ring: Ring, at: Position) -> Array:
         return at.age == take(self.oldest_waiting(ring), at.env)
 
-    def lost_episodes(self, plan: WritePlan) -> Array:
-        return count(plan.ends & (plan.episode_length > plan.after.length))
+    @property
+    def loses_episodes(self) -> bool:
+        return True

@@ -19,12 +19,21 @@ from jaxreplay._src.rings import GridSize, Position, WritePlan
 from jaxreplay._src.storage.table import Table
 
 
+class Usage(NamedTuple):
+    """How a write fills a ring of entries that steps share. Positions count modulo 2^32."""
+
+    begin: Array  # [T, E], the position of the first entry of each row's step.
+    end: Array  # [T, E], the next entry's position, after that row.
+    room: int  # How many of the newest entries can be read.
+
+
 class Written(NamedTuple):
     """The result of writing `[T, E]` values."""
 
     arrays: PyTree
     records: list[PyTree]  # One for each of the column's paths.
     unshared: Array | None = None  # [T, E], true where a step should have shared, but didn't.
+    usage: tuple[Usage, ...] = ()
 
 
 class Holder(Part):
@@ -62,6 +71,13 @@ class Holder(Part):
         """Returns the values that the records stand for."""
         return record
 
+    def encode(self, value: PyTree) -> PyTree:
+        """Applies the holder's own codecs, if it has any, to one value."""
+        return value
+
+    def decode(self, encoded: PyTree) -> PyTree:
+        return encoded
+
     def has(self, record: PyTree) -> Array | bool:
         """Whether the step of each record has a value."""
         return True
@@ -90,8 +106,8 @@ class Holder(Part):
     def load_chunk(self, arrays: PyTree, saved: Saved, at: Position) -> PyTree:
         return arrays
 
-    def begin_shrinking(self, arrays: PyTree) -> PyTree:
-        """Prepares the arrays of `init` to load a checkpoint of a larger capacity."""
+    def begin_shrinking(self, arrays: PyTree, saved_steps: int) -> PyTree:
+        """Prepares the arrays of `init` to load a checkpoint of longer rings, of `saved_steps`."""
         return arrays
 
     def end_shrinking(self, arrays: PyTree) -> PyTree:
@@ -177,6 +193,10 @@ class SharedHolder(RingHolder):
     @abc.abstractmethod
     def most_evicted(self, num_rows: int) -> int:
         """The most steps of one env that a write of `num_rows` can evict."""
+
+    @abc.abstractmethod
+    def begins(self, arrays: PyTree, record: Array, env: Array) -> list[Array]:
+        """Each record's `Usage.begin`, for each of the rings that a write reports."""
 
     @abc.abstractmethod
     def retains(self, arrays: PyTree, record: Array, env: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxreplay._src.base.schema import show
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
 from jaxreplay._src.storage.columns import Column
-from jaxreplay._src.storage.holders import RingArrays, SharedHolder
+from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Usage
 from jaxreplay._src.storage.layout import numbered
 from jaxreplay._src.storage.table import Table
 
@@ -173,20 +173,30 @@ class Storage:
             fits &= holder.has_room(arrays.held[i], values, plan, oldest)
         return fits
 
+    def episode_begins(self, arrays: StorageArrays, ring: Ring) -> list[Array]:
+        """For each ring of shared entries, `[E]`: where those of the episode in progress begin."""
+        at = ring.each_env(ring.open)
+        return [
+            begin
+            for i, holder in self._shared()
+            for begin in holder.begins(arrays.held[i], self.record(arrays, i, 0, at), at.env)
+        ]
+
     def write(
-        self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan
+        self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan, begins: list[Array]
     ) -> tuple[StorageArrays, WritePlan, Array]:
-        """Stores `[T, E]` steps.
+        """Stores `[T, E]` steps. Given `episode_begins`, it also works out `WritePlan.outgrown`.
 
         Returns the new arrays, the plan without the steps evicted early, and the number of steps
         whose observation could not share frames with the one before.
         """
         marks = Marks(plan.terminated, plan.truncated, plan.episode_length == 1, plan.episode)
         entries = {MARKS: marks.packed()}
-        held, unshared = [], jnp.zeros_like(plan.keep)
+        held, usage, unshared = [], list[Usage](), jnp.zeros_like(plan.keep)
         for i, column in enumerate(self.columns):
             outcome = column.holder.write(arrays.held[i], self._values(column, leaves), plan)
             held.append(outcome.arrays)
+            usage += outcome.usage
             for role, record in enumerate(outcome.records):
                 entries |= self.entries(i, role, record)
             if outcome.unshared is not None:
@@ -194,6 +204,10 @@ class Storage:
         at = plan.at(plan.offset)
         records = self.table.write(arrays.records, entries, at.env, at.slot, plan.stored)
         arrays = self.mark_cuts(dataclasses.replace(arrays, records=records, held=held), plan)
+        if begins:
+            pairs = zip(usage, begins, strict=True)
+            over = (x.end - plan.at_episode_start(x.begin, begin) > x.room for x, begin in pairs)
+            plan = dataclasses.replace(plan, outgrown=functools.reduce(jnp.logical_or, over))
         return arrays, self._without_early_leavers(arrays, plan), count(unshared)
 
     def mark_cuts(self, arrays: StorageArrays, plan: WritePlan) -> StorageArrays:

@@ -35,6 +35,12 @@ class Budget:
     def window(self) -> int:
         return max(min(self.length // _WINDOWS_IN_A_RING, self.tree.widest_window), 1)
 
+    def widest_window_at(self, num_steps: int) -> int:
+        """At least the window of a longer ring, of `num_steps`, at this ratio or a higher one."""
+        # Memory grows at most in proportion, but for the frames of one more episode's first stack.
+        length = math.ceil((self.length + 1) * num_steps / self.num_steps) + self.tree.step_nodes
+        return max(min(length // _WINDOWS_IN_A_RING, self.tree.widest_window), 1)
+
     def ratio_that_holds(self, num_nodes: float) -> float:
         """The highest ratio at which the stored steps may take this many nodes."""
         window = min(num_nodes / (_WINDOWS_IN_A_RING - 1), self.tree.widest_window)

@@ -16,7 +16,17 @@ import numpy as np
 from jax import lax
 
 from jaxreplay._src.base import Array, Saved, pytree
-from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, put, take, wrap, zeroed
+from jaxreplay._src.base.arrays import (
+    INT32_MAX,
+    arange,
+    count,
+    int32,
+    put,
+    select,
+    take,
+    wrap,
+    zeroed,
+)
 from jaxreplay._src.base.jax_internals import NO_WRAPPING
 from jaxreplay._src.rings import GridSize
 from jaxreplay._src.rings.grids import grid_for
@@ -122,7 +132,7 @@ class NodeStore:
         slot = jnp.where(slot < 0, slot + self.length, slot)
         return jnp.where(slot >= self.length, slot - self.length, slot)
 
-    def _at_age(self, nodes: Nodes, age: Array) -> Array:
+    def at_age(self, nodes: Nodes, age: Array) -> Array:
         """Returns the nodes of `[E, n]` ages. The newest has age 1."""
         slot = self._near(nodes.cursor[:, None] - jnp.clip(age, 1, self.length))
         return self._grid.read(nodes.words, self._envs(age), slot, 0, self.tree.words)
@@ -145,7 +155,7 @@ class NodeStore:
         env, hashes, number = self._envs(mask), _hashes(new), mask.shape[1]
         latest = take(nodes.latest, (env, _bucket(hashes, self._num_buckets)))
         age = ((nodes.end[:, None] - 1 - latest) & _LOW_HALF) + 1
-        is_stored = (age <= self.window) & (self._at_age(nodes, age) == new).all(-1)
+        is_stored = (age <= self.window) & (self.at_age(nodes, age) == new).all(-1)
         # Otherwise a GPU might read the store again in the kernel that writes it, and need a copy.
         age, is_new = self._platform.computed_once((age, mask & ~is_stored))
 
@@ -202,15 +212,6 @@ class NodeStore:
             words = self._grid.read(nodes.words, envs, slot, 0, tree.words).reshape(len(env), -1)
         return words.reshape(len(env), tree.num_tiles, tree.words)
 
-    def window_only(self, nodes: Nodes) -> tuple["NodeStore", Nodes]:
-        """Returns a small copy, to which any frames append as many nodes as they would here."""
-        length = self.window + self.tree.step_nodes
-        small = NodeStore(self.tree, self.size._replace(length=length), self.window)
-        age = jnp.broadcast_to(arange(1, self.window + 1)[None], (len(nodes.end), self.window))
-        empty, place = small.init(), (self._envs(age), length - age, age > 0)
-        words = small._grid.write(empty.words, *place, 0, self._at_age(nodes, age))
-        return small, Nodes(words, nodes.latest, nodes.end, empty.cursor)
-
     def save_head(self, nodes: Nodes, oldest_root: Array) -> Saved:
         needed = self.age(nodes, oldest_root, arange(self.size.num_envs)) + self.window
         return {"nodes_end": nodes.end, "num_nodes": needed}
@@ -227,10 +228,31 @@ class NodeStore:
     def save_chunk(self, nodes: Nodes, head: Saved, group: Array, size: int) -> Saved:
         """Saves `size` nodes for each of the `[E, width]` ages in `group`."""
         age = self._ages(group, size)
-        words = zeroed(age <= head["num_nodes"][:, None], self._at_age(nodes, age))
+        words = zeroed(age <= head["num_nodes"][:, None], self.at_age(nodes, age))
         return {"nodes": words.reshape(*group.shape, size, self.tree.words)}
 
     def load_chunk(self, nodes: Nodes, saved: Saved, group: Array) -> Nodes:
         age = self._ages(group, saved["nodes"].shape[2])
         words = saved["nodes"].reshape(*age.shape, self.tree.words)
         return self._written(nodes, words, -age, age <= self.length, age <= self.window)
+
+
+class TrialStore(NodeStore):
+    """Finds how many nodes some steps would append to a store, which it only reads.
+
+    Its own ring holds just the new nodes, so it is small however large that store is.
+    """
+
+    def __init__(self, store: NodeStore, stored: Nodes, num_steps: int):
+        step_nodes = store.tree.step_nodes
+        length = min(num_steps * step_nodes, store.window + step_nodes)
+        super().__init__(store.tree, store.size._replace(length=length), store.window)
+        self._store, self._stored = store, stored
+
+    def init(self) -> Nodes:
+        return dataclasses.replace(super().init(), latest=self._stored.latest, end=self._stored.end)
+
+    def at_age(self, nodes: Nodes, age: Array) -> Array:
+        stored_age = age - (nodes.end - self._stored.end)[:, None]
+        stored = self._store.at_age(self._stored, stored_age)
+        return select(stored_age > 0, stored, super().at_age(nodes, age))

@@ -20,10 +20,17 @@ from jaxreplay._src.base.arrays import (
 from jaxreplay._src.base.display import Row, known
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.codecs.compressed.budget import Budget, rounded_down
-from jaxreplay._src.codecs.compressed.store import POINTER_RANGE, Nodes, NodeStore, TreeShape
+from jaxreplay._src.codecs.compressed.store import (
+    POINTER_RANGE,
+    Nodes,
+    NodeStore,
+    TreeShape,
+    TrialStore,
+)
 from jaxreplay._src.codecs.compressed.tiling import Tiling
-from jaxreplay._src.codecs.frame_stream import Appends, Frames, FrameStream
+from jaxreplay._src.codecs.frame_stream import Appends, Entries, Frames, FrameStream
 from jaxreplay._src.rings import Position, WritePlan
+from jaxreplay._src.storage.holders import Usage
 from jaxreplay._src.storage.table import to_bytes
 
 _MOST_NODES = 2**30
@@ -37,7 +44,8 @@ class CompressedFrames(Frames):
     recent_steps: Array
     name: str = static()
     budget: Budget = static()
-    is_wide: bool = static(default=False)  # Only while a larger buffer's checkpoint is loaded.
+    # While a larger buffer's checkpoint is loaded, how far back its pointers may reach.
+    saved_window: int | None = static(default=None)
 
     def summary(self) -> list[Row]:
         nodes, steps = known(self.recent_nodes), known(self.recent_steps)
@@ -46,17 +54,29 @@ class CompressedFrames(Frames):
         return [(self.name, self.budget.advice(nodes, steps))]
 
 
-def _tiled(frame: PyTree, frames_per_step: int) -> tuple[Tiling, TreeShape]:
+def _tiled(name: str, frame: PyTree, frames_per_step: int) -> tuple[Tiling, TreeShape]:
     """Chooses the smallest tiles with which one step uses at most a quarter of the pointers."""
+    num_leaves, most = sum(leaf.size > 0 for leaf in jax.tree.leaves(frame)), POINTER_RANGE // 4
+    if num_leaves * frames_per_step > most:  # However large the tiles, each leaf needs one.
+        raise ValueError(
+            f"`Compressed` takes at most {most:,} arrays in a step, and `{name}` has "
+            f"{num_leaves:,} in each of {frames_per_step:,} frames. Join them into fewer arrays, "
+            "stack fewer frames, or give the codec to the large ones alone, by their paths."
+        )
     tilings = (Tiling(frame, 4 << i) for i in itertools.count())
     shapes = ((x, TreeShape(x.num_tiles, x.words, frames_per_step)) for x in tilings)
-    return next(pair for pair in shapes if pair[1].step_nodes <= POINTER_RANGE // 4)
+    return next(pair for pair in shapes if pair[1].step_nodes <= most)
+
+
+def _node_ends(after: CompressedFrames, roots: Array) -> Array:
+    """Returns `[T + 1, E]`: the store's end before each row that gave `roots`, and after all."""
+    return jnp.concatenate([int32(roots[:, :, 0, 0]), after.nodes.end[None]])
 
 
 class CompressedStream(FrameStream):
     def __init__(self, plain: FrameStream, ratio: float, name: str, num_steps: int):
         self._name = name
-        self._tiling, tree = _tiled(plain.spec, plain.frames_per_step)
+        self._tiling, tree = _tiled(name, plain.spec, plain.frames_per_step)
         root = jax.ShapeDtypeStruct((tree.root_words,), jnp.uint32)
         super().__init__(
             plain.added, plain.stacking, plain.after, plain.num_stacks, plain.size, root
@@ -152,9 +172,14 @@ class CompressedStream(FrameStream):
         arrays = dataclasses.replace(arrays, nodes=nodes, recent_nodes=used, recent_steps=steps)
         return arrays, roots
 
-    def _to_entries(self, arrays: PyTree, appends: Appends) -> tuple[PyTree, list[PyTree]]:
+    def _to_entries(self, arrays: PyTree, appends: Appends) -> Entries:
         arrays, roots = self._appended(self._store, arrays, appends)
-        return arrays, jnp.split(roots, self.num_stacks, 2)
+        ends, room = _node_ends(arrays, roots), self._store.length - self._store.window
+        return arrays, jnp.split(roots, self.num_stacks, 2), (Usage(ends[:-1], ends[1:], room),)
+
+    def begins(self, arrays: PyTree, record: Array, env: Array) -> list[Array]:
+        first_node = int32(self._first_root(arrays, record, env)[..., 0])
+        return [*super().begins(arrays, record, env), first_node]
 
     def _to_frames(self, arrays: PyTree, entries: PyTree, env: Array) -> PyTree:
         tiles = self._store.read(arrays.nodes, entries.reshape(env.size, -1), env.ravel())
@@ -179,9 +204,10 @@ class CompressedStream(FrameStream):
         root = self._first_root(arrays, arrays.end + first, env)
         in_use = jnp.where(first < 0, store.age(arrays.nodes, root, env), 0)[None]
         if plan.num_rows > 1:  # Only compressing the earlier rows tells how much room they take.
-            small, nodes = store.window_only(arrays.nodes)
-            _, roots = self._appended(small, dataclasses.replace(arrays, nodes=nodes), appends)
-            in_use += int32(roots[:, :, 0, 0]) - nodes.end[None]
+            trial = TrialStore(store, arrays.nodes, plan.num_rows - 1)
+            earlier = jax.tree.map(lambda x: x[:-1], appends._replace(newest=None))
+            tried = self._appended(trial, dataclasses.replace(arrays, nodes=trial.init()), earlier)
+            in_use += _node_ends(*tried) - arrays.nodes.end[None]
         fits = in_use + store.tree.step_nodes <= store.length - store.window
         is_empty = (plan.before.size[None] + delayed(plan.added, jnp.zeros_like(first))) == 0
         return super().has_room(arrays, values, plan, oldest) & (fits | is_empty)
@@ -212,26 +238,26 @@ class CompressedStream(FrameStream):
         return super().save_chunk(arrays, head, at) | nodes | values
 
     def load_chunk(self, arrays: PyTree, saved: Saved, at: Position) -> PyTree:
-        store = self._wide_store if arrays.is_wide else self._store
+        store = self._wide_store(arrays.saved_window) if arrays.saved_window else self._store
         nodes = store.load_chunk(arrays.nodes, saved, at.age)
         return super().load_chunk(dataclasses.replace(arrays, nodes=nodes), saved, at)
 
-    @property
-    def _wide_store(self) -> NodeStore:
-        """Holds as many frames as the usual store, however far back their pointers reach."""
-        tree, window = self._store.tree, self._store.tree.widest_window
-        return NodeStore(tree, self.size._replace(length=self._store.length + window), window)
+    def _wide_store(self, window: int) -> NodeStore:
+        """Holds as many frames as the usual store, whose pointers reach back further."""
+        size = self.size._replace(length=self._store.length + window)
+        return NodeStore(self._store.tree, size, window)
 
-    def begin_shrinking(self, arrays: PyTree) -> PyTree:
+    def begin_shrinking(self, arrays: PyTree, saved_steps: int) -> PyTree:
         # A larger buffer may have had a wider window. Its frames must then be compressed again.
-        if self._store.window == self._store.tree.widest_window:
+        if (window := self._budget.widest_window_at(saved_steps)) == self._store.window:
             return arrays
-        return dataclasses.replace(arrays, nodes=self._wide_store.init(), is_wide=True)
+        nodes = self._wide_store(window).init()
+        return dataclasses.replace(arrays, nodes=nodes, saved_window=window)
 
     def end_shrinking(self, arrays: PyTree) -> PyTree:
-        if not arrays.is_wide:
+        if not arrays.saved_window:
             return arrays
-        wide, store, env = self._wide_store, self._store, arange(self.num_envs)
+        wide, store, env = self._wide_store(arrays.saved_window), self._store, arange(self.num_envs)
         lost = jnp.uint32(2**32 - 1 - store.length)  # A position that has already left the store.
 
         def compress_again(i: Array, carry: PyTree) -> PyTree:
@@ -244,4 +270,4 @@ class CompressedStream(FrameStream):
             return nodes, self.table.write_tree(values, root, env, slot, jnp.ones_like(is_loaded))
 
         nodes, values = loop(self.length, compress_again, (store.init(), self.table.init()), arrays)
-        return dataclasses.replace(arrays, nodes=nodes, values=values, is_wide=False)
+        return dataclasses.replace(arrays, nodes=nodes, values=values, saved_window=None)
