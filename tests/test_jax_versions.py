@@ -11,7 +11,7 @@ from checkpoint.test_checkpoint import CASES, played
 from contract import EXAMPLE
 from helpers import assert_same, index
 
-from jaxreplay import Archive, Buffer, Sharded, Stateful, datasets, restore, save
+from jaxreplay import Archive, Buffer, Codec, Fields, Sharded, Stateful, datasets, restore, save
 from jaxreplay._src.base import jax_internals
 from jaxreplay._src.sharded import sharded
 
@@ -43,12 +43,32 @@ def test_files_that_other_versions_wrote_open(request, tmp_path):
             replay.save(own / "stateful")
 
     for version in folder.iterdir():
-        harness.state = restore(version / "contract", harness.buffer, EXAMPLE)
+        harness.state = restore(
+            version / "contract", harness.buffer, EXAMPLE, continue_episodes=True
+        )
         harness.check(0)
         replay = Stateful.restore(version / "stateful", buffer, example)
         assert_same(replay.get(index([0, 1, 2])).data, steps)
         assert replay.sample(1).valid.all()
         assert_same(datasets.load_archive(version / "archive", example=example), steps)
+
+
+@pytest.mark.slow
+def test_other_versions_take_the_same_functions_for_the_same(request, tmp_path):
+    exchange = request.config.getoption("--exchange")
+    folder = Path(f"{exchange}-functions") if exchange else tmp_path
+
+    def decode(x):
+        half = (x.astype(jnp.bfloat16) / 255 - 0.5) * 3
+        return {"a": jnp.expm1(x / 30), "b": half.astype(jnp.float32), "c": jnp.int32(x / 7 * 7)}
+
+    codec = Codec(lambda x: jnp.uint8(x["a"] + x["b"] + x["c"]), decode)
+    fields = Fields(terminated=lambda step: step["done"].mean() >= 0.5, truncated=None)
+    buffer = Buffer(4, codecs={"x": codec}, fields=fields)
+    step = {"x": dict.fromkeys("abc", np.ones(9, np.float32)), "done": np.zeros(6, np.float32)}
+    save(folder / jax.__version__, buffer, buffer.add(buffer.init(step), step))
+    for version in folder.iterdir():
+        assert buffer.num_items(restore(version, buffer, step)) == 1
 
 
 def test_sharded_says_which_version_it_needs(monkeypatch):

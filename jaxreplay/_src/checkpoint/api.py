@@ -15,7 +15,7 @@ from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import boolean
 from jaxreplay._src.buffer import Buffer, Engine, State, engine_of
-from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
+from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, probes, version_1
 from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.host.progress import progress_bar
 from jaxreplay._src.mixture import mixture
@@ -107,6 +107,7 @@ def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state
             advance(width * per_age)
     ranges = groups.env_ranges(sharding, engine.num_envs).values()
     return matching.description(_unsharded(buffer), state.schema, head) | {
+        "probes": probes.taken(engine.config, state, sharding),
         "head": groups.forms_of(head),
         "chunk": groups.forms_of(_chunk_of.eval_shape(engine, state, np.int32(0), width)),
         "chunk_width": width,
@@ -160,6 +161,9 @@ def _read_buffer(
     specs = _chunk_of.eval_shape(engine, state, np.int32(0), manifest["chunk_width"])
     matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)
     sharding = _sharding(engine, state)
+    matching.check_functions(
+        path, manifest, probes.changes(manifest, engine.config, state, sharding)
+    )
     if shrinks := _unsharded(buffer).capacity < manifest["settings"]["capacity"]:
         saved_steps = -(-manifest["settings"]["capacity"] // engine.num_envs)
         state = _changed(logical.begin_shrinking, engine, state, (saved_steps,))[0]

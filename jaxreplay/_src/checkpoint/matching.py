@@ -33,7 +33,7 @@ _OF_FIELDS = ("values", "entries", "entry_age")
 def _settings(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_settings(part) for part in value]
-    if callable(value):  # Functions can't be compared.
+    if callable(value):  # `probes` compares what functions return.
         return "<function>"
     if isinstance(value, float):
         return value
@@ -139,3 +139,11 @@ def check_state(path: Path, manifest: Json, sampler: Sampler, head: Arrays, chun
         manifest,
         "Use the codecs that it was saved with.",
     )
+
+
+def check_functions(path: Path, manifest: Json, changes: list[str]) -> None:
+    fix = (
+        "Restore with the functions that it was saved with. To change one on purpose, then use "
+        "the restored state with the new buffer."
+    )
+    _require_none("; ".join(changes), path, manifest, fix)
