@@ -14,8 +14,8 @@ from jaxreplay._src.base import Array, Json, PathLike, PyTree, Schema
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import boolean
-from jaxreplay._src.buffer import Buffer, Config, Engine, State, engine_of
-from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, version_1
+from jaxreplay._src.buffer import Buffer, Engine, State, engine_of
+from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, probes, version_1
 from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.host.progress import progress_bar
 from jaxreplay._src.mixture import mixture
@@ -29,6 +29,7 @@ _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22
 class _Options(NamedTuple):
     device: jax.Device | None
     keep_newest: bool
+    continue_episodes: bool
 
 
 @jax.jit
@@ -54,14 +55,19 @@ def _with_chunk(engine: Engine, state: State, chunk: Array, arrays: logical.Arra
     return engine.run(logical.with_chunk, state, (chunk, None), (arrays, 0))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=(0, 3), donate_argnums=2)
 def _changed(
-    change: Callable[[Config, State], State], engine: Engine, state: State
+    change: Callable[..., State], engine: Engine, state: State, static: tuple[int, ...] = ()
 ) -> tuple[State, list[Array]]:
     """Also returns the arrays that were resized, or JAX would warn that it can't reuse them."""
-    changed = engine.run(change, state)
+    changed = engine.run(change, state, static=static)
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(changed), strict=True)
     return changed, [old for old, new in pairs if old.shape != new.shape]
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _truncated(engine: Engine, state: State) -> State:
+    return engine.truncate(state, None)
 
 
 def _sharding(engine: Engine, state: State) -> Sharding:
@@ -101,6 +107,7 @@ def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state
             advance(width * per_age)
     ranges = groups.env_ranges(sharding, engine.num_envs).values()
     return matching.description(_unsharded(buffer), state.schema, head) | {
+        "probes": probes.taken(engine.config, state, sharding),
         "head": groups.forms_of(head),
         "chunk": groups.forms_of(_chunk_of.eval_shape(engine, state, np.int32(0), width)),
         "chunk_width": width,
@@ -154,8 +161,12 @@ def _read_buffer(
     specs = _chunk_of.eval_shape(engine, state, np.int32(0), manifest["chunk_width"])
     matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)
     sharding = _sharding(engine, state)
+    matching.check_functions(
+        path, manifest, probes.changes(manifest, engine.config, state, sharding)
+    )
     if shrinks := _unsharded(buffer).capacity < manifest["settings"]["capacity"]:
-        state = _changed(logical.begin_shrinking, engine, state)[0]
+        saved_steps = -(-manifest["settings"]["capacity"] // engine.num_envs)
+        state = _changed(logical.begin_shrinking, engine, state, (saved_steps,))[0]
 
     head = hosts.on_all(_read_group, files / f"{prefix}head", manifest, "head", sharding)
     state = _with_head(engine, state, head)
@@ -165,7 +176,8 @@ def _read_buffer(
             arrays = hosts.on_all(_read_group, group, manifest, "chunk", sharding)
             state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
             advance(nbytes(specs))
-    return _changed(logical.end_shrinking, engine, state)[0] if shrinks else state
+    state = _changed(logical.end_shrinking, engine, state)[0] if shrinks else state
+    return state if options.continue_episodes else _truncated(engine, state)
 
 
 def _read(path: Path, manifest: Json, replay: Replay, example: PyTree, options: _Options) -> PyTree:
@@ -184,7 +196,12 @@ def _read(path: Path, manifest: Json, replay: Replay, example: PyTree, options: 
 
 
 def read(
-    path: PathLike, replay: Replay, example: PyTree, device: jax.Device | None, keep_newest: bool
+    path: PathLike,
+    replay: Replay,
+    example: PyTree,
+    device: jax.Device | None,
+    keep_newest: bool,
+    continue_episodes: bool = False,
 ) -> tuple[PyTree, Json | None]:
     """Returns the state, and what a `Stateful` saved beside it, if one did.
 
@@ -192,7 +209,9 @@ def read(
     the directory. If a save comes in between, the manifest names a new generation, and it retries.
     """
     path, takes_lock = disk.local_path(path, may_exist=True), jax.process_count() > 1
-    options = _Options(device, boolean("keep_newest", keep_newest))
+    options = _Options(
+        device, boolean("keep_newest", keep_newest), boolean("continue_episodes", continue_episodes)
+    )
 
     def lock(stack: contextlib.ExitStack) -> None:
         directory.read_manifest(path)  # So that a wrong path is reported, and not created.
@@ -246,6 +265,7 @@ def restore(
     *,
     device: jax.Device | None = None,
     keep_newest: bool = False,
+    continue_episodes: bool = False,
 ) -> State: ...
 @overload
 def restore(
@@ -255,6 +275,7 @@ def restore(
     *,
     device: jax.Device | None = None,
     keep_newest: bool = False,
+    continue_episodes: bool = False,
 ) -> dict[str, State]: ...
 @interrupts.held
 def restore(
@@ -264,10 +285,11 @@ def restore(
     *,
     device: jax.Device | None = None,
     keep_newest: bool = False,
+    continue_episodes: bool = False,
 ) -> State | dict[str, State]:
     """Reads a checkpoint.
 
-    Unfinished episodes stay unfinished, so if your envs are reset, call `buffer.truncate`.
+    Episodes in progress end as truncated, so no item joins them to the steps of fresh envs.
 
     Args:
       path: the directory that was given to `save`.
@@ -278,10 +300,12 @@ def restore(
       device: as in `Buffer.init`. It may be of another kind than the one that saved.
       keep_newest: if true, a capacity may be smaller too. Each env then gets as many of its newest
         steps as fit.
+      continue_episodes: if true, no episode ends, and the state is exactly the saved one. Use it
+        only if your envs also go on from where they were saved.
 
     Returns:
-      The state, or a mixture's dict of states. It has the saved items and priorities. A key draws
-        the same batch as before if capacity, sharding, kind of device and the order of a mixture's
-        buffers are unchanged.
+      The state, or a mixture's dict of states. It has the saved items and priorities. With
+        `continue_episodes`, a key draws the same batch as before if capacity, sharding, kind of
+        device and the order of a mixture's buffers are unchanged.
     """
-    return read(path, buffer, example, device, keep_newest)[0]
+    return read(path, buffer, example, device, keep_newest, continue_episodes)[0]

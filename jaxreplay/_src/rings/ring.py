@@ -115,8 +115,10 @@ class WritePlan:
     episode: Array
     episode_length: Array  # The length of the row's episode so far, including this row.
     ends: Array  # Whether that episode ends in this row.
-    # Whether `truncate` ends it here, although its last step has no flag. None if it ends none.
+    # Whether it ends here although its last step has no flag. None if only flagged steps end any.
     cut: Array | None
+    # Whether a codec has had to evict the first step of the row's episode. None if not worked out.
+    outgrown: Array | None = None
 
     @classmethod
     def plan(
@@ -129,19 +131,20 @@ class WritePlan:
         *,
         truncate: Array | None = None,
     ) -> "WritePlan":
-        """Plans to add the rows in `keep`. Episodes end at their flags, and at `truncate`."""
+        """Plans to add the rows in `keep`. Episodes end at those rows' flags, and at `truncate`."""
         chex.assert_shape([keep, terminated, truncated], (len(keep), ring.num_envs))
         done = (terminated | truncated) & keep
         closes = done if truncate is None else done | truncate
         added = ring.platform.running_sum(keep)
-        began = ring.platform.running_max(jnp.where(closes, added, -ring.open[None]))
-        episode_length = added - delayed(began, -ring.open)
+        closed_at = jnp.where(closes, added, -ring.open[None])
+        # Delayed first, since a GPU would scan once for each of two slices of the result.
+        episode_length = added - ring.platform.running_max(delayed(closed_at, -ring.open))
         ends = closes & (episode_length > 0)
         ended = ring.platform.running_sum(ends)
 
         # An endless episode must not overflow. Beyond any ring's length, only its length modulo the
         # stride matters.
-        open_ = added[-1] - began[-1]
+        open_ = jnp.where(closes[-1], 0, episode_length[-1])
         open_ = jnp.where(open_ > LONG_EPISODE, open_ - MAX_LENGTH // stride * stride, open_)
         end = ring.end + added[-1]
         after = Ring(
@@ -183,6 +186,21 @@ class WritePlan:
     def stored(self) -> Array:
         """Whether each row is added, and not evicted again by later rows of the same write."""
         return self.keep & self.survives(self.offset)
+
+    @property
+    def lost(self) -> Array:
+        """Whether each row ends an episode whose first step has been evicted by then."""
+        size = jnp.minimum(self.before.size[None] + self.added, self.after.length)
+        size = jnp.where(self.added == self.added[-1:], self.after.size[None], size)
+        is_partial = self.episode_length > size
+        return self.ends & (is_partial if self.outgrown is None else is_partial | self.outgrown)
+
+    def at_episode_start(self, values: Array, earlier: Array) -> Array:
+        """Returns `values` as of each episode's first row, or `earlier`, `[E]`, if it has none."""
+        is_first = self.keep & (self.episode_length == 1)
+        rows = jnp.where(is_first, arange(self.num_rows)[:, None], -1)
+        row, env = self.after.platform.running_max(rows), arange(self.after.num_envs)[None]
+        return jnp.where(row >= 0, take(values, (jnp.maximum(row, 0), env)), earlier[None])
 
     def shrunk(self, size: Array) -> "WritePlan":
         return dataclasses.replace(self, after=dataclasses.replace(self.after, size=size))

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._src.base import Array, PyTree, Schema, pytree
-from jaxreplay._src.base.arrays import arange, count, int32, structure, take
+from jaxreplay._src.base.arrays import arange, count, int32, structure, take, to_bits, with_axes
 from jaxreplay._src.base.display import Row, array_type
+from jaxreplay._src.base.fields import FLAGS, functions_of
 from jaxreplay._src.base.schema import show
 from jaxreplay._src.base.settings import static
 from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
 from jaxreplay._src.storage.columns import Column
-from jaxreplay._src.storage.holders import RingArrays, SharedHolder
+from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Usage
 from jaxreplay._src.storage.layout import numbered
 from jaxreplay._src.storage.table import Table
 
@@ -128,6 +129,18 @@ class Storage:
             return leaves[self.schema.numbered[name]].astype(bool)
         return jnp.zeros_like(like, bool)
 
+    def is_zero_padding(self, leaves: list[Array], like: Array) -> Array:
+        """Finds the `[T, E]` rows that are all zeros, if a flag's function is true of those.
+
+        `discount == 0` is. For any other flags, XLA finds this false without reading the rows.
+        """
+        if not functions_of(self.schema.fields):
+            return jnp.zeros_like(like, bool)
+        zeros = [jnp.zeros_like(leaf) for leaf in with_axes((1, 1), list(self.schema.leaves))]
+        terminated, truncated = (self.flag(zeros, role, like) for role in FLAGS)
+        nonzero = (bits.astype(bool).any(range(2, bits.ndim)) for bits in map(to_bits, leaves))
+        return (terminated | truncated) & ~functools.reduce(jnp.logical_or, nonzero)
+
     def _shared(self) -> Iterator[tuple[int, SharedHolder]]:
         for i, column in enumerate(self.columns):
             if isinstance(column.holder, SharedHolder):
@@ -160,20 +173,30 @@ class Storage:
             fits &= holder.has_room(arrays.held[i], values, plan, oldest)
         return fits
 
+    def episode_begins(self, arrays: StorageArrays, ring: Ring) -> list[Array]:
+        """For each ring of shared entries, `[E]`: where those of the episode in progress begin."""
+        at = ring.each_env(ring.open)
+        return [
+            begin
+            for i, holder in self._shared()
+            for begin in holder.begins(arrays.held[i], self.record(arrays, i, 0, at), at.env)
+        ]
+
     def write(
-        self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan
+        self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan, begins: list[Array]
     ) -> tuple[StorageArrays, WritePlan, Array]:
-        """Stores `[T, E]` steps.
+        """Stores `[T, E]` steps. Given `episode_begins`, it also works out `WritePlan.outgrown`.
 
         Returns the new arrays, the plan without the steps evicted early, and the number of steps
         whose observation could not share frames with the one before.
         """
         marks = Marks(plan.terminated, plan.truncated, plan.episode_length == 1, plan.episode)
         entries = {MARKS: marks.packed()}
-        held, unshared = [], jnp.zeros_like(plan.keep)
+        held, usage, unshared = [], list[Usage](), jnp.zeros_like(plan.keep)
         for i, column in enumerate(self.columns):
             outcome = column.holder.write(arrays.held[i], self._values(column, leaves), plan)
             held.append(outcome.arrays)
+            usage += outcome.usage
             for role, record in enumerate(outcome.records):
                 entries |= self.entries(i, role, record)
             if outcome.unshared is not None:
@@ -181,10 +204,14 @@ class Storage:
         at = plan.at(plan.offset)
         records = self.table.write(arrays.records, entries, at.env, at.slot, plan.stored)
         arrays = self.mark_cuts(dataclasses.replace(arrays, records=records, held=held), plan)
+        if begins:
+            pairs = zip(usage, begins, strict=True)
+            over = (x.end - plan.at_episode_start(x.begin, begin) > x.room for x, begin in pairs)
+            plan = dataclasses.replace(plan, outgrown=functools.reduce(jnp.logical_or, over))
         return arrays, self._without_early_leavers(arrays, plan), count(unshared)
 
     def mark_cuts(self, arrays: StorageArrays, plan: WritePlan) -> StorageArrays:
-        """Flags as truncated the last step of each episode that `truncate` ends."""
+        """Flags as truncated the last step of each episode that ends without a flag."""
         if plan.cut is None:
             return arrays
         never = jnp.zeros_like(plan.cut)
