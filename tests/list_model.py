@@ -87,6 +87,7 @@ class ListModel:
                 "rejected_priorities",
                 "unshared_steps",
                 "lost_episodes",
+                "alpha_mismatches",
             ],
             0,
         )

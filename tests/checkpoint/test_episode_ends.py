@@ -5,7 +5,18 @@ import numpy as np
 import pytest
 from helpers import everything, filled, needs_meshes, stack, step
 
-from jaxreplay import Buffer, Index, Mixture, Prioritized, Sharded, Transitions, restore, save
+from jaxreplay import (
+    Buffer,
+    Fields,
+    Index,
+    Mixture,
+    Prioritized,
+    Sharded,
+    Stateful,
+    Transitions,
+    restore,
+    save,
+)
 from jaxreplay._src.checkpoint import api
 
 VIEW = Transitions(3, discount=0.5)
@@ -65,3 +76,26 @@ def test_ending_them_copies_nothing(tmp_path, monkeypatch):
     save(tmp_path, buffer, filled(buffer, BEFORE))
     assert buffer.num_items(restore(tmp_path, buffer, step())) == 2
     assert extra[0] < buffer.spec(step(), 1).nbytes / 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("continues", "expected"), [(False, [2, 2, 102]), (True, [101, 102])])
+def test_a_stateful_restores_likewise(tmp_path, continues, expected):
+    buffer = Buffer(8, view=Transitions(3))
+    Stateful(buffer, filled(buffer, [step(0), step(1)])).save(tmp_path)
+    options = {"continue_episodes": continues, "check_steps": not continues}
+    replay = Stateful.restore(tmp_path, buffer, step(), **options)
+    replay.extend(stack([step(100), step(101)]))
+    if not continues:
+        replay.truncate()
+    assert everything(buffer, replay.state).data["next_obs"].tolist()[:3] == expected
+
+
+@pytest.mark.slow
+def test_fields_that_init_refuses_still_open_a_checkpoint_that_has_them(tmp_path, monkeypatch):
+    buffer = Buffer(8, fields=Fields(terminated="done", truncated="truncation"))
+    steps = [{"x": x, "done": False, "truncation": False} for x in (7, 8)]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("jaxreplay._src.buffer.checks.check_flags", lambda schema: None)
+        save(tmp_path, buffer, filled(buffer, steps))
+    assert everything(buffer, restore(tmp_path, buffer, steps[0])).data["x"].tolist() == [7, 8]

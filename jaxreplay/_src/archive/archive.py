@@ -113,10 +113,6 @@ class Archive:
                 )
             source = Source(buffer, state)
             writer.flush_at_end_of(self)
-            if writer.follow_other_writers():
-                self._checked_config = None
-                if self._run:
-                    self._run.forget_history()
             layout, is_new = self._check_layout(source, state), not len(writer.cursor)
             oldest, end = source.span(None if is_new else writer.cursor)
             if is_new:  # It is attached now, so earlier steps were never its to keep.

@@ -147,9 +147,6 @@ class Run:
         env, t = places(np.maximum(oldest, seen - -(-_NUM_RECENT // len(seen))), seen)
         self._recent = source.rows(env[-_NUM_RECENT:], t[-_NUM_RECENT:])
 
-    def forget_history(self) -> None:
-        self._history = None
-
     def first_new(
         self, source: Source, oldest: np.ndarray, end: np.ndarray, cursor: np.ndarray
     ) -> np.ndarray:

@@ -20,25 +20,11 @@ class ShardWriter:
         self.cursor = np.zeros(0, np.int64)  # [E], each env's first `t` that is not archived.
         self.num_pending = 0
         self._pending: list[Rows] = []
-        self._has_appended = False
         self._pid: int | None = None
-        self._read_last_shard()
-
-    def _read_last_shard(self) -> None:
         self._number = max(shard.numbers(self.directory), default=-1) + 1
         if self._number:
             with shard.opened(shard.path_in(self.directory, self._number - 1)) as last:
                 self.layout, self.cursor = last.layout, last.array("cursor")
-
-    def follow_other_writers(self) -> bool:
-        """Moves past shards that have appeared since it opened. Returns whether there are any.
-
-        Running a notebook's cell again opens a new archive before the old one is flushed.
-        """
-        if self._has_appended or not shard.path_in(self.directory, self._number).exists():
-            return False
-        self._read_last_shard()
-        return True
 
     def flush_at_end_of(self, owner: object) -> None:
         """Has this process flush when `owner` is garbage-collected, or else when it exits."""
@@ -55,7 +41,7 @@ class ShardWriter:
 
     def append(self, rows: Rows) -> None:
         self._pending.append(rows)
-        self.num_pending, self._has_appended = self.num_pending + len(rows.t), True
+        self.num_pending += len(rows.t)
         np.maximum.at(self.cursor, rows.env, rows.t + 1)
 
     @interrupts.held

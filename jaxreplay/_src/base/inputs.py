@@ -30,6 +30,8 @@ class Rows(NamedTuple):
     mask: AnyArray | None
     truncate: AnyArray | None
     priority: AnyArray | None
+    # False for a masked-out row that is no step at all, whose flags end no episode. None: all are.
+    is_step: AnyArray | None = None
 
     def leading_shape(self, schema: Schema) -> Shape:
         return self.leaves[0].shape[: self.leaves[0].ndim - schema.leaves[0].ndim]

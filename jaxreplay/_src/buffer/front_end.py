@@ -350,7 +350,7 @@ class FrontEnd(abc.ABC):
             or lost by a `Stateful`'s writer;
             `stale_updates`, rows written to items that are gone; `rejected_priorities`, NaN or
             infinite; `unshared_steps`, whose observation did not follow on from the one before;
-            `lost_episodes`, too long for a ring under `Episodes`; and `alpha_mismatches`, writes
+            `lost_episodes`, evicted in part before they ended; and `alpha_mismatches`, writes
             inside `jit` by a buffer whose `alpha` or `eps` the state doesn't have.
         """
         return engine_of(self, state).stats(state)

@@ -46,7 +46,9 @@ def _after_storing(config: Config, state: State, plan: WritePlan, priority: Arra
     )
     state = dataclasses.replace(state, listed=listed, sampler_state=sampler_state)
     lost = count(plan.lost) if starts.loses_episodes else None
-    return state.counted(rejected_priorities=rejected, lost_episodes=lost).packed()
+    overruled = config.sampler.is_overruled(sampler_state)
+    state = state.counted(rejected_priorities=rejected, lost_episodes=lost)
+    return state.counted(alpha_mismatches=overruled).packed()
 
 
 def _with_both_axes(config: Config, state: State, rows: Rows) -> PyTree:
@@ -89,6 +91,7 @@ def extend(config: Config, state: State, reads: PyTree, rows: Rows) -> State:
     if rows.mask is not None and (storage.schema.flags or functions_of(config.fields)):
         # The next step can't follow on from a last step, whether that is stored or not.
         skips_end = (terminated | truncated) & ~keep & ~storage.is_zero_padding(leaves, keep)
+        skips_end = skips_end if rows.is_step is None else skips_end & rows.is_step
         truncate = skips_end if truncate is None else truncate | skips_end
     if not config.overwrite:
         no_room = _refused(config, state, leaves, keep)

@@ -14,7 +14,7 @@ from jaxreplay._src.base import Array, Json, PathLike, PyTree, Schema
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import boolean
-from jaxreplay._src.buffer import Buffer, Engine, State, engine_of
+from jaxreplay._src.buffer import Buffer, Engine, State, checks, engine_of
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, probes, version_1
 from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.host.progress import progress_bar
@@ -157,7 +157,9 @@ def _read_buffer(
     engine, files, prefix = engine_of(buffer), path / manifest["generation"], manifest["prefix"]
     schema = Schema.of(example, engine.config.fields)
     matching.check_buffer(path, manifest, _unsharded(buffer), schema, options.keep_newest)
-    state = buffer.init(example, device=options.device)
+    checks.device(engine, options.device)
+    # Not `buffer.init`, which refuses some `Fields` that an earlier release saved.
+    state = engine.init(schema, options.device)
     specs = _chunk_of.eval_shape(engine, state, np.int32(0), manifest["chunk_width"])
     matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)
     sharding = _sharding(engine, state)
@@ -201,7 +203,7 @@ def read(
     example: PyTree,
     device: jax.Device | None,
     keep_newest: bool,
-    continue_episodes: bool = False,
+    continue_episodes: bool,
 ) -> tuple[PyTree, Json | None]:
     """Returns the state, and what a `Stateful` saved beside it, if one did.
 

@@ -18,7 +18,7 @@ _MOST_PADDING = 0.22
 _LONGEST_ROW = 8192
 
 
-def _put_records(array: Array, index: tuple[Array, Array], start: int, values: Array) -> Array:
+def _put_records(array: Array, index: tuple[Array, ...], start: int, values: Array) -> Array:
     """As `put`, in the form that XLA's CPU compiler wants. For any other, it copies `values`."""
     axes = [*index, jnp.full_like(index[0], start)] if start else index
     places = jnp.stack([axis.ravel() for axis in axes], -1)
@@ -58,6 +58,13 @@ class Grid(abc.ABC):
     ) -> Array:
         """Sets `[..., size]` entries from `start` on, where `mask` is true. No record repeats."""
 
+    def write_with_first(
+        self, array: Array, env: Array, slot: Array, mask: Array, first: Array, values: Array
+    ) -> Array:
+        """As `write` from entry 0. Where only `first` is true, it sets that entry alone."""
+        array = self.write(array, env, slot, mask, 0, values)
+        return self.write(array, env, slot, first, 0, values[..., :1])
+
 
 @dataclasses.dataclass(frozen=True)
 class _Plain(Grid):
@@ -87,6 +94,18 @@ class _Plain(Grid):
             return _put_records(array, index, start, values)
         entries = slice(start, start + values.shape[-1])
         return put_distinct(array, (*self._axes(env, slot), entries), values, mask)
+
+    def write_with_first(
+        self, array: Array, env: Array, slot: Array, mask: Array, first: Array, values: Array
+    ) -> Array:
+        """Entry by entry, since a second scatter would be another kernel."""
+        entry = jnp.broadcast_to(arange(values.shape[-1]), values.shape)
+        env, slot = (jnp.broadcast_to(x[..., None], values.shape) for x in (env, slot))
+        mask = mask[..., None] | (first[..., None] & (entry == 0))
+        if self.whole_records:
+            index = *self._axes(env, jnp.where(mask, slot, self.length)), entry
+            return _put_records(array, index, 0, values[..., None])
+        return put_distinct(array, (*self._axes(env, slot), entry), values, mask)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Sampler(Part, abc.ABC):
         """Raises if `state` can't take on these settings, as far as their values can be seen."""
 
     def is_overruled(self, state: PyTree) -> Array | None:
-        """Whether `check_state` would raise, for counting that inside `jit`."""
+        """1 if `check_state` would raise and otherwise 0, for counting that inside `jit`."""
         return None
 
     @abc.abstractmethod

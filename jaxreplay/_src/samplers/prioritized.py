@@ -169,7 +169,7 @@ class Prioritized(Sampler):
     def is_overruled(self, state: Priorities) -> Array:
         own, rule, first = MassRule.of(self.alpha, self.eps), state.rule, state.first_rule
         differs = jax.tree.map(_is_neither, own, rule, first)
-        return differs.alpha | differs.eps
+        return int32(differs.alpha | differs.eps)
 
     def _claimed(self, state: Priorities) -> Priorities:
         """Gives this sampler's rule to a state that nothing has been written to."""

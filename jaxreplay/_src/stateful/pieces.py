@@ -26,7 +26,7 @@ def _padded(array: AnyArray, start: int, stop: int, length: int) -> AnyArray:
 
 
 def part(piece: Rows, start: int, stop: int | None = None) -> Rows:
-    """Moves these rows to the front. The rest are zeros, since even a masked row's flags count."""
+    """Moves these rows to the front. The rest become padding."""
     length = len(piece.leaves[0])
     stop = length if stop is None else stop
     return jax.tree.map(functools.partial(_padded, start=start, stop=stop, length=length), piece)
@@ -36,6 +36,7 @@ def pieces(rows: Rows, lead: tuple[int, ...], longest: int) -> Iterator[tuple[Ro
     """Yields pieces padded to a power of two, each with its real length, at most `longest`."""
     if rows.mask is None:
         rows = rows._replace(mask=np.ones(lead, bool))
+    rows = rows._replace(is_step=np.ones(lead, bool))  # So that padding is none.
     affordable = _MOST_BYTES * lead[0] // max(nbytes(rows), 1)
     longest = min(longest, 1 << max(affordable.bit_length() - 1, 0))
     for start in range(0, lead[0], longest):

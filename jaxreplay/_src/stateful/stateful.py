@@ -673,7 +673,9 @@ class Stateful:
           A new `Stateful`.
         """
         check_batch_device(batch_device)  # Before what may be a long read.
-        state, progress = checkpoint.read(path, buffer, example, device, keep_newest)
+        state, progress = checkpoint.read(
+            path, buffer, example, device, keep_newest, continue_episodes
+        )
         self = cls(
             buffer,
             state,

@@ -53,6 +53,15 @@ class Writer:
     def _lent_among(self, envs: np.ndarray) -> np.ndarray:
         return np.flatnonzero(envs & sum(self._lent.values(), 0))
 
+    def _write(self, rows: Rows, *, can_postpone: bool = True) -> None:
+        if self._lent and rows.mask is not None:
+            # The flags in a masked-out env that has its own writer must not end that one's episode.
+            is_free = ~np.any(list(self._lent.values()), 0).reshape(self._engine.env_shape)
+            is_step = np.ones(rows.mask.shape, bool) if rows.is_step is None else rows.is_step
+            rows = rows._replace(is_step=is_step & is_free)
+        self._owner.write(Writes({}, {self._source: rows}), can_postpone=can_postpone)
+        self._pace.note_write()
+
     def _checked(self, steps: PyTree, lead: tuple[int, ...], options: Options) -> Rows:
         return self._owner.transfers.to_state(inputs.rows(self.schema, steps, lead, *options))
 
@@ -118,8 +127,7 @@ class Writer:
             self._owner.before_adding(self._source, 1)
             if self.guard is not None:
                 self.guard.admit(rows)
-            self._owner.write(Writes({}, {self._source: rows}))
-            self._pace.note_write()
+            self._write(rows)
 
         with self._turn(deadline, rows.mask, rows.truncate):
             deadline.retry(attempt)
@@ -149,8 +157,7 @@ class Writer:
                     raise Full(f"The buffer is full. The first {added} rows were added.")
                 self._owner.before_adding(self._source, stop - start)
                 # If this were postponed, `sample` would be compiled again for each length.
-                self._owner.write(Writes({}, {self._source: rest}), can_postpone=False)
-                self._pace.note_write()
+                self._write(rest, can_postpone=False)
                 start, added = stop, added + stop - start
 
         with self._turn(deadline, rows.mask, rows.truncate):

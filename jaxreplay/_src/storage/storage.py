@@ -191,6 +191,12 @@ class Storage:
         whose observation could not share frames with the one before.
         """
         marks = Marks(plan.terminated, plan.truncated, plan.episode_length == 1, plan.episode)
+        only_marks = None
+        if plan.cut is not None and plan.num_rows == 1:
+            # A masked-out row points at the step before it, so one scatter can mark that one too.
+            terminated, truncated = plan.terminated & plan.keep, plan.truncated | plan.cut
+            marks = marks._replace(terminated=terminated, truncated=truncated)
+            only_marks = plan.cut & plan.survives(plan.offset)
         entries = {MARKS: marks.packed()}
         held, usage, unshared = [], list[Usage](), jnp.zeros_like(plan.keep)
         for i, column in enumerate(self.columns):
@@ -202,8 +208,9 @@ class Storage:
             if outcome.unshared is not None:
                 unshared |= outcome.unshared
         at = plan.at(plan.offset)
-        records = self.table.write(arrays.records, entries, at.env, at.slot, plan.stored)
-        arrays = self.mark_cuts(dataclasses.replace(arrays, records=records, held=held), plan)
+        records = self.table.write(arrays.records, entries, *at[:2], plan.stored, only_marks)
+        arrays = dataclasses.replace(arrays, records=records, held=held)
+        arrays = self.mark_cuts(arrays, plan) if only_marks is None else arrays
         if begins:
             pairs = zip(usage, begins, strict=True)
             over = (x.end - plan.at_episode_start(x.begin, begin) > x.room for x, begin in pairs)

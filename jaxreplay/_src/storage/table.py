@@ -168,9 +168,18 @@ class Table:
         return value
 
     def write(
-        self, arrays: list[Array], values: Mapping[Key, Array], env: Array, slot: Array, mask: Array
+        self,
+        arrays: list[Array],
+        values: Mapping[Key, Array],
+        env: Array,
+        slot: Array,
+        mask: Array,
+        first: Array | None = None,
     ) -> list[Array]:
-        """Writes some or all entries where `mask` is true. No record may be written twice."""
+        """Writes some or all entries where `mask` is true. No record may be written twice.
+
+        Where only `first` is true, it writes just the table's first entry, which must be a scalar.
+        """
         chex.assert_tree_shape_prefix((env, mask, list(values.values())), slot.shape)
 
         def flattened(key: Key, dtype: np.dtype) -> Array:
@@ -184,8 +193,11 @@ class Table:
                 if is_given:
                     keys = list(neighbours)
                     joined = jnp.concatenate([flattened(key, array.dtype) for key in keys], -1)
-                    start = entries[keys[0]].start
-                    array = self._grids[i].write(array, env, slot, mask, start, joined)
+                    grid, start = self._grids[i], entries[keys[0]].start
+                    if first is not None and i == start == 0:
+                        array = grid.write_with_first(array, env, slot, mask, first, joined)
+                    else:
+                        array = grid.write(array, env, slot, mask, start, joined)
             return array
 
         last = len(arrays) - bool(self._gradients)

@@ -18,7 +18,7 @@ class Episodes(View):
     steps. The padding takes no memory in the buffer. Recurrent agents such as DRQN ([Hausknecht and
     Stone, 2015](https://arxiv.org/abs/1507.06527)) can train on whole episodes.
 
-    An episode longer than a ring is never sampled, and is counted in
+    An episode that a ring can't hold is never sampled, and is counted in
     `stats(state)["lost_episodes"]`. As the `view` of `get`, this reads the episode that each step
     belongs to.
 

@@ -27,7 +27,7 @@ from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inher
 from jaxreplay._src.stateful.continuity.check import StepCheck
 
 # Each row of each env has one byte of these options.
-KEEP, TRUNCATE, HAS_PRIORITY = 1, 2, 4
+KEEP, TRUNCATE, HAS_PRIORITY, IS_STEP = 1, 2, 4, 8
 NUMBER_BYTES, LONGEST_MESSAGE = 8, 4096
 
 _ALIGNMENT = 64  # XLA reads an array that is aligned like this where it is.

@@ -16,6 +16,7 @@ from jaxreplay._src.base.arrays import value_range
 from jaxreplay._src.stateful.actors.channel import (
     ACCEPTED,
     HAS_PRIORITY,
+    IS_STEP,
     KEEP,
     LEARNER_IS_GONE,
     LONGEST_MESSAGE,
@@ -44,7 +45,7 @@ def _scalars_that_fit(dtype: np.dtype) -> dict[type, tuple[float, float]]:
 
 
 def _options(rows: Rows) -> Any:
-    options = KEEP if rows.mask is None else KEEP * np.asarray(rows.mask)
+    options = IS_STEP + (KEEP if rows.mask is None else KEEP * np.asarray(rows.mask))
     if rows.truncate is not None:
         options = options + TRUNCATE * np.asarray(rows.truncate)
     return options if rows.priority is None else options + HAS_PRIORITY
@@ -139,7 +140,7 @@ class WriterHandle:
           mask: as in `Buffer.truncate`.
         """
         ends = inputs.flag("mask", True if mask is None else mask, self._lead, or_scalar=True)
-        no_step = [0] * len(self._schema.leaves)  # An old step's flag would end an episode.
+        no_step = [None] * len(self._schema.leaves)
         self._write(self._send_row, [*no_step, None, TRUNCATE * np.asarray(ends)])
         if self._check is not None:
             self._check.end_episodes(np.asarray(ends))

@@ -10,6 +10,7 @@ from jaxreplay._src.base import Rows, Schema
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.stateful.actors.channel import (
     HAS_PRIORITY,
+    IS_STEP,
     KEEP,
     TRUNCATE,
     Channel,
@@ -86,7 +87,6 @@ class Intake:
         self._block = aligned_arrays(
             self._specs, lead, lambda size: mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         )
-        self._is_dirty = np.zeros(lead, bool)  # False where the block is known to be zeros.
 
     def channel_rows(self, num_envs: int) -> int:
         """The length of the channel of a writer that has this many envs."""
@@ -137,7 +137,7 @@ class Intake:
             return number
         *leaves, _, options = (block[:number, feed.columns] for block in self._block)
         try:
-            rows = Rows(list(leaves), options & KEEP, options & TRUNCATE, None)
+            rows = Rows(list(leaves), options & KEEP, options & TRUNCATE, None, options & IS_STEP)
             feed.check.seen = feed.check.after(rows, number)
         except Discontinuity as error:
             feed.error = str(error)
@@ -145,19 +145,15 @@ class Intake:
         return number
 
     def _clear_after(self, counts: dict[Feed, int], length: int) -> None:
-        """Zeroes the unused rows. An old step's flag there would end an episode, even if masked."""
+        """Marks the block's other rows as no steps."""
         used = np.zeros(self._engine.num_envs, int)
         for feed, number in counts.items():
             used[feed.columns] = number
-        stale = np.nonzero((np.arange(length)[:, None] >= used) & self._is_dirty[:length])
-        for block in self._block:
-            block[stale] = 0
-        self._is_dirty[stale] = False
+        self._block[-1][:length][np.arange(length)[:, None] >= used] = 0
 
     def _gather(self, counts: dict[Feed, int]) -> None:
         for feed, number in counts.items():
             start = feed.channel.taken % feed.channel.num_rows
-            self._is_dirty[:number, feed.columns] = True
             before_end = min(number, feed.channel.num_rows - start)
             for block, ring in zip(self._block, feed.channel.arrays, strict=True):
                 block[:before_end, feed.columns] = ring[start : start + before_end]
@@ -166,8 +162,8 @@ class Intake:
     def _rows(self, length: int, has_priority: bool) -> Rows:
         lead = length, *self._engine.env_shape
         *leaves, priority, options = (x[:length].reshape(lead + x.shape[2:]) for x in self._block)
-        mask, truncate = (options & bit != 0 for bit in (KEEP, TRUNCATE))
-        return Rows(list(leaves), mask, truncate, priority if has_priority else None)
+        mask, truncate, is_step = (options & bit != 0 for bit in (KEEP, TRUNCATE, IS_STEP))
+        return Rows(list(leaves), mask, truncate, priority if has_priority else None, is_step)
 
     def _without_refused(self, counts: dict[Feed, int], length: int) -> dict[Feed, int]:
         """Leaves the rows that a full queue has no room for in their channels."""

@@ -43,6 +43,8 @@ def places_of(
 
     keep, (terminated, truncated) = bools(rows.mask, True), map(bools, flags or (None, None))
     ended = terminated | truncated
+    if rows.is_step is not None:
+        ended &= bools(rows.is_step)
     # `truncate`, or a flag on a step that is left out, leaves nothing to compare with.
     kind, is_set = (RUNNING + ended + terminated) * keep, keep | ended
     if rows.truncate is not None:
