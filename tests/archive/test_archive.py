@@ -70,7 +70,8 @@ def test_envs_at_different_rates_match_a_list_for_each_env(tmp_path, shard_size)
         state = buffer.add(state, stack(added), mask=mask, truncate=cut)
         for env, steps in enumerate(lists):
             steps += [added[env]] * int(mask[env])
-            if steps and (cut[env] or i == 59) and not steps[-1]["terminated"]:
+            has_end = added[env]["terminated"] or added[env]["truncated"]
+            if steps and (cut[env] or has_end or i == 59) and not steps[-1]["terminated"]:
                 steps[-1]["truncated"] = np.True_
         if i % 5 == 4 or rng.random() < 0.5:
             archive.write(buffer, state)
@@ -386,14 +387,14 @@ def test_misuse_is_explained(tmp_path):
         first.write(SMALL, start(0))
     with pytest.raises(FileExistsError, match="another `Archive`"):
         second.close()
+    (tmp_path / "shard-000000.npz").unlink()
+    second.close()  # It has kept its step.
+    assert episodes_in(tmp_path) == [[0]]
     with pytest.raises(ValueError, match=r"`obs` float32\[\], where this buffer has `obs` int"):
         Archive(tmp_path).write(SMALL, SMALL.init(step() | {"obs": 0}))
     wide = jaxreplay.Buffer(4, num_envs=2)
     with pytest.raises(ValueError, match="1 envs, where this buffer has 2 envs"):
         Archive(tmp_path).write(wide, wide.init(step()))
-    (tmp_path / "shard-000000.npz").unlink()
-    second.close()  # It has kept its step.
-    assert episodes_in(tmp_path) == [[0]]
 
 
 WRITER = """

@@ -166,7 +166,8 @@ def test_checkpoints_mixtures_and_stateful_take_such_steps(tmp_path):
     save(tmp_path, buffer, replay.state)
 
     buffer = brax_buffer(sampler=Prioritized())
-    state = buffer.extend(restore(tmp_path, buffer, steps[0]), stack(brax_episode(False)[1:]))
+    state = restore(tmp_path, buffer, steps[0], continue_episodes=True)
+    state = buffer.extend(state, stack(brax_episode(False)[1:]))
     assert everything(buffer, state).data.reward.tolist() == [2, 2, 3, 4, 4]
     batch = Mixture({"a": buffer, "b": buffer}).sample(
         {"a": state, "b": state}, KEY, 10, replace=False
@@ -272,12 +273,12 @@ ONLY = {"next_obs": None, "truncated": None}
         ({"discount": "reward"}, {}, "two meanings"),
         ({"reward": lambda s: 0}, {}, "must be a field's name, got"),
         (
-            {"truncated": None, "terminated": None},
+            {"truncated": None, "terminated": "done"},
             {"view": Transitions()},
             r"Fields\(next_obs=None\)",
         ),
         (ONLY | {"terminated": None}, {"view": Transitions(4)}, "needs 5 steps"),
-        (ONLY | {"terminated": None}, {"codecs": {"obs": SharedNext()}}, "remove the codec"),
+        (ONLY | {"terminated": "done"}, {"codecs": {"obs": SharedNext()}}, "remove the codec"),
         ({}, {"codecs": {"obs": SharedNext(next_field="obs")}}, "can't pair `obs` with `obs`"),
         ({}, {"codecs": {"obs": SharedNext(next_field="dead")}}, "same shapes"),
     ],

@@ -37,9 +37,9 @@ class Reference:
     def states(self, buffer):
         """The state after each append. They are padded to one length, to compile once."""
         state, start = buffer.init(rows(self.steps, (0, 0))), 0
-        width, last = max(self.data["chunks"]), len(self.stream["id"]) - 1
+        width = max(self.data["chunks"])
         for length in self.data["chunks"]:
-            steps = rows(self.steps, np.minimum(start + np.arange(width), last))
+            steps = rows(self.steps, start + np.minimum(np.arange(width), length - 1))
             mask = np.broadcast_to(np.arange(width)[:, None] < length, steps["id"].shape)
             state, start = buffer.extend(state, steps, mask=mask), start + length
             yield start - 1, state

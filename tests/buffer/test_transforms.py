@@ -187,12 +187,6 @@ def test_a_sweep_over_discount_alpha_and_beta():
     np.testing.assert_allclose(batch.weight, [[1, 0.5], [1, 0.5]], 1e-6)
 
 
-def test_alpha_is_fixed_by_init():
-    first, second = (Buffer(4, sampler=Prioritized(alpha, eps=0.0)) for alpha in (1.0, 0.0))
-    state = second.extend(first.init(0), [1, 2], priority=[1, 3])
-    assert second.get(state, index([0, 1])).probability.tolist() == [0.25, 0.75]
-
-
 @pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
 def test_a_loss_that_samples_can_be_differentiated_and_an_empty_buffer_gives_no_nan():

@@ -396,7 +396,9 @@ def test_a_mixture_a_sharded_buffer_an_archive_and_a_checkpoint_get_every_step(t
         replay.save(tmp_path / "checkpoint")
         small.extend(steps(70))
     assert datasets.load_archive(tmp_path / "archive")["head"].tolist() == list(range(70))
-    restored = Stateful.restore(tmp_path / "checkpoint", mixture, numbered(0))
+    restored = Stateful.restore(
+        tmp_path / "checkpoint", mixture, numbered(0), continue_episodes=True
+    )
     assert_same(stored(restored, 1, source="split"), steps(50))
     with pytest.raises(ValueError, match="has closed its archive"):
         replay.writer(0, source="small")
