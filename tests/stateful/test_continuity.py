@@ -1,5 +1,7 @@
 """`check_steps` refuses steps that don't follow each other, and no others."""
 
+import pickle
+
 import ale_py
 import gymnasium
 import jax
@@ -151,14 +153,15 @@ class TestGaps:
         monkeypatch.setattr("jaxreplay._src.stateful.continuity.check._CHUNK_WORDS", 6)
         random, expected = np.random.default_rng(seed), [None] * 3
         replay = stateful(Buffer(30, num_envs=3, view=Transitions(2)))
-        for _ in range(60):
-            shape = (random.integers(1, 6), 3)
+        for _ in range(200):
+            shape = (random.choice([1, 1, 1, 2, 5]), 3)
             ends, masked, cut, jumps = random.random((4, *shape)) < [
                 [[0.1]],
                 [[0.2]],
                 [[0.1]],
                 [[0.1]],
             ]
+            cut &= random.random() < 0.5
             steps, after, has_gap = [[None] * 3 for _ in ends], list(expected), False
             for t, env in np.ndindex(shape):
                 is_free = after[env] is None
@@ -167,7 +170,7 @@ class TestGaps:
                 has_gap |= not (is_free or masked[t, env]) and obs != after[env]
                 after[env] = after[env] if masked[t, env] else obs + 1
                 after[env] = None if ends[t, env] or cut[t, env] else after[env]
-            given = stack([stack(row) for row in steps]), ~masked, cut
+            given = stack([stack(row) for row in steps]), ~masked, cut if cut.any() else None
             write, given = (
                 (replay.add, rows(given, 0)) if len(ends) == 1 else (replay.extend, given)
             )
@@ -366,6 +369,17 @@ class TestWriters:
             writer.add(step(100))
         assert items(replay) == [(0, 1), (100, 101)]
 
+    def test_a_function_of_bools_goes_to_the_actor(self):
+        fields = Fields(
+            terminated=lambda s: s["terminated"] & ~s["truncated"], truncated=lambda s: False
+        )
+        replay = stateful(Buffer(16, view=Transitions(2), fields=fields))
+        with replay, pickle.loads(pickle.dumps(replay.writer(0))) as writer:
+            writer.add(step(0, end="T"))
+            writer.extend(stack([step(10, end="T"), step(20, end="TX")]))
+            with pytest.raises(ValueError, match=GAP):
+                writer.add(step(30))
+
     def test_they_follow_the_setting(self):
         replay = stateful(check_steps=False)
         with replay, replay.writer(0) as writer:
@@ -373,8 +387,8 @@ class TestWriters:
         assert items(replay) == [(0, 101), (100, 101)]
 
     @pytest.mark.slow
-    def test_with_a_flag_as_a_function_the_learner_refuses_only_that_writer(self):
-        fields = Fields(terminated=lambda s: s["terminated"])
+    def test_with_a_flag_that_needs_jax_the_learner_refuses_only_that_writer(self):
+        fields = Fields(terminated=lambda s: s["terminated"] & (s["reward"] >= 0))
         buffer = Buffer(16, num_envs=2, view=Transitions(2), fields=fields)
         with stateful(buffer) as replay:
             bad, good = replay.writer(0), replay.writer(1)

@@ -124,7 +124,7 @@ class Receiver:
             self._thread.join(_STOP_SECONDS)
 
     def _check_for(self, source: str, envs: range, *, in_actor: bool) -> StepCheck | None:
-        """An actor checks its own steps, unless that takes a flag's function, and so JAX."""
+        """An actor checks its own steps, unless a flag's function needs JAX for that."""
         guard = self._writers[source].guard
         return guard.check.of_envs(envs) if guard and guard.check.needs_jax != in_actor else None
 

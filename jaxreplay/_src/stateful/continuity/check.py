@@ -1,7 +1,6 @@
 """Compares steps with those before them. It uses only NumPy, so that an actor can run it."""
 
 import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,14 +8,13 @@ import numpy as np
 
 from jaxreplay._src.base import PyTree, Rows
 from jaxreplay._src.stateful.continuity import resets
+from jaxreplay._src.stateful.continuity.flags import Flag, needs_jax
 from jaxreplay._src.stateful.continuity.links import Link
 from jaxreplay._src.stateful.continuity.rows import RUNNING, UNKNOWN, carried, places_of
 
 _CHUNK_WORDS = 2**21
 _MOST_EXCESS_GAPS = 8
-
-# The number of a flag's leaf, None if it is never set, or a function of all the leaves.
-Flag = int | Callable[[PyTree], PyTree] | None
+_MOST_ODD_ENVS = 32
 
 
 class Discontinuity(Exception):
@@ -36,8 +34,8 @@ class Discontinuity(Exception):
 class Seen(NamedTuple):
     """What is remembered of `E` envs' steps."""
 
-    last: np.ndarray  # [E], what each env's last step was.
-    ahead: list[np.ndarray]  # [E, n] for each link.
+    last: bytes  # What each env's last step was.
+    ahead: list[bytes]  # For each link, the bits of those steps.
     streaks: resets.Streaks | None = None
     proper_starts: int = 0  # The episodes that began elsewhere than the one before had ended.
     # Without flags, each episode begins with a gap. This counts those beyond every second step.
@@ -51,70 +49,103 @@ class StepCheck:
         """`flags` are `terminated` and `truncated`, or empty if the steps don't show their ends."""
         self.links, self._flags, self._reward, self.envs = links, flags, reward, envs
         self._chunk = max(_CHUNK_WORDS // (len(envs) * sum(x.ahead.num_words for x in links)), 1)
-        self._all_running = np.full(len(envs), RUNNING).tobytes()
-        ahead = [np.zeros((len(envs), x.ahead.num_words), x.ahead.word) for x in links]
-        self.seen = Seen(np.full(len(envs), UNKNOWN), ahead)
+        self._ones = int.from_bytes(b"\1" * len(envs))
+        ahead = [bytes(len(envs) * x.ahead.num_words * x.ahead.word.itemsize) for x in links]
+        self.seen = Seen(bytes([UNKNOWN]) * len(envs), ahead)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return StepCheck, (self.links, self._flags, self._reward, self.envs)
 
     @property
     def needs_jax(self) -> bool:
-        return any(map(callable, self._flags))
+        return any(map(needs_jax, self._flags))
 
     def of_envs(self, envs: range) -> "StepCheck":
         """Returns the same check for a writer, whose envs begin new episodes."""
         return StepCheck(self.links, self._flags, self._reward, envs)
 
     def end_episodes(self, mask: PyTree) -> None:
-        is_cut = (self.seen.last == RUNNING) & mask
-        self.seen = self.seen._replace(last=np.where(is_cut, UNKNOWN, self.seen.last))
+        last = np.frombuffer(self.seen.last, np.uint8)
+        self.seen = self.seen._replace(last=(last * ~((last == RUNNING) & mask)).tobytes())
+
+    def go_on_from(self, leaves: PyTree, mask: np.ndarray) -> None:
+        """Where `mask` is true, takes these `[E]` steps as the last of episodes in progress."""
+
+        def chosen(new: bytes, old: bytes) -> bytes:
+            rows = (np.frombuffer(x, np.uint8).reshape(len(mask), -1) for x in (new, old))
+            return np.where(mask[:, None], *rows).tobytes()
+
+        last = chosen(bytes([RUNNING]) * len(mask), self.seen.last)
+        ahead = map(chosen, (link.ahead.bits(leaves) for link in self.links), self.seen.ahead)
+        self.seen = self.seen._replace(last=last, ahead=list(ahead))
 
     def after(self, rows: Rows, num_rows: int | None = None) -> Seen:
         """Returns what `seen` becomes with these rows, or raises. `num_rows` is None for `add`."""
         if num_rows is None:
-            flags = self._flags_of(rows)
-            return self._within_episodes(rows, flags) or self._after(self.seen, rows, flags, 0)
+            flags = [flag(rows.leaves) for flag in self._flags]
+            return self._after_usual_step(rows, flags) or self._after(self.seen, rows, flags, 0)
         seen = self.seen
         for start in range(0, num_rows, self._chunk):
             part = jax.tree.map(operator.itemgetter(slice(start, start + self._chunk)), rows)
-            seen = self._after(seen, part, self._flags_of(part), start)
+            seen = self._after(seen, part, [flag(part.leaves) for flag in self._flags], start)
         return seen
 
-    def _flags_of(self, rows: Rows) -> list[PyTree]:
-        return [rows.leaves[x] if isinstance(x, int) else x and x(rows.leaves) for x in self._flags]
+    def _after_usual_step(self, rows: Rows, flags: list[np.ndarray]) -> Seen | None:
+        """As `_after` for one row, or None if that may be suspect.
 
-    def _within_episodes(self, rows: Rows, flags: list[PyTree]) -> Seen | None:
-        """The usual step, on which nothing ends or begins, takes a fraction of the time."""
+        It works on bytes, since NumPy's many calls would add a tenth to a cycle with vectors.
+        """
         seen, num_envs = self.seen, len(self.envs)
-        if not flags or seen.streaks or seen.last.tobytes() != self._all_running:
+        if not flags or seen.streaks or rows.truncate is not None:
             return None
-        stops = (*flags, rows.truncate, None if rows.mask is None else ~np.asarray(rows.mask))
-        if any(x is not None and x is not False and np.count_nonzero(x) for x in stops):
+        given = (*flags, np.asarray(True if rows.mask is None else rows.mask))
+        terminated, truncated, keep = [x.tobytes() * (num_envs // x.size) for x in given]
+        number = int.from_bytes
+        is_odd = number(terminated) | number(truncated) | number(keep) ^ self._ones
+        is_odd |= number(seen.last) ^ self._ones  # `RUNNING` is 1.
+        if is_odd.bit_count() > _MOST_ODD_ENVS:
             return None
+        odd = [env for env, x in enumerate(is_odd.to_bytes(num_envs)) if x] if is_odd else []
         aheads = []
         for link, known in zip(self.links, seen.ahead, strict=True):
             # A link that refuses no gap is next compared after an episode's end, which renews it.
-            if link.refusal is not None:
-                if link.present.words(rows.leaves, num_envs).tobytes() != known.tobytes():
+            if odd or link.refusal:
+                present = bytearray(link.present.bits(rows.leaves))
+                ahead, size = bytearray(link.ahead.bits(rows.leaves)), len(known) // num_envs
+                for env in odd:
+                    part = slice(env * size, (env + 1) * size)
+                    if not keep[env]:
+                        ahead[part] = present[part] = known[part]
+                    elif seen.last[env] != RUNNING:
+                        if link.is_obs and present[part] == known[part]:
+                            return None
+                        present[part] = known[part]
+                if link.refusal and present != known:
                     return None
-                known = link.ahead.words(rows.leaves, num_envs)[0].copy()
+                known = bytes(ahead)
             aheads.append(known)
-        return Seen(seen.last, aheads, None, seen.proper_starts)
+        last, proper_starts = bytearray(seen.last), seen.proper_starts
+        for env in odd:
+            ended = terminated[env] | truncated[env]
+            proper_starts += keep[env] and last[env] > RUNNING
+            if keep[env] or ended:
+                last[env] = (RUNNING + ended + terminated[env]) * keep[env]
+        return Seen(bytes(last), aheads, None, proper_starts)
 
     def _discontinuity(self, where: np.ndarray, first_row: int, reason: str) -> Discontinuity:
         row, env = np.argwhere(where)[0]
         return Discontinuity(first_row + int(row), self.envs[env], reason)
 
-    def _after(self, seen: Seen, rows: Rows, flags: list[PyTree], first_row: int) -> Seen:
+    def _after(self, seen: Seen, rows: Rows, flags: list[np.ndarray], first_row: int) -> Seen:
         leaves, num_envs, excess = rows.leaves, len(self.envs), seen.excess_gaps
-        words = [[part.words(leaves, num_envs) for part in link[:2]] for link in self.links]
-        places, last = places_of(rows, flags, seen.last, words[0][0].shape[:2])
+        words = [[x.words(x.bits(leaves), num_envs) for x in link[:2]] for link in self.links]
+        last = np.frombuffer(seen.last, np.uint8)
+        places, last = places_of(rows, flags, last, words[0][0].shape[:2])
         is_inside, is_first = places.previous == RUNNING, places.previous > RUNNING
         repeats, aheads = is_first, []
         for link, (present, ahead), known in zip(self.links, words, seen.ahead, strict=True):
-            previous, known = carried(ahead, places.keep, known)
-            aheads.append(known)
+            previous, newest = carried(ahead, places.keep, link.ahead.words(known, num_envs)[0])
+            aheads.append(newest.tobytes())
             is_same = (present == previous).all(2)
             repeats = repeats & is_same if link.is_obs else repeats
             if link.refusal is not None:
@@ -136,4 +167,4 @@ class StepCheck:
             if (is_refused := lengths >= resets.too_long(proper_starts)).any():
                 reason = resets.advice(bool(is_idle[is_refused][0]))
                 raise self._discontinuity(is_refused, first_row, reason)
-        return Seen(last, aheads, streaks, proper_starts, excess)
+        return Seen(last.tobytes(), aheads, streaks, proper_starts, excess)

@@ -24,10 +24,14 @@ class Slice(NamedTuple):
     word: np.dtype
     num_words: int
 
-    def words(self, leaves: PyTree, num_envs: int) -> np.ndarray:
-        """Returns `[T, E, n]` bits. Unlike floats, those equal themselves even if they are NaN."""
-        values = np.ascontiguousarray(np.asarray(leaves[self.leaf], self.dtype)[self.where])
-        return values.reshape(-1).view(self.word).reshape(-1, num_envs, self.num_words)
+    def bits(self, leaves: PyTree) -> bytes:
+        """Unlike floats, these equal themselves even if they are NaN."""
+        values = np.asarray(leaves[self.leaf], self.dtype)
+        return (values[self.where] if self.where else values).tobytes()
+
+    def words(self, bits: bytes, num_envs: int) -> np.ndarray:
+        """Returns `bits` as `[T, E, n]`."""
+        return np.frombuffer(bits, self.word).reshape(-1, num_envs, self.num_words)
 
 
 class Link(NamedTuple):
@@ -45,7 +49,7 @@ def _slice(schema: Schema, leaf: int, axis: int = 0, part: slice | None = None) 
     shape = (len(range(length)[each]) for length, each in zip(spec.shape, where, strict=True))
     size = math.prod(shape) * spec.dtype.itemsize
     word = np.dtype(f"u{math.gcd(size, 8)}")
-    return Slice(leaf, spec.dtype, (..., *where), word, size // word.itemsize)
+    return Slice(leaf, spec.dtype, (..., *where) if part else (), word, size // word.itemsize)
 
 
 def _leaves(schema: Schema, path: Path) -> list[int]:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxreplay._src.base import PyTree, Rows
 
 # What is known of a step. The last two add up from its flags.
-UNKNOWN, RUNNING, TRUNCATED, TERMINATED = np.arange(4, dtype=np.uint8)
+UNKNOWN, RUNNING, TRUNCATED, TERMINATED = range(4)
 
 
 def carried(
@@ -15,9 +15,8 @@ def carried(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns each env's latest value that `is_set`: before each row, and after the last."""
     if len(values) == 1:
-        after = initial.copy()
-        np.copyto(after, values[0], where=is_set[0] if values.ndim == 2 else is_set.T)
-        return initial[None], after
+        is_set = is_set[0] if values.ndim == 2 else is_set.T
+        return initial[None], np.where(is_set, values[0], initial)
     row = np.maximum.accumulate(is_set * np.arange(1, len(values) + 1)[:, None])
     every, env = np.concatenate([initial[None], values]), np.arange(len(initial))
     return every[np.concatenate([0 * row[:1], row[:-1]]), env], every[row[-1], env]
@@ -32,21 +31,21 @@ class Places(NamedTuple):
 
 
 def places_of(
-    rows: Rows, flags: list[PyTree], last: np.ndarray, shape: tuple[int, ...]
+    rows: Rows, flags: list[np.ndarray], last: np.ndarray, shape: tuple[int, ...]
 ) -> tuple[Places, np.ndarray]:
-    """Also returns what each env's `last` step is after these rows. A flag may be None."""
+    """Also returns what each env's `last` step is after these rows."""
 
-    def bools(values: PyTree, default: bool = False) -> np.ndarray:
-        return (
-            np.full(shape, default) if values is None else np.asarray(values, bool).reshape(shape)
-        )
+    def bools(values: PyTree) -> np.ndarray:
+        array = np.asarray(values, bool)
+        return array.reshape(shape) if array.ndim else np.full(shape, array)
 
-    keep, (terminated, truncated) = bools(rows.mask, True), map(bools, flags or (None, None))
+    keep = bools(True if rows.mask is None else rows.mask)
+    terminated, truncated = map(bools, flags or (False, False))
     ended = terminated | truncated
     if rows.is_step is not None:
         ended &= bools(rows.is_step)
     # `truncate`, or a flag on a step that is left out, leaves nothing to compare with.
-    kind, is_set = (RUNNING + ended + terminated) * keep, keep | ended
+    kind, is_set = (ended.astype(np.uint8) + terminated + RUNNING) * keep, keep | ended
     if rows.truncate is not None:
         cut = bools(rows.truncate)
         kind, is_set = kind * (ended | ~cut), is_set | cut
