@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from jaxreplay._src.base.jax_internals import NO_WORK, Program
+from jaxreplay._src.find_copies.hlo import NO_WORK, Program
 
 # The H100 SXM's figures, in the form of XLA's `GpuTargetConfigProto`.
 _H100 = {

@@ -9,8 +9,9 @@ import jax
 
 from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.arrays import nbytes
-from jaxreplay._src.base.jax_internals import Instruction, Program, input_sizes, is_in_place
+from jaxreplay._src.base.jax_internals import input_sizes
 from jaxreplay._src.buffer import State
+from jaxreplay._src.find_copies.hlo import Instruction, Program, is_in_place
 
 _DONATE = (
     "The state is not donated. Pass `donate_argnums` to the outermost `jax.jit`, since an inner "
