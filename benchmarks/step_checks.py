@@ -12,7 +12,7 @@ from timing import hardware, take_turns
 
 from jaxreplay import Buffer, Fields, Prioritized, Stateful, Transitions
 
-TURNS, NUM_STEPS = 101, 2000
+TURNS, NUM_STEPS = 301, 2000
 # The env, the number of envs, the batch size, and the buffer's `fields`.
 ROWS = {
     "Pendulum, 32 envs": ("Pendulum-v1", 32, 256, Fields()),

@@ -54,6 +54,11 @@ def test_priorities_outlast_an_alpha_of_zero_and_any_eps(form):
             assert_distributed(drawn, dict.fromkeys(range(6), 1))
 
 
+def test_priorities_outlast_an_alpha_that_is_almost_zero():
+    state = buffer_with(1.0).refresh_priorities(holding(buffer_with(1e-8), PRIORITIES))
+    np.testing.assert_allclose(chances(state, 6), shares(PRIORITIES, 1), 2e-5)
+
+
 def test_a_mass_of_one_from_an_old_checkpoint_is_a_priority_of_one():
     assert MassRule.of(0.0, 1e-6).priority(np.float32(1).view(np.int32)) == 1
 

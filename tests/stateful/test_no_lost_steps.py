@@ -324,3 +324,13 @@ def test_a_new_run_that_differs_from_the_last_in_one_action_is_archived(tmp_path
             steps = {"obs": np.zeros(4, int), "action": actions}
             archive.write(buffer, buffer.extend(buffer.init({"obs": 0, "action": 0}), steps))
     assert datasets.load_archive(tmp_path)["action"].tolist() == runs[0] + runs[1]
+
+
+def test_an_archive_that_was_deleted_leaves_nothing_in_its_successor(tmp_path):
+    first = Stateful(*counting(8), archive=Archive(tmp_path / "log"))
+    first.extend(numbers(0, 3))
+    (tmp_path / "log").rmdir()
+    with Stateful(*counting(8), archive=Archive(tmp_path / "log")) as second:
+        second.extend(numbers(3, 5))
+    first.close()
+    assert archived(tmp_path / "log") == [3, 4]

@@ -53,10 +53,14 @@ class Archive:
     def __init__(self, directory: PathLike, *, shard_size: int | None = None):
         self._shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
         self._directory = disk.local_path(directory)
-        disk.make_directory(self._directory)
         # An earlier one may still be alive, as in a notebook cell that is run again.
         if earlier := _LATEST.get(key := (os.getpid(), self._directory.resolve())):
-            earlier._release()
+            if self._directory.exists():
+                earlier._release()
+            else:  # The user has deleted that archive, and its last steps don't belong in this one.
+                earlier._writer.is_deleted = True
+                earlier.close()
+        disk.make_directory(self._directory)
         _LATEST[key] = self
         self._writer, self._is_closed = ShardWriter(self._directory), False
         self._checked_config: object = None

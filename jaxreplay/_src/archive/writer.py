@@ -18,7 +18,7 @@ class ShardWriter:
         self.directory, self.lock = directory, interrupts.Lock()
         self.layout: Layout | None = None
         self.cursor = np.zeros(0, np.int64)  # [E], each env's first `t` that is not archived.
-        self.num_pending = 0
+        self.num_pending, self.is_deleted = 0, False
         self._pending: list[Rows] = []
         self._pid: int | None = None
         self._number = max(shard.numbers(self.directory), default=-1) + 1
@@ -49,6 +49,8 @@ class ShardWriter:
         if self._pid != os.getpid():  # A forked child has a copy of its parent's steps.
             return
         with self.lock:
+            if self.is_deleted:
+                self._pending, self.num_pending = [], 0
             if not self._pending or self.layout is None:
                 return
             # The steps stay pending until the file is complete, so a failed write can be retried.

@@ -212,7 +212,7 @@ class FrontEnd(abc.ABC):
         The state takes on this buffer's `alpha` and `eps`, which may differ from its own so far.
         The `"max"` for new items becomes the largest priority now stored, and at least 1. With
         `Uniform`, nothing changes. Priorities are recovered from the old masses, to about
-        `1e-7 / alpha`, so a tiny `alpha` other than 0 blurs them.
+        `1e-7 / alpha`. An `alpha` below 1e-5 counts as 0, and keeps them.
 
         Args:
           state: the buffer's state.

@@ -12,6 +12,8 @@ from jaxreplay._src.samplers.sum_tree.rows import MAX_MASS, UNIT_MASS, to_entry,
 
 _FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)
 _DROPPED_BITS = 3
+# A smaller `alpha` counts as 0. Its masses would all be about 1, and would blur the priorities.
+_SMALLEST_ALPHA = 1e-5
 _ROUNDING = 4  # How far two kernels' results for one power may be apart, in units of the last bit.
 
 
@@ -30,16 +32,20 @@ class MassRule:
     def unset(cls) -> "MassRule":
         return cls.of(-1.0, -1.0)
 
+    @property
+    def _is_uniform(self) -> Array:
+        return self.alpha < _SMALLEST_ALPHA
+
     def entry(self, priority: Array) -> Array:
         size = jnp.abs(priority)
         usual = to_entry(jnp.minimum((size + self.eps) ** self.alpha, MAX_MASS))
-        return jnp.where(self.alpha == 0, UNIT_MASS + (to_entry(size) >> _DROPPED_BITS), usual)
+        return jnp.where(self._is_uniform, UNIT_MASS + (to_entry(size) >> _DROPPED_BITS), usual)
 
     def priority(self, entry: Array) -> Array:
         """The inverse of `entry`, up to rounding. A priority of 0 comes back exactly."""
-        root = to_mass(entry) ** (1 / jnp.where(self.alpha == 0, 1, self.alpha))
+        root = to_mass(entry) ** (1 / jnp.where(self._is_uniform, 1, self.alpha))
         is_zero = entry - _ROUNDING <= self.entry(jnp.float32(0))
         derived = jnp.where(is_zero, 0, jnp.clip(root - self.eps, 0, _FLOAT32_MAX))
         # A checkpoint of format 1 has plain masses of 1, and no priorities.
         kept = jnp.where(entry >= UNIT_MASS, to_mass((entry - UNIT_MASS) << _DROPPED_BITS), 1)
-        return jnp.where(self.alpha == 0, kept, derived)
+        return jnp.where(self._is_uniform, kept, derived)
