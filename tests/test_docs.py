@@ -144,6 +144,7 @@ def test_broken_links_fail_the_site_build(tmp_path):
     shutil.copy(ROOT / "mkdocs.yml", tmp_path)
     (tmp_path / "jaxreplay").mkdir()
     (tmp_path / "CONTRIBUTING.md").touch()
+    (tmp_path / "CHANGELOG.md").touch()
     (tmp_path / "docs/reference.md").write_text("")
     (tmp_path / "README.md").write_text("[file](missing.py), [anchor](docs/faq.md#missing)")
 

@@ -84,7 +84,7 @@ def test_a_stateful_and_its_checkpoint(tmp_path):
 
     unbroken, driver.replay = (
         driver.replay,
-        Stateful.restore(tmp_path, buffer, EXAMPLE, continue_episodes=True),
+        Stateful.restore(tmp_path, buffer, EXAMPLE, continue_episodes=True, check_steps=False),
     )
     batch = driver.replay.sample(6)
     assert_same(batch, unbroken.sample(6))

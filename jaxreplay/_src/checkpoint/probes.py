@@ -144,7 +144,8 @@ def _difference(saved: np.ndarray, found: np.ndarray) -> str | None:
         large, small = differs(1e-6, 1), differs(1e-6, 0)
     else:  # One rounding of a bfloat16 is 0.8%.
         large, small = differs(0.02, 0.02 * typical), differs(1e-4, 1e-5 * typical)
-    if not large.any() and 4 * small.sum() <= small.size:
+    # Each value counts once, since a codec that saturates makes many of the probe's equal.
+    if not large.any() and 4 * np.unique(saved[small]).size <= np.unique(saved).size:
         return None
     i = (large if large.any() else small).argmax()
     return f"decodes a stored value to {saved[i]:g} in the file and {float(found[i]):g} here"
