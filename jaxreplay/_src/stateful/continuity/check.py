@@ -49,7 +49,7 @@ class StepCheck:
         """`flags` are `terminated` and `truncated`, or empty if the steps don't show their ends."""
         self.links, self._flags, self._reward, self.envs = links, flags, reward, envs
         self._chunk = max(_CHUNK_WORDS // (len(envs) * sum(x.ahead.num_words for x in links)), 1)
-        self._ones = int.from_bytes(b"\1" * len(envs))
+        self._ones, self._refuses_gaps = b"\1" * len(envs), any(link.refusal for link in links)
         ahead = [bytes(len(envs) * x.ahead.num_words * x.ahead.word.itemsize) for x in links]
         self.seen = Seen(bytes([UNKNOWN]) * len(envs), ahead)
 
@@ -98,17 +98,20 @@ class StepCheck:
         seen, num_envs = self.seen, len(self.envs)
         if not flags or seen.streaks or rows.truncate is not None:
             return None
-        given = (*flags, np.asarray(True if rows.mask is None else rows.mask))
-        terminated, truncated, keep = [x.tobytes() * (num_envs // x.size) for x in given]
-        number = int.from_bytes
-        is_odd = number(terminated) | number(truncated) | number(keep) ^ self._ones
-        is_odd |= number(seen.last) ^ self._ones  # `RUNNING` is 1.
+        terminated, truncated = flags[0].tobytes(), flags[1].tobytes()
+        keep = self._ones if rows.mask is None else np.asarray(rows.mask).tobytes()
+        is_steady = keep == seen.last == self._ones and 1 not in terminated + truncated
+        if is_steady and not self._refuses_gaps:  # An episode's end will renew what is remembered.
+            return seen
+        terminated, truncated = [x * (num_envs // len(x)) for x in (terminated, truncated)]
+        number, ones = int.from_bytes, int.from_bytes(self._ones)  # `RUNNING` is 1 too.
+        is_odd = number(terminated) | number(truncated) | number(keep) ^ ones
+        is_odd |= number(seen.last) ^ ones
         if is_odd.bit_count() > _MOST_ODD_ENVS:
             return None
         odd = [env for env, x in enumerate(is_odd.to_bytes(num_envs)) if x] if is_odd else []
         aheads = []
         for link, known in zip(self.links, seen.ahead, strict=True):
-            # A link that refuses no gap is next compared after an episode's end, which renews it.
             if odd or link.refusal:
                 present = bytearray(link.present.bits(rows.leaves))
                 ahead, size = bytearray(link.ahead.bits(rows.leaves)), len(known) // num_envs
