@@ -62,7 +62,8 @@ class Archive:
                 earlier.close()
         disk.make_directory(self._directory)
         _LATEST[key] = self
-        self._writer, self._is_closed = ShardWriter(self._directory), False
+        self._writer: ShardWriter = ShardWriter(self._directory)
+        self._is_closed = False
         self._checked_config: object = None
         self._run: Run | None = None
         self._hand_over: Callable[[], Callable[[], None] | None] = lambda: None
