@@ -1,7 +1,5 @@
 """Every view, sampler and codec, in combination, against the list model."""
 
-import itertools
-
 import jax
 import pytest
 from contract import CALLS, CODECS, ORIGINS, QUICK, SAMPLERS, STYLES, VIEWS, Case, Harness
@@ -61,8 +59,36 @@ CASES = [
 ]
 HEADLINE = CASES[5]
 FORMS = ["gpu", "tpu", "cpu"]
-# `.ci/run` has time for each case once, so the forms take turns. `.ci/full` runs the other two.
-CI_FORM = dict(zip(CASES, itertools.cycle(FORMS), strict=False))
+# `.ci/run` has time for each view, sampler, codec and style once. `.ci/full` runs the rest.
+IN_CI = {
+    "gpu": [
+        "steps-max-frames-2x7-queue",
+        "3-step-max-frames-2x7-brax",
+        "cross-return-frames-2x7",
+        "cross-stride-max-cast-2x7-queue",
+        "pad-uniform-compressed-2x7-queue",
+        "episodes-max-plain-2x4",
+        "future-fixed-plain-2x7-brax",
+    ],
+    "tpu": [
+        "3-step-max-squeezed-2x7",
+        "sarsa-return-chain-2x7-queue-board",
+        "pad-stride-max-frames-2x7",
+        "drop-stride-uniform-cast-2x3",
+        "drop-history-fixed-chain-2x7-queue",
+        "episodes-return-shared-2x7-queue",
+        "final-uniform-frames-2x7",
+    ],
+    "cpu": [
+        "1-step-uniform-plain-Nonex2-queue-brax",
+        "cross-gaps-fixed-shared-2x7",
+        "cross-history-max-frames-2x7",
+        "pad-history-return-plain-2x7",
+        "drop-uniform-shared-2x7",
+        "episodes-uniform-frames-2x7",
+        "reached-uniform-plain-2x7-queue-agents",
+    ],
+}
 
 
 def scripted(*names):
@@ -85,17 +111,25 @@ def test_no_option_is_left_out():
 def test_ci_gives_each_form_every_kind_of_view_and_sampler_and_a_queue():
     kinds = {view["kind"] for view in VIEWS.values()}
     for form in FORMS:
-        cases = [case for case in CASES if CI_FORM[case] == form]
+        cases = [case for case in CASES if str(case) in IN_CI[form]]
+        assert len(cases) == len(IN_CI[form])
         assert {VIEWS[case.view]["kind"] for case in cases} >= kinds - {"Steps"}
         assert {case.sampler for case in cases} == set(SAMPLERS)
         assert {case.overwrite for case in cases} == {True, False}
         assert {CODECS[case.codecs][1] is None for case in cases} == {True, False}
 
 
+def test_ci_has_every_view_codec_and_style():
+    cases = [case for case in CASES if any(str(case) in names for names in IN_CI.values())]
+    assert {case.view for case in cases} == set(VIEWS)
+    assert {case.codecs for case in cases} == set(CODECS)
+    assert {case.style for case in cases} == set(STYLES)
+
+
 def in_form(case, form):
     if (case, form) == (HEADLINE, "cpu"):  # The one case among the quick tests.
         return pytest.param(case, form, marks=pytest.mark.jax_version)
-    marks = [pytest.mark.slow, pytest.mark.ci] if form == CI_FORM[case] else [pytest.mark.slow]
+    marks = [pytest.mark.slow, pytest.mark.ci] if str(case) in IN_CI[form] else [pytest.mark.slow]
     return pytest.param(case, form, marks=marks)
 
 

@@ -26,10 +26,9 @@ import jaxreplay
 from jaxreplay import Buffer, Codec, FrameStack, Mixture, Prioritized, Sharded, Transitions
 
 
-@pytest.mark.jax_version
 @pytest.mark.slow_after_first
 @pytest.mark.usefixtures("form")
-@pytest.mark.parametrize("shape", [(), (1,), (3,)])
+@pytest.mark.parametrize("shape", [pytest.param((), marks=pytest.mark.jax_version), (1,), (3,)])
 def test_the_gradient_passes_through_add_and_sample(shape):
     buffer = Buffer(4, sampler=Prioritized())
 
