@@ -86,9 +86,12 @@ def test_the_code_passes_mypy(tmp_path):
     for name, text in programs.items():
         (tmp_path / name).write_text(text)
 
+    # With NumPy 2.6, mypy 2.5 doesn't finish on Gymnasium's wrappers. The manual uses none.
+    config = "[mypy]\n[mypy-gymnasium.wrappers.*]\nfollow_imports = skip\n"
+    (tmp_path / "mypy.ini").write_text(config)
     # Errors inside the library are for its own mypy run, which has other settings.
     flags = ["--ignore-missing-imports", "--check-untyped-defs", "--follow-imports=silent"]
-    done = run_module("mypy", "--config-file=", *flags, *programs, cwd=tmp_path, MYPYPATH=str(ROOT))
+    done = run_module("mypy", *flags, *programs, cwd=tmp_path, MYPYPATH=str(ROOT))
 
     errors = [line for line in done.stdout.splitlines() if ": error: " in line]
     assert len(errors) == 1, done.stdout + done.stderr
