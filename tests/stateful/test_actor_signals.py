@@ -17,7 +17,7 @@ from stateful.test_actors import SPAWN, replay_of, steps, stored, until
 from stateful.test_stateful import PATIENCE
 
 from jaxreplay import Buffer
-from jaxreplay._src.stateful.actors import channel, handle
+from jaxreplay._src.stateful.actors import channel, connection, handle
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def handler_at_line(number, handler):
     lines, ran = itertools.count(), []
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename not in (handle.__file__, channel.__file__):
+        if frame.f_code.co_filename not in (handle.__file__, connection.__file__, channel.__file__):
             return None
         if event == "line" and next(lines) == number:
             ran.append(handler())
