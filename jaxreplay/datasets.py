@@ -7,9 +7,9 @@ passed to `Buffer.extend`. A Vault's have leading shape `[T, envs]`.
 from jaxreplay._src.datasets.archives import load_archive
 from jaxreplay._src.datasets.chunking import chunks
 from jaxreplay._src.datasets.dopamine import load_dopamine
+from jaxreplay._src.datasets.loader.load import load
 from jaxreplay._src.datasets.minari_episodes import load_minari
 from jaxreplay._src.datasets.streaming import stream
-from jaxreplay._src.datasets.tables import load
 from jaxreplay._src.datasets.vaults import load_vault
 
 __all__ = ["chunks", "load", "load_archive", "load_dopamine", "load_minari", "load_vault", "stream"]

@@ -220,19 +220,19 @@ ADVICE = [
      lambda: called(lambda b, s: Stateful(b, s).apply(lambda s: (s, None))), None),
     ("`rename=\\{'your_name': 'obs'\\}`", lambda: loaded("obs", "obs", more={"seen": [0, 1, 2]}),
      lambda: loaded("obs", "obs", more={"seen": [0, 1, 2]}, rename={"seen": "obs"}), [0, 1, 2]),
-    ("`rename=\\{'act': 'action'\\}`", lambda: loaded("action", more=TWO_ACTIONS),
-     lambda: loaded("action", more=TWO_ACTIONS, rename={"act": "action"}), [7, 8, 9]),
+    ("`rename=\\{'actions': None\\}`", lambda: loaded("action", more=TWO_ACTIONS),
+     lambda: loaded("action", more=TWO_ACTIONS, rename={"actions": None}), [7, 8, 9]),
     ("`rename=\\{'your_name': 'terminated'\\}`", lambda: loaded("obs", "terminated"),
-     lambda: loaded("terminated", "terminated", more={"over": [0, 1, 1]},
-                    rename={"over": "terminated"}), [False, True, True]),
+     lambda: loaded("terminated", "terminated", more={"over": [1, 0, 1]},
+                    rename={"over": "terminated"}), [True, False, True]),
     ("`ends='truncated'` if no episode terminates", lambda: loaded("obs", "terminated"),
      lambda: loaded("truncated", "terminated", ends="truncated"), [False, False, True]),
-    ("`time_limit=N`", lambda: loaded("obs", "terminated", more={"done": [0, 1, 1]}),
-     lambda: loaded("terminated", "terminated", more={"done": [0, 1, 1]}, time_limit=2),
-     [False, False, True]),
-    ("`ends='terminated'` if none", lambda: loaded("obs", "terminated", more={"done": [0, 1, 1]}),
-     lambda: loaded("terminated", "terminated", more={"done": [0, 1, 1]}, ends="terminated"),
-     [False, True, True]),
+    ("`time_limit=N`", lambda: loaded("obs", "terminated", more={"done": [1, 0, 1]}),
+     lambda: loaded("terminated", "terminated", more={"done": [1, 0, 1]}, time_limit=2),
+     [True, False, False]),
+    ("`ends='terminated'` if none", lambda: loaded("obs", "terminated", more={"done": [1, 0, 1]}),
+     lambda: loaded("terminated", "terminated", more={"done": [1, 0, 1]}, ends="terminated"),
+     [True, False, True]),
     ("`rename=\\{'notes': None\\}`", lambda: loaded("obs", more={"notes": [[1], [], []]}),
      lambda: loaded("obs", more={"notes": [[1], [], []]}, rename={"notes": None}), [0, 1, 2]),
     ("Trim them", lambda: loaded("reward", more={"reward": [1, 2, 3, 4]}),
@@ -335,7 +335,7 @@ def test_archives(tmp_path):
         datasets.load_archive(log, max_bytes=8)
     with advises("or a part of it"):
         datasets.load_archive(log, example={"x": 0})
-    with advises("the directory that the files themselves are in"):
+    with advises(re.escape(f"datasets.load_archive({str(log)!r})")):
         datasets.stream(tmp_path)
     steps = datasets.load_archive(log, example={"obs": 0}, max_bytes=10**6)
     assert steps["obs"].tolist() == [1, 2, 3, 4]

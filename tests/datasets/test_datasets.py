@@ -23,7 +23,7 @@ REWARD = np.arange(8, dtype=np.float32) - 3
 TERMINATED = np.array([0, 1, 0, 0, 0, 1, 0, 0], bool)
 TIMEOUT = np.array([0, 0, 0, 0, 1, 0, 0, 0], bool)
 DONE = TERMINATED | TIMEOUT
-IDS = np.array([7, 7, 3, 3, 3, 7, 9, 9])
+IDS = np.array([7, 7, 3, 3, 3, 5, 9, 9])
 WITH_FINALS = np.insert(OBS, [2, 5, 6, 8], NEXT_OBS[[1, 4, 5, 7]], axis=0)
 
 BASE = {"obs": OBS, "next_obs": NEXT_OBS, "action": ACTION, "reward": REWARD}
@@ -56,6 +56,8 @@ VARIANTS = {
     "ids and done": (BASE | {"episode": IDS, "don": TERMINATED}, {"ends": "terminated"}),
     "ids alone": (BASE | {"episode": IDS.astype("S1")}, {"time_limit": 3}),
     "no marks at all": (BASE, {"time_limit": 3}),
+    "an id used again": (CLEAN | {"episode": np.where(IDS == 5, 7, IDS)}, {}),
+    "unrecorded time limits": (BASE | {"terminals": TERMINATED}, {}),
     "final observations": (D4RL | {"observations": WITH_FINALS}, {}),
     "own names": (
         BASE | {"fell": TERMINATED, "late": TIMEOUT, "junk": ACTION},
@@ -91,12 +93,6 @@ def test_variants_give_the_clean_steps(tmp_path, variant, form):
     before = jax.tree.map(np.copy, data)
     assert_same(datasets.load(form(data, tmp_path), **options), EXPECTED)
     assert_same(data, before)
-
-
-@pytest.mark.parametrize("form", FORMS, ids=["dict", "npz", "hdf5"])
-def test_unrecorded_time_limits_give_the_clean_steps_and_a_warning(tmp_path, form):
-    with pytest.warns(UserWarning, match="At 1 of 8 steps, first at row 4"):
-        assert_same(datasets.load(form(BASE | {"terminals": TERMINATED}, tmp_path)), EXPECTED)
 
 
 def test_an_open_npz_file_and_lists_from_a_python_loop(tmp_path):
@@ -171,9 +167,13 @@ def test_no_return_spans_two_loads_added_in_chunks():
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (BASE | {"done": DONE}, {}, r"`done` says where.*ends='terminated'.*time_limit=N.*3 steps"),
-        (BASE | {"episode": IDS}, {}, "`episode` says where episodes end, but not whether"),
-        (BASE | {"done": DONE}, {"time_limit": 2}, "ends at row 4 has 3 steps"),
+        (
+            BASE | {"done": DONE},
+            {},
+            r"`done` says where.*ends='terminated'.*time_limit=N.*longest has 3",
+        ),
+        (BASE | {"episode": IDS}, {}, "`episode` says where episodes end, but not how"),
+        (BASE | {"done": DONE}, {"time_limit": 2}, "ends at step 4 has 3 steps"),
         (CLEAN, {"time_limit": 2, "ends": "truncated"}, "Pass only one"),
         (CLEAN, {"ends": "done"}, "`ends` must be 'terminated' or"),
         (BASE | {"finished": DONE}, {}, "Nothing marks episodes' ends.*finished.*rename="),
@@ -182,13 +182,13 @@ def test_no_return_spans_two_loads_added_in_chunks():
         (D4RL, {"rename": {"reward": None}}, "Did you mean `rewards`"),
         (CLEAN, {"rename": {"action": "obs"}}, "Two fields would be named `obs`"),
         (CLEAN, {"rename": ["obs"]}, "`rename` must map"),
-        (CLEAN | {"obs/x": OBS}, {}, "`obs` is both an array and the group of `obs.x`"),
-        (CLEAN | {"reward": REWARD[1:]}, {}, "one row for each step.*'reward': 7"),
-        (CLEAN | {"reward": 1.0}, {}, "`reward` must have a leading time axis"),
+        (D4RL | {"observations/x": OBS}, {}, "obs` is both an array and the group of `.*obs.x`"),
+        (CLEAN | {"reward": REWARD[1:]}, {}, "a row for each step.*'reward': \\(7,"),
+        (CLEAN | {"reward": 1.0}, {}, "a row for each step.*'reward': \\(\\)"),
         (D4RL | {"observations": WITH_FINALS[1:]}, {}, "`obs` has 11 rows for 8 steps in 4"),
-        (CLEAN | {"next_obs": OBS[:, :1]}, {}, "`obs` and `next_obs` must have the same shapes"),
-        (CLEAN | {"terminated": OBS}, {}, r"`terminated` must have shape \[T\].*one at a time"),
-        (CLEAN | {"truncated": REWARD * np.nan}, {}, "`truncated` must hold.*no NaN"),
+        (CLEAN | {"next_obs": OBS[:, :1]}, {}, "`obs` and `next_obs` need one shape"),
+        (CLEAN | {"terminated": OBS}, {}, r"`terminated` doesn't fit.*\[T\].*list of dicts"),
+        (CLEAN | {"truncated": REWARD * np.nan}, {}, "`truncated` doesn't fit.*no NaN"),
         (CLEAN | {"action": [[1], [1, 2]]}, {}, "`action` is not an array"),
     ],
 )
@@ -252,10 +252,13 @@ def test_the_limit_covers_all_fields_together(tmp_path):
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     (tmp_path / "data.h5").touch()
-    for module in ("h5py", "minari"):
+    (tmp_path / "data.parquet").write_bytes(b"PAR1")
+    for module in ("h5py", "minari", "pyarrow"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"pip install '\.\[hdf5\]'"):
         datasets.load(tmp_path / "data.h5")
+    with pytest.raises(ImportError, match=r"pip install '\.\[parquet\]'"):
+        datasets.load(tmp_path / "data.parquet")
     with pytest.raises(ImportError, match=r"pip install '\.\[minari\]'"):
         datasets.load_minari("toy/walk-v0")
 
@@ -265,7 +268,7 @@ def test_importing_loads_no_optional_library():
     code = "import sys, jaxreplay.datasets; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "jaxreplay" in loaded
-    assert not {"h5py", "minari", "orbax"} & set(loaded)
+    assert not {"h5py", "minari", "orbax", "pandas", "PIL", "pyarrow"} & set(loaded)
 
 
 @pytest.mark.parametrize("terminals", [TERMINATED, DONE], ids=["without limits", "with limits"])

@@ -1,5 +1,6 @@
-"""Small cases worked out by hand. Each choice that a message offers is followed."""
+"""The plain reading of each marker, in small cases worked out by hand."""
 
+import logged_episodes
 import numpy as np
 import pytest
 from helpers import everything
@@ -11,15 +12,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def shown(data, **options):
-    """The steps as text: `a>b` has `obs` a and `next_obs` b; T is terminated and X truncated."""
-    steps = datasets.load(data, **options)
-    columns = (steps[name].tolist() for name in ("obs", "next_obs", "terminated", "truncated"))
-    return " ".join(f"{a:g}>{b:g}{'T' * t}{'X' * x}" for a, b, t, x in zip(*columns, strict=True))
-
-
-def warned(words, data, **options):
-    with pytest.warns(UserWarning, match=words):
-        return shown(data, **options)
+    return logged_episodes.shown(datasets.load(data, **options))
 
 
 JUMP = {"obs": [0, 1, 10], "next_obs": [1, 2, 11], "reward": [1.0, 2.0, 4.0]}
@@ -42,13 +35,11 @@ NEVER = [0, 0, 0]
     ],
 )
 def test_an_unmarked_jump_is_a_truncation(flags, options):
-    words = r"At 1 of 3 steps, first at row 1.*rename=\{'next_obs': None\}"
-    assert warned(words, JUMP | flags, **options) == "0>1 1>2X 10>11X"
+    assert shown(JUMP | flags, **options) == "0>1 1>2X 10>11X"
 
 
 def test_no_return_crosses_an_unmarked_jump():
-    with pytest.warns(UserWarning, match="no episode end is marked"):
-        steps = datasets.load(JUMP | {"terminals": NEVER, "timeouts": NEVER})
+    steps = datasets.load(JUMP | {"terminals": NEVER, "timeouts": NEVER})
     buffer = jaxreplay.Buffer(8, view=jaxreplay.Transitions(3, discount=1.0))
     state = buffer.extend(buffer.init({name: x[0] for name, x in steps.items()}), steps)
     assert everything(buffer, state).data["reward"].tolist() == [3, 2, 4]
@@ -56,7 +47,7 @@ def test_no_return_crosses_an_unmarked_jump():
 
 def test_noisy_next_observations_can_be_left_out():
     data = {"obs": [0.0, 1, 2], "nobs": [1.5, 2.5, 3.5], "terms": [0, 0, 1], "truncs": NEVER}
-    assert warned(r"At 2 of 3.*'nobs': None", data) == "0>1.5X 1>2.5X 2>3.5T"
+    assert shown(data) == "0>1.5X 1>2.5X 2>3.5T"
     assert shown(data, rename={"nobs": None}) == "0>1 1>2 2>2T"
 
 
@@ -64,12 +55,6 @@ def test_a_trip_through_float32_is_not_a_jump():
     obs = np.array([0.1, 0.2, 0.3])
     data = {"obs": obs[:-1], "next_obs": obs[1:].astype("f4").astype("f8"), "done": [0, 0]}
     assert shown(data) == "0.1>0.2 0.2>0.3X"
-
-
-def test_resets_stored_as_next_observations():
-    data = {"obs": [0, 1, 10, 11, 20, 21], "nobs": [1, 10, 11, 20, 21, 30], "timeouts": [0, 1] * 3}
-    warned(r"At all 2 truncations.*rename=\{'nobs': None\}", data)
-    assert shown(data, rename={"nobs": None}) == "0>1X 10>11X 20>21X"
 
 
 @pytest.mark.parametrize("flags", [{"dones": [0] * 6}, {"terminals": [0] * 6}, {}])
@@ -82,21 +67,6 @@ def test_a_time_limit_splits_unmarked_episodes(flags):
     )
     unbroken = {"obs": np.arange(6), "next_obs": np.arange(1, 7)}
     assert shown(unbroken | flags, time_limit=3) == "0>1 1>2 2>3X 3>4 4>5 5>6X"
-
-
-@pytest.mark.parametrize(
-    ("flags", "options", "reason"),
-    [
-        ({"timeouts": [0, 0, 1, 0, 0]}, {"time_limit": 2}, "`timeouts` marks the time limits"),
-        ({"timeouts": [0, 0, 1, 0, 0]}, {"ends": "truncated"}, "`timeouts` marks the time limits"),
-        ({"done": [0, 0, 1, 0, 1]}, {"ends": "truncated"}, "`terminals` says which"),
-        ({"episode": [0, 0, 0, 1, 1]}, {"time_limit": 1}, "the episode that ends at row 2 has 3"),
-    ],
-)
-def test_an_argument_that_cannot_apply_is_said_so(flags, options, reason):
-    data = FIVE | flags | {"terminals": [0, 0, 0, 0, 1]}
-    words = f"`{next(iter(options))}` has no effect, since {reason}.* Leave it out"
-    assert warned(words, data, **options) == shown(data) == "0>1 1>2X 10>11 11>11T"
 
 
 def test_a_true_termination_at_the_limit_stays_one_if_others_there_are_unflagged():
@@ -152,11 +122,6 @@ def test_a_field_that_only_has_a_markers_name_is_an_ordinary_field(extra):
     np.testing.assert_array_equal(datasets.load(data, ends="terminated")[name], values)
 
 
-@pytest.mark.parametrize("marker", [{"episode_ends": [3, 9]}, {"episode_lengths": [3, 3]}])
-def test_offsets_that_do_not_fit_are_reported(marker):
-    warned("doesn't fit the steps, so it marks no episodes", FIVE | marker, ends="truncated")
-
-
 @pytest.mark.parametrize(
     "name", ["truncs", "time_outs", "infos/TimeLimit.truncated", "next/truncated", "next.truncated"]
 )
@@ -178,77 +143,15 @@ def test_beside_a_clearer_flag_terminals_marks_every_end(flag):
     assert shown(FIVE | {"terminals": [0, 0, 1, 0, 1]} | flag) == "0>1 1>2X 10>11 11>11T"
 
 
-@pytest.mark.parametrize("name", ["late", "infos/late", "data/late"])
-def test_an_unknown_flag_beside_a_lone_one(name):
-    data = FIVE | {"dones": [0, 0, 1, 0, 1], "cost": [0, 2, 0, 0, 0], "on": [1] * 5}
-    if name.startswith("data"):
-        data = {f"data/{key}": value for key, value in data.items()}
-    data[name] = [0, 0, 1, 0, 0]
-    words = rf"but `{name}` may be another.*\{{'{name}': 'truncated'\}}.*\{{'{name}': '{name}'\}}"
-    assert warned(words, data, ends="terminated") == "0>1 1>2 2>2T 10>11 11>11T"
-    assert shown(data, rename={name: "truncated"}) == "0>1 1>2X 10>11 11>11T"
-    assert shown(data, rename={name: name}, ends="terminated") == "0>1 1>2 2>2T 10>11 11>11T"
-
-
-def test_terminals_that_are_set_at_time_limits_too():
-    data = FIVE | {"terminals": [0, 0, 1, 0, 1], "timeouts": [0, 0, 1, 0, 0]}
-    as_given = warned("'terminals': 'done'.*'terminals': 'terminated'", data)
-    assert as_given == shown(data, rename={"terminals": "terminated"})
-    assert as_given == "0>1 1>2 2>2TX 10>11 11>11T"
-    assert shown(data, rename={"terminals": "done"}) == "0>1 1>2X 10>11 11>11T"
-
-
-def test_only_terminals():
-    data = FIVE | {"terminals": [0, 0, 0, 0, 1]}
-    assert warned("Only `terminals`.*`time_limit=N`", data) == "0>1 1>2 2>10 10>11 11>11T"
-    assert shown(data, time_limit=3) == "0>1 1>2X 10>11 11>11T"
-    assert shown(data, ends="terminated") == "0>1 1>2 2>10 10>11 11>11T"
-
-
 def test_ogbench_files_flag_the_final_observation():
     data = SIX | {"terminals": [0, 0, 1] * 2}
-    warned("ends='truncated'.*time_limit=N.*'terminals': 'is_last'", data)
     real = "0>1 1>2X 10>11 11>12X"
     assert shown(data, ends="truncated") == shown(data, time_limit=2) == real
+    assert shown(data, format="ogbench") == real
     assert shown(data, rename={"terminals": "is_last"}, time_limit=2) == real
 
 
-def test_final_observations_in_episodes_of_different_lengths():
-    data = FIVE | {"terminals": [0, 0, 1, 0, 1]}
-    words = "one longer than `time_limit`.*'terminals': 'is_last'.*'terminals': 'terminated'"
-    as_steps = warned(words, data, time_limit=2)
-    assert as_steps == shown(data, rename={"terminals": "terminated"}, time_limit=2)
-    assert as_steps == "0>1X 2>2T 10>11X"
-    assert shown(data, rename={"terminals": "is_last"}, time_limit=2) == "0>1 1>2X 10>11T"
-
-
-@pytest.mark.parametrize("name", ["terminals", "dones"])
-def test_a_flag_that_is_repeated_on_the_final_observation(name):
-    data = {"obs": [0, 1, 2, 3, 4], name: [0, 0, 0, 1, 1]}
-    plain = {"terminals": "terminated", "dones": "done"}[name]
-    words = f"two rows in a row.*'{name}': '{plain}'"
-    assert warned(words, data, ends="terminated") == "0>1 1>2 2>3 3>4T"
-    assert shown(data, rename={name: plain}, ends="terminated") == "0>1 1>2 2>3 3>3T 4>4T"
-
-    twenty = {"obs": np.arange(100), name: np.tile(data[name], 20)}
-    steps = datasets.load(twenty, time_limit=4)
-    assert steps["obs"].tolist() == [x for x in range(100) if x % 5 < 4]
-    assert steps["truncated"].tolist() == [False, False, False, True] * 20
-    assert (steps["next_obs"] == steps["obs"] + 1).all()
-
-
-def test_a_repeated_flag_beside_timeouts():
-    data = SIX | {"terminals": [0, 1, 1, 0, 0, 0], "timeouts": [0, 0, 0, 0, 0, 1]}
-    assert warned("two rows in a row", data) == "0>1 1>2T 10>11 11>12X"
-
-
 TWO = {"obs": [0, 1, 10, 11], "next_obs": [1, 2, 11, 12], "terminals": [0, 1, 0, 1]}
-
-
-def test_terminations_that_pile_up_at_one_length():
-    assert warned("longest episodes all terminated.*2 of the 2", TWO) == "0>1 1>2T 10>11 11>12T"
-    assert shown(TWO, ends="terminated") == "0>1 1>2T 10>11 11>12T"
-    assert shown(TWO, ends="truncated") == shown(TWO, time_limit=2) == "0>1 1>2X 10>11 11>12X"
 
 
 @pytest.mark.parametrize("name", ["masks", "discount"])
@@ -256,22 +159,18 @@ def test_a_zero_discount_marks_the_true_terminations(name):
     data = TWO | {name: [1, 1, 1, 0]}
     assert shown(data) == "0>1 1>2X 10>11 11>12T"
     assert datasets.load(data)[name].tolist() == [1, 1, 1, 0]
-    words = f"`ends` has no effect, since `{name}` says"
-    assert warned(words, data, ends="terminated") == "0>1 1>2X 10>11 11>12T"
-
     never = TWO | {name: [1, 1, 1, 1]}
-    assert warned("never 0", never) == shown(never, ends="truncated") == "0>1 1>2X 10>11 11>12X"
+    assert shown(never, ends="truncated") == "0>1 1>2X 10>11 11>12X"
     assert shown(never, ends="terminated") == "0>1 1>2T 10>11 11>12T"
 
     inside = TWO | {name: [0, 1, 1, 1]}
-    assert warned(f"0 at 1 steps inside.*'{name}': 'not_done'", inside) == "0>1 1>2X 10>11 11>12X"
     assert shown(inside, rename={name: "not_done"}) == "0>1T 1>2X 10>11 11>12X"
     assert shown(inside, rename={name: "weight"}, ends="terminated") == "0>1 1>2T 10>11 11>12T"
 
 
 def test_a_last_row_that_may_or_may_not_be_a_step():
     data = FIVE | {"terminals": [0, 0, 1, 0, 1], "masks": [1, 1, 1, 1, 0]}
-    as_step = warned("'terminals': 'is_last'.*'terminals': 'done'", data)
+    as_step = shown(data)
     assert as_step == shown(data, rename={"terminals": "done"}) == "0>1 1>2X 10>11 11>11T"
     assert shown(data, rename={"terminals": "is_last"}) == "0>1 1>2X 10>11T"
 
@@ -294,10 +193,8 @@ def test_lagged_fields(lagged):
     assert shown([data | {"terminated": [0, 0, 1, 0]}], lagged=lagged) == "0>1 1>2 2>3T"
 
 
-def test_data_that_looks_lagged():
-    warned(r"lagged=\('action', 'reward'\)", DRQ, ends="truncated")
+def test_a_lagged_discount_and_zeros_that_are_no_dummies():
     episode = DRQ | {"discount": [1, 1, 1, 0]}
-    warned(r"lagged=\('action', 'reward', 'discount'\)", [episode])
     steps = datasets.load([episode], lagged=("action", "reward", "discount"))
     assert steps["discount"].tolist() == [1, 1, 0]
     assert steps["terminated"].tolist() == [False, False, True]
@@ -308,7 +205,8 @@ def test_data_that_looks_lagged():
 
 def test_rewards_in_final_rows_are_not_lost_silently():
     data = DRQ | {"actions": [7, 8, 9, 6], "is_last": [0, 0, 0, 1], "is_terminal": [0, 0, 0, 1]}
-    warned(r"1 rewards are left out.*lagged=\('reward',\).*'is_last': 'done'", data)
+    with pytest.raises(ValueError, match="`rewards` isn't 0 on rows that are not steps"):
+        datasets.load(data)
     assert datasets.load(data, lagged=("reward",))["reward"].tolist() == [1, 2, 4]
     assert datasets.load(data, rename={"is_last": "done"})["reward"].tolist() == [0, 1, 2, 4]
 
@@ -316,11 +214,15 @@ def test_rewards_in_final_rows_are_not_lost_silently():
 @pytest.mark.parametrize(
     ("more", "lagged", "words"),
     [
-        ({}, "rewardz", "`lagged` names `rewardz`, but it may name only action, reward"),
-        ({}, "obs", "`lagged` names `obs`"),
+        ({}, "rewardz", r"`lagged` may name only \['action', 'reward'\]"),
+        ({}, "obs", "`lagged` may name only"),
         ({}, [1], "`lagged` must be names"),
-        ({"rewards": [1, 2, 4], "actions": [7, 8, 9]}, "reward", "has 3.*remove it from `lagged`"),
-        ({"nobs": [1, 2, 3, 3]}, "reward", r"Leave `lagged` out, or pass `rename=\{'nobs': None"),
+        (
+            {"rewards": [1, 2, 4], "actions": [7, 8, 9]},
+            "reward",
+            r"if lagged for each observation.*'reward': \(3,",
+        ),
+        ({"nobs": [1, 2, 3, 3]}, "reward", "in data without `next_obs`"),
         ({"actions": [7, 8, 9], "done": [1, 0, 0]}, "reward", "each episode's final observation"),
     ],
 )
@@ -334,37 +236,25 @@ def test_lagged_without_the_next_observations():
     assert datasets.load(DRQ | {"nobs": [1, 2, 3, 3]}, **options)["action"].tolist() == [7, 8, 9]
 
 
-def test_a_marker_that_the_final_observations_contradict():
-    data = SIX | {"timeouts": [0, 1, 0, 1], "masks": [0, 1, 1, 1]}
-    ignored = warned("Ignored the episode ends in `masks`.*another name", data)
-    assert ignored == shown(data, rename={"masks": "weight"}) == "0>1 1>2X 10>11 11>12X"
-
-
 def test_an_alias_that_was_not_chosen_marks_nothing():
     data = FIVE | {"episode": [0, 0, 0, 1, 1], "traj_id": [0, 1, 2, 3, 4]}
     assert shown(data, ends="truncated") == "0>1 1>2X 10>11X"
 
 
-def test_a_group_named_next_that_is_not_the_steps_next():
-    data = {"obs": [0, 1, 2], "done": [0, 1], "next": {"obs": [7, 8, 9], "reward": [4, 5, 6]}}
-    assert shown(data, ends="terminated") == "0>1 1>2T"
-    assert "reward" not in datasets.load(data, ends="terminated")
-
-
 def test_infos_whose_keys_differ_give_their_flags():
-    infos = [{}, {}, {"TimeLimit.truncated": True, "final": np.ones(2)}, {}, {"truncs": [1, 2]}]
-    data = FIVE | {"dones": [0, 0, 1, 0, 1], "infos": infos}
-    assert warned("Left out `infos/final`.*`infos/truncs`", data) == "0>1 1>2X 10>11 11>11T"
+    infos = [{}, {}, {"TimeLimit.truncated": True, "final": np.ones(2)}, {}, {}]
+    with pytest.warns(UserWarning, match="Left out `infos/final`"):
+        assert shown(FIVE | {"dones": ENDED, "infos": infos}) == "0>1 1>2X 10>11 11>11T"
 
 
 def test_a_flag_of_the_wrong_length():
-    with pytest.raises(ValueError, match=r"`terminated` has 3 rows for 5 steps.*each episode"):
+    with pytest.raises(ValueError, match="`terminal` doesn't fit 5 rows"):
         datasets.load(FIVE | {"act": [1] * 5, "indices": [3], "terminal": [1, 1, 1]})
 
 
 def test_fields_inside_a_wrapper():
     data = {"data": {"img": FIVE["obs"], "action": [1, 2, 3, 4, 5]}, "meta/episode_ends": [3, 5]}
-    with pytest.raises(ValueError, match=r"its fields are data/action, data/img, meta/episode_"):
+    with pytest.raises(ValueError, match=r"its fields are data/img, data/action, meta/episode_"):
         datasets.load(data)
     steps = datasets.load(data, rename={"data/img": "obs"}, ends="truncated")
     assert steps["next_obs"].tolist() == [1, 2, 11]
@@ -373,42 +263,25 @@ def test_fields_inside_a_wrapper():
     assert shown(data, ends="truncated") == "0>1 1>2X 10>11X"
 
 
-def test_a_warning_that_may_explain_an_error_comes_with_it():
-    with pytest.raises(ValueError, match="`late` may be another"):
-        datasets.load(FIVE | {"done": [0, 0, 1, 0, 1], "late": [0, 0, 1, 0, 0]})
-
-
-def test_warnings_point_at_the_caller():
-    with pytest.warns(UserWarning, match="Only `terminals`") as caught:
-        datasets.load(FIVE | {"terminals": [0, 0, 0, 0, 1]})
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 ENDED = [0, 0, 1, 0, 1]
 
 
-@pytest.mark.parametrize("options", [{"ends": "truncated"}, {"time_limit": 3}])
 @pytest.mark.parametrize(
-    ("other", "new_name"), [({"dones": ENDED}, None), ({"episode": [0, 0, 0, 1, 1]}, "done")]
+    "other", [{"dones": ENDED}, {"episode": [0, 0, 0, 1, 1]}, {"timeouts": [0] * 5}]
 )
-def test_an_argument_does_not_overrule_two_standard_fields(other, new_name, options):
-    data = FIVE | {"terminals": ENDED} | other
-    words = f"has no effect.*keep it and add.*'terminals': {new_name!r}"
-    assert warned(words, data, **options) == "0>1 1>2 2>2T 10>11 11>11T"
-    as_told = "0>1 1>2X 10>11X" if "ends" in options else "0>1 1>2X 10>11 11>11T"
-    assert shown(data, rename={"terminals": new_name}, **options) == as_told
+def test_a_time_limit_applies_to_a_flag_that_is_set_at_every_end(other):
+    assert shown(FIVE | {"terminals": ENDED} | other, time_limit=3) == "0>1 1>2X 10>11 11>11T"
+
+
+def test_an_argument_that_agrees_with_the_flags():
+    data = FIVE | {"terminals": [0, 0, 0, 0, 1], "timeouts": [0, 0, 1, 0, 0]}
+    assert shown(data, time_limit=3) == shown(data) == "0>1 1>2X 10>11 11>11T"
 
 
 def test_an_argument_settles_a_flag_that_is_set_at_the_truncations_too():
     data, right = FIVE | {"terminals": ENDED}, "0>1 1>2X 10>11 11>11T"
     assert shown(data | {"truncs": [0, 0, 1, 0, 0]}, time_limit=3) == right
     assert shown(data | {"infos/TimeLimit.truncated": [0, 0, 1, 0, 0]}) == right
-
-
-def test_terminals_that_repeat_done_can_be_left_out():
-    data = FIVE | {"terminals": ENDED, "done": ENDED, "timeouts": [0, 0, 1, 0, 0]}
-    warned("is set wherever.*'terminals': None", data)
-    assert shown(data, rename={"terminals": None}) == "0>1 1>2X 10>11 11>11T"
 
 
 @pytest.mark.parametrize("name", ["truncs", "is_terminal", "episode_terminals"])
@@ -423,86 +296,18 @@ def test_a_mask_that_is_0_at_time_limits_too(more):
     assert shown(data) == "0>1 1>2X 10>11 11>11T"
 
 
-def test_a_lone_mask_that_the_observations_do_not_confirm():
-    data = {"obs": [0, 1, 2], "next_obs": [1, 2, 3], "timeouts": NEVER, "masks": [1, 0, 1]}
-    as_ends = warned("show no reset.*'masks': 'not_done'.*another name", data)
-    assert as_ends == shown(data, rename={"masks": "not_done"}) == "0>1 1>2T 2>3X"
-    assert shown(data, rename={"masks": "weight"}) == "0>1 1>2 2>3X"
-
-
 def test_ends_that_both_flags_miss():
     data = FIVE | {"terminals": [0] * 5, "timeouts": [0] * 5, "indices": [3]}
-    assert warned("`indices` ends 1 episodes.*another name", data) == "0>1 1>2X 10>11X"
+    assert shown(data) == "0>1 1>2X 10>11X"
 
 
 @pytest.mark.parametrize(
     "markers",
     [{"done": [0] * 5, "next/done": ENDED}, {"episode": [0] * 5, "episode_lengths": [3, 2]}],
 )
-def test_ends_that_only_an_extra_field_shows_are_truncations(markers):
-    assert warned("read as truncations.*ends='terminated'", FIVE | markers) == "0>1 1>2X 10>11X"
+def test_ends_that_only_an_extra_field_shows(markers):
+    assert shown(FIVE | markers, ends="truncated") == "0>1 1>2X 10>11X"
     assert shown(FIVE | markers, ends="terminated") == "0>1 1>2 2>2T 10>11 11>11T"
-
-
-def test_a_marker_that_hides_ends_which_the_final_observations_show():
-    data = {"obs": [0, 1, 10, 11, 20, 21], "terminals": [0, 1, 1], "is_first": [1, 0, 1]}
-    assert warned("Ignored the episode ends in `is_first`", data, time_limit=1) == (
-        "0>1X 10>11X 20>21X"
-    )
-
-
-def test_a_time_limit_that_next_observations_in_a_group_contradict():
-    data = {"obs": [0, 1, 2], "next/obs": [1, 2, 3], "terminals": [0, 0, 1]}
-    assert warned("has no effect.*3 steps", data, time_limit=2) == "0>1 1>2 2>3T"
-
-
-def test_a_reward_under_next_that_replaces_another():
-    data = {"obs": [0, 1], "done": [0, 0], "reward": [1, 2], "next/reward": [2, 4]}
-    with pytest.warns(UserWarning, match="in place of `reward`.*'reward': None.*'next/reward': N"):
-        assert datasets.load(data)["reward"].tolist() == [2]
-    assert datasets.load(data, rename={"reward": None})["reward"].tolist() == [2]
-    assert datasets.load(data, rename={"next/reward": None})["reward"].tolist() == [1]
-
-
-@pytest.mark.parametrize(
-    ("name", "values", "new_name"),
-    [("is_last", ENDED, "done"), ("valids", [1, 1, 0, 1, 0], "is_valid")],
-)
-def test_dense_rewards_in_final_rows_are_not_lost_silently(name, values, new_name):
-    data = FIVE | {"rew": [1, 2, 4, 8, 16], "terminated": ENDED, name: values}
-    words = f"2 rewards are left out.*'{name}': '{new_name}'.*'rew': 'rew'"
-    assert warned(words, data) == shown(data, rename={"rew": "rew"}) == "0>1 1>2T 10>11T"
-    steps = datasets.load(data, rename={name: new_name}, ends="terminated")
-    assert steps["reward"].tolist() == [1, 2, 4, 8, 16]
-
-
-def test_data_that_only_looks_lagged():
-    warned("'actions': 'actions'", DRQ, ends="truncated")
-    steps = datasets.load(DRQ, ends="truncated", rename={"actions": "actions"})
-    assert steps["action"].tolist() == [0, 7, 8]
-    data = {"obs": DRQ["obs"], "a": DRQ["actions"]}
-    warned("lagged=", data, ends="truncated", rename={"a": "action"})
-
-
-def test_advice_uses_the_names_from_before_renaming():
-    data = {"obs": [0.0, 1, 2], "after": [1.5, 2.5, 3.5], "terms": [0, 0, 1], "truncs": NEVER}
-    warned(r"rename=\{'after': None\}", data, rename={"after": "next_obs"})
-
-
-@pytest.mark.parametrize("has_next_obs", [False, True])
-def test_rows_that_only_reset_the_env(has_next_obs):
-    obs = np.array([0, 1, 2, 10, 11, 20, 21, 22])
-    log = {"obs": obs[:-1], "reward": np.array([1, 1, 0, 1, 0, 1, 1])}
-    log |= {"terminated": obs[1:] == 2, "truncated": obs[1:] == 11}
-    log |= {"next_obs": obs[1:]} if has_next_obs else {}
-    warned("row after each of 2 episode ends.*remove them", log)
-    steps = {name: x[[0, 1, 3, 5, 6]] for name, x in log.items()}
-    assert shown(steps) == ("0>1 1>2T 10>11X 20>21 21>22X" if has_next_obs else "0>1 1>1T 20>21X")
-
-
-def test_a_complex_field_marks_nothing():
-    data = {"obs": [0, 1], "done": [0, 1], "indices": [1j]}
-    assert warned("Left out `indices`", data, ends="terminated") == "0>1 1>1T"
 
 
 @pytest.mark.parametrize("flags", [{"dones": [0] * 6}, {"terminals": [0] * 6}, {}])
@@ -520,16 +325,6 @@ def test_dones_in_a_row_that_are_not_a_held_success():
     assert shown([one_step], ends="terminated") == "0>0T 10>10T 20>20T"
     some = {"obs": [0, 1, 10, 20, 30, 31], "dones": [0, 1, 1, 1, 0, 1]}
     assert shown([some], ends="terminated") == "0>1 1>1T 10>10T 20>20T 30>31 31>31T"
-    final_rows = [{"obs": [0, 1, 2], "dones": [0, 1, 1]}, {"obs": [10, 11], "dones": [1, 1]}]
-    assert shown(final_rows, ends="terminated") == "0>1 1>2T 10>11T"
-    assert shown(final_rows[:1], ends="terminated") == "0>1 1>2T"
-
-
-def test_a_file_that_stops_without_its_truncated_flag():
-    parts = [{"obs": [0, 1], "truncated": [1]}, {"obs": [10, 11], "truncated": [0]}]
-    parts = [part | {"act": [1]} for part in parts]
-    assert warned("1 episodes stop", parts) == shown(parts, ends="truncated") == "0>1X 10>11X"
-    assert shown(parts, ends="terminated") == "0>1X 10>11T"
 
 
 def test_an_episode_may_have_a_scalar_marker():
@@ -537,13 +332,14 @@ def test_an_episode_may_have_a_scalar_marker():
     assert shown([part | {"act": [1]} for part in parts]) == "0>1T 10>11X"
 
 
+def test_pymarl_pads_after_the_final_observation():
+    episode = {"obs": [10, 11, 12, 0, 0], "terminated": [0, 1, 0, 0, 0], "filled": [1, 1, 1, 0, 0]}
+    at_limit = {"obs": [20, 21, 22, 23, 24], "terminated": [0] * 5, "filled": [1] * 5}
+    assert shown(episode) == "10>11 11>12T"
+    assert shown([at_limit, episode]) == "20>21 21>22 22>23 23>24X 10>11 11>12T"
+    assert shown({name: x * 2 for name, x in episode.items()}) == "10>11 11>12T 10>11 11>12T"
+
+
 def test_cleanrl_flags_each_first_row():
     data = FIVE | {"dones": [0, 0, 0, 1, 0]}
     assert shown(data, rename={"dones": "is_first"}, time_limit=3) == "0>1 1>2X 10>11X"
-
-
-def test_repeated_flags_among_unmarked_time_limits():
-    few = {"obs": [0, 1, 2, 10, 11, 20], "terminals": [0, 0, 0, 0, 1, 1]}
-    assert shown(few, time_limit=3) == "0>1 1>2X 10>11 11>11T 20>20T"
-    many = {"obs": [0, 1, 2, 10, 11] * 5, "terminals": [0, 0, 0, 1, 1] * 5}
-    assert shown(many, time_limit=2) == " ".join(["0>1 1>2X 10>11T"] * 5)

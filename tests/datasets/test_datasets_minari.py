@@ -59,6 +59,15 @@ def test_chosen_episodes(cartpole):
     np.testing.assert_equal(steps, {name: array[-3:] for name, array in expected.items()})
 
 
+def test_flags_that_stay_set_count_only_at_an_episodes_end():
+    episode = {"observations": np.arange(5), "actions": np.arange(5, 9), "rewards": np.ones(4)}
+    episode |= {"terminations": [False] * 3 + [True], "truncations": [False] + [True] * 3}
+    space = gymnasium.spaces.Discrete(9)
+    steps = datasets.load_minari(create([episode], observation_space=space, action_space=space))
+    assert steps["action"].tolist() == [5, 6, 7, 8]
+    assert (steps["terminated"] | steps["truncated"]).tolist() == [False, False, False, True]
+
+
 def test_nested_spaces_keep_their_structure_without_text():
     spaces, x = gymnasium.spaces, np.float32([[0], [1], [2]])
     episode = {

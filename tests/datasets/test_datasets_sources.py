@@ -62,7 +62,7 @@ def test_a_damaged_file_is_named(folder):
 
 
 def test_other_folders_name_their_loader(tmp_path, request):
-    with pytest.raises(ValueError, match=r"without \.npz or HDF5 files"):
+    with pytest.raises(ValueError, match=r"without \.npz, HDF5"):
         datasets.load(tmp_path)
     data = request.config.rootpath / "tests/data"
     for name in ("metadata.json", "main_data.hdf5"):
@@ -72,7 +72,7 @@ def test_other_folders_name_their_loader(tmp_path, request):
         (data / "dopamine_logs", "load_dopamine"),
         (tmp_path, "load_minari"),
     ]:
-        with pytest.raises(ValueError, match=f"Use `datasets.{loader}`"):
+        with pytest.raises(ValueError, match=f"Use `datasets.{loader}"):
             datasets.load(directory)
 
 
@@ -95,7 +95,7 @@ def test_episodes_may_differ_in_their_extras_and_final_observations():
         ({"reward": [1, 1]}, r"In episode 1: `reward` is \(\) in each step, but missing in epi"),
         ({"action": np.ones((2, 3))}, r"In episode 1: `action` is \(3,\) in each step, but \(\)"),
         ({"obs": np.arange(9)}, "In episode 1: `obs` has 9 rows for 2 steps"),
-        ({"action": 1}, "In episode 1: `action` must have a leading time axis.*list of steps"),
+        ({"action": 1}, r"In episode 1: Each field needs a row.*'action': \(\)"),
     ],
 )
 def test_an_episode_that_differs_is_named(change, words):
@@ -128,9 +128,7 @@ def robomimic(tmp_path):
 
 
 def test_robomimic_has_one_episode_for_each_demo(robomimic):
-    words = "`dones` is set at 2 steps.*'dones': 'terminated'.*'dones': 'success'"
-    with pytest.warns(UserWarning, match=words):
-        steps = datasets.load(robomimic, ends="terminated")
+    steps = datasets.load(robomimic, ends="terminated")
     assert steps["obs"]["arm"].tolist() == [200, 201, 202, 1000, 1001, 1002]
     assert steps["terminated"].tolist() == [False, False, True] * 2
     assert not steps["truncated"].any()
@@ -154,7 +152,7 @@ def test_renaming_skips_a_demo_or_a_field_without_reading_it(robomimic):
         file.create_dataset("data/demo_2/obs/camera", (3, 2**40), "u1", chunks=(1, 4))
         file["statistics"] = [1.0, 2.0]
     rename = {"obs/camera": None, "data/demo_10": None, "dones": "terminated"}
-    with pytest.warns(UserWarning, match="belongs to no episode: statistics.*'statistics': None"):
+    with pytest.warns(UserWarning, match=r"Left out `statistics` \(part of no episode.*to None"):
         datasets.load(robomimic, rename=rename)
     steps = datasets.load(robomimic, rename=rename | {"statistics": None})
     assert steps["obs"]["arm"].tolist() == [200, 201, 202]
@@ -214,7 +212,7 @@ def test_other_links_are_named(linked, link, is_external):
         with pytest.raises(ValueError, match=r"`x` in .* another file, .*other\.h5.*'x': None"):
             datasets.load(linked, **options)
     else:
-        with pytest.warns(UserWarning, match="`x`, a link that leads nowhere.*'x': None"):
+        with pytest.warns(UserWarning, match="Left out `x`.*rename it to None"):
             datasets.load(linked, **options)
     options["rename"]["x"] = None
     assert datasets.load(linked, **options)["obs"].tolist() == [0, 1]

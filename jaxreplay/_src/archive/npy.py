@@ -40,6 +40,10 @@ class Damaged(Exception):
     """Says how a file is damaged. Raise it inside `reading`, which adds the file's name."""
 
 
+class Pickled(ValueError):
+    """An array holds pickled objects."""
+
+
 _READ_ERRORS = (Damaged, EOFError, OSError, UnicodeDecodeError)
 # A flipped bit can make a zip file seem encrypted, which is a `RuntimeError`.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, RuntimeError)
@@ -67,16 +71,16 @@ def _header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
         raise Damaged(f"no .npy header: {error}") from None
 
 
-def read_npy(file: Any, subject: str, budget: Budget, if_pickled: str = "") -> np.ndarray:
+def read_npy(file: Any, subject: str, budget: Budget) -> np.ndarray:
     """Reads the array in an open binary file, block by block, so that it is in memory only once.
 
-    Errors call the array `subject`. `if_pickled` is added to the advice for a pickled array.
+    Errors call the array `subject`.
     """
     shape, is_fortran, dtype = _header(file)
     if dtype.hasobject:
-        raise ValueError(
+        raise Pickled(
             f"{subject} holds pickled Python objects, which are never loaded since they can run "
-            f"code. Save it as an array of numbers{if_pickled}."
+            "code. Save it as an array of numbers."
         )
     if min(shape, default=0) < 0:
         raise Damaged(f"its header has the negative shape {shape}")

@@ -11,9 +11,8 @@ import numpy as np
 from jaxreplay._src.base import AnyArray, Path, PathLike, PyTree
 from jaxreplay._src.base.schema import show
 
-# For each key, such as `"infos/qpos"`, a function that reads the array. Its argument is the advice
-# on how to leave that array out. It gives None for a link that leads nowhere.
-Listing = dict[str, Callable[[str], np.ndarray | None]]
+# For each key, such as `"infos/qpos"`, a function that reads the array.
+Listing = dict[str, Callable[[], np.ndarray]]
 
 
 def import_optional(module: str, extra: str, purpose: str) -> ModuleType:
@@ -42,11 +41,6 @@ def format_numbers(numbers: list[int]) -> str:
 
 def is_numeric(array: np.ndarray) -> bool:
     return array.dtype == np.bool_ or jnp.issubdtype(array.dtype, jnp.number)
-
-
-def is_column(array: np.ndarray) -> bool:
-    """Whether `array` has one value a row, as the shapes `[T]` and `[T, 1]` do."""
-    return array.ndim > 0 and array.size == len(array)
 
 
 def is_binary(array: np.ndarray) -> bool:

@@ -12,10 +12,12 @@ import numpy as np
 
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
 from jaxreplay._src.base import DType, PathLike, PyTree, Shape
-from jaxreplay._src.datasets import hdf5
 from jaxreplay._src.datasets.common import import_optional
-from jaxreplay._src.datasets.flags import Ending
-from jaxreplay._src.datasets.steps import build_steps
+from jaxreplay._src.datasets.loader.containers import hdf5
+from jaxreplay._src.datasets.loader.formats import Format
+from jaxreplay._src.datasets.loader.load import steps_of
+from jaxreplay._src.datasets.loader.options import Options
+from jaxreplay._src.datasets.loader.tables import Table
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -58,9 +60,9 @@ def _headers(path: pathlib.Path, episodes: Iterable[int]) -> Iterator[tuple[str,
     """Describes the episodes' arrays, and refuses those in other files, which Minari would open."""
     with import_optional("h5py", "minari", "`load_minari`").File(path, "r") as file:
         for episode in episodes:
-            for key, node in hdf5.walk(file, [f"episode_{episode}"]):
-                if isinstance(node, hdf5.Outside):
-                    raise node.error(key, path, "")
+            for key, node in hdf5.walk(file, members=[f"episode_{episode}"]):
+                if isinstance(node, str):
+                    hdf5.refuse(f"`{key}` in {path}", node)
                 if node is not None:
                     yield f"`/{key}` in {path}", node.shape, node.dtype
 
@@ -86,6 +88,14 @@ def _without_text(value: PyTree) -> PyTree:
     return None if array.dtype.kind in "OSU" else array
 
 
+def _columns(episode: dict[str, PyTree]) -> dict[str, np.ndarray]:
+    """Numbers the leaves of the observations and the actions, since they may be in tuples."""
+    columns = {name: x for name, x in episode.items() if name not in ("obs", "action")}
+    for name in ("obs", "action"):
+        columns |= {f"{name}/{i}": x for i, x in enumerate(jax.tree.leaves(episode.get(name)))}
+    return columns
+
+
 def load_minari(
     dataset: "MinariDataset | PathLike", *, max_bytes: float = MAX_BYTES
 ) -> dict[str, PyTree]:
@@ -102,7 +112,7 @@ def load_minari(
     Returns:
       A dict of `obs`, `next_obs`, `action`, `reward`, `terminated` and `truncated`, all with
       leading shape `[T]`. Dict and tuple spaces keep their structure. Text and `infos` are left
-      out. An episode whose last step has neither flag is marked as truncated.
+      out. Flags count only on an episode's last step, which is truncated if it has neither.
 
     Raises:
       FileNotFoundError: if there is no such local data set.
@@ -136,7 +146,12 @@ def load_minari(
             }
             if not jax.tree.leaves((data := _without_text(data)).get("obs")):
                 raise TypeError(f"The observations in {path} are all text, but must be numbers.")
-            episodes.append(build_steps([(None, data)], Ending(), notes=[]))
+            episodes.append(Table(_columns(data), f"episode {episode.id} of {path}"))
     if not episodes:
         raise ValueError(f"The Minari data set in {path} has no episodes. Select at least one.")
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *episodes)
+    steps = steps_of(episodes, Format(is_whole=True, holds_flags=True), Options())
+    for name, like in {"obs": "obs", "next_obs": "obs", "action": "action"}.items():
+        if name in steps:
+            leaves = [steps[name][str(i)] for i in range(len(steps[name]))]
+            steps[name] = jax.tree.unflatten(jax.tree.structure(data[like]), leaves)
+    return steps

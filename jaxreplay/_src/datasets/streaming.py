@@ -16,8 +16,9 @@ from jaxreplay._src.base.settings import boolean, one_of, whole_number
 from jaxreplay._src.datasets.archives import check_consecutive, load_archive
 from jaxreplay._src.datasets.common import existing_directory, format_numbers
 from jaxreplay._src.datasets.dopamine import load_dopamine, log_files, read_log
-from jaxreplay._src.datasets.sources import episode_files
-from jaxreplay._src.datasets.tables import load
+from jaxreplay._src.datasets.loader.containers.files import data_files
+from jaxreplay._src.datasets.loader.load import load, load_with
+from jaxreplay._src.datasets.loader.options import Options
 
 
 def _positions(order: str, size: int, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -46,15 +47,19 @@ def _loader(directory: pathlib.Path) -> tuple[Callable[..., PyTree], list[int]]:
         return load_archive, archived
     if logged:  # The directory is listed once, and not for each log.
         return functools.wraps(load_dopamine)(functools.partial(read_log, logged)), sorted(logged)
-    if not (files := episode_files(directory)):
+    videos: dict[str, str] = {}
+    if not (files := data_files(directory, videos)):
         raise FileNotFoundError(
-            f"{directory} holds neither an archive's shards nor Dopamine's logs nor .npz or HDF5 "
-            "files. Pass the directory that the files themselves are in."
+            f"{directory} holds neither an archive's shards nor Dopamine's logs nor .npz, HDF5, "
+            "Parquet or Arrow files. Pass the directory that the files themselves are in."
         )
 
     @functools.wraps(load)  # So that its options are checked against those of `load`.
     def load_file(_: pathlib.Path, number: int, **options: PyTree) -> PyTree:
-        return load([files[number]], **options)
+        checked = Options(**options, is_shard=len(files) > 1)
+        checked.left_out |= videos
+        videos.clear()  # One warning is enough.
+        return load_with([files[number]], checked)
 
     return load_file, list(range(len(files)))
 
@@ -97,7 +102,7 @@ def stream(
     still refer to.
 
     Args:
-      directory: the directory of the archive, the logs or the files. Each `.npz` or HDF5 file of a
+      directory: the directory of the archive, the logs or the files. Each data file in or below a
         folder is one shard, numbered from 0 in the order in which `load` reads them.
       shards: the shard numbers or Dopamine suffixes to read, or a single one. By default all are
         read, oldest first.

@@ -1,0 +1,1 @@
+"""`datasets.load`. Its pipeline is in `load.py`."""

@@ -1,0 +1,1 @@
+"""Each container lists a source's columns, and reads them on demand."""
