@@ -57,6 +57,12 @@ def terminations(log: Log) -> np.ndarray:
         log.masks.pop("truncated", None)  # It may never have been filled in.
     if "discount" in log:
         _use_discount(log)
+    if not (ending or log.format.ends or log.masks.keys() & {*FLAGS, "boundary"}):
+        raise ValueError(
+            f"Nothing marks episodes' ends in {', '.join(log.table.columns):.400}. Name a field "
+            "with `rename={'your_name': 'terminated'}` (or 'truncated', 'done' or 'episode'), or "
+            "pass `ends='truncated'` if no episode terminates."
+        )
     (terminated, unclear), lengths = _as_flagged(log), log.lengths()
     if unclear.any() and not (ending or log.format.ends):
         name = log.names.get("done", log.names.get("boundary", "the source"))

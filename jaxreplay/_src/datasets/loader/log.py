@@ -141,9 +141,8 @@ def _count_rows(fields: Table, flags: list[np.ndarray], lagged: set[str]) -> tup
             "Each field needs a row for each step, or if lagged for each observation, and `obs` "
             f"and `next_obs` need one shape, but they are {shapes}. Trim them, or rename them."
         )
-    return [*sizes, *(x.shape for x in flags if x.ndim and not after), *counts][0][0], min(counts)[
-        0
-    ]
+    (num_obs,), flag_shapes = min(counts), [x.shape for x in flags if x.ndim and not after]
+    return [*sizes, *flag_shapes, (num_obs,)][0][0], num_obs
 
 
 def _read(table: Table, format: Format, options: Options) -> Log:

@@ -109,12 +109,6 @@ def verify_ends(log: Log, terminated: np.ndarray) -> None:
     """Checks a log of steps, given the `[T]` mask of those that it would terminate."""
     options, lengths, cut = log.options, log.lengths(), log["cut"]
     markers, marked = log.masks.keys() & {*FLAGS, "boundary"}, log[*FLAGS, "boundary"]
-    if not (markers or options.ending or log.format.ends):
-        raise ValueError(
-            f"Nothing marks episodes' ends in {', '.join(log.table.columns):.400}. Name a field "
-            "with `rename={'your_name': 'terminated'}` (or 'truncated', 'done' or 'episode'), or "
-            "pass `ends='truncated'` if no episode terminates."
-        )
     if (name := log.names.get("terminated")) and "truncated" not in log and not options.ending:
         if markers == {"terminated"} and "jump" not in log and log.surplus.max() < 2 and len(cut):
             raise ask_for_ends(log, f"Only `{name}` marks ends, so time limits would not show.")
