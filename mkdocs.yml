@@ -11,6 +11,8 @@ nav:
       - Choosing what to keep: recipes-storing.md
   - host.md
   - datasets.md
+  - plain-data.md
+  - loaders.md
   - data.md
   - scaling.md
   - actors.md
