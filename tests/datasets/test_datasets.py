@@ -177,7 +177,7 @@ def test_no_return_spans_two_loads_added_in_chunks():
         (CLEAN, {"time_limit": 2, "ends": "truncated"}, "Pass only one"),
         (CLEAN, {"ends": "done"}, "`ends` must be 'terminated' or"),
         (BASE | {"finished": DONE}, {}, "Nothing marks episodes' ends.*finished.*rename="),
-        ({"pixels": OBS, "done": DONE}, {}, "no observations: its fields are pixels, done"),
+        ({"pixels": OBS, "done": DONE}, {}, "no observations: it has \\['pixels', 'done'\\]"),
         (D4RL | {"acts": ACTION}, {}, "`actions` and `acts` could both be `action`"),
         (D4RL, {"rename": {"reward": None}}, "Did you mean `rewards`"),
         (CLEAN, {"rename": {"action": "obs"}}, "Two fields would be named `obs`"),

@@ -153,12 +153,39 @@ def test_a_list_of_steps(more, shape, is_in_order):
 
 
 def test_dicts_that_could_be_steps_or_episodes():
-    rows = [{"obs": [0.0, 1.0], "action": [5, 6]}, {"obs": [10.0, 11.0], "action": [7, 8]}]
+    rows = [{"obs": [0.0, 1.0], "action": [5.0, 6.0]}, {"obs": [10.0, 11.0], "action": [7.0, 8.0]}]
     with pytest.raises(ValueError, match=r"one dict of lists.*`rename=\{'obs': 'obs'\}`"):
         datasets.load(rows, ends="truncated")
     assert shown(datasets.load(rows, ends="truncated", rename={"obs": "obs"})) == "0>1X 10>11X"
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     assert datasets.load(columns, ends="truncated")["next_obs"].tolist() == [[10, 11]]
+
+
+@pytest.mark.parametrize(("obs", "action"), [((3, 8, 8), (2,)), ((1, 5), (1, 2))])
+def test_steps_whose_shapes_would_fit_an_episode_are_refused(obs, action):
+    with pytest.raises(ValueError, match="could be one step"):
+        datasets.load([{"obs": np.ones(obs), "action": np.ones(action), "done": False}] * 4)
+
+
+def test_episodes_of_one_length_are_not_steps():
+    obs = {"goal": np.ones(4), "x": np.arange(4.0)}
+    rows = {
+        "obs": {k: x[:-1] for k, x in obs.items()},
+        "next_obs": {k: x[1:] for k, x in obs.items()},
+    }
+    rows |= {"action": np.ones((3, 2)), "terminated": True}
+    assert datasets.load([rows] * 2)["obs"]["x"].tolist() == [0, 1, 2] * 2
+    with pytest.raises(ValueError, match=r"needs a row for each step.*'reward': \(\)"):
+        datasets.load([rows | {"reward": 3.0}] * 2)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, pa.table])
+@pytest.mark.parametrize("name", ["TimeLimit.truncated", "is_first", "episode_id"])
+def test_a_marker_with_gaps_is_refused(form, name):
+    with pytest.raises(ValueError, match=f"`{name}` doesn't fit.*no NaN"):
+        datasets.load(
+            form({"obs": [0, 1], "terminated": [0, 1], name: [None, 1]}), ends="terminated"
+        )
 
 
 def episode(start):
@@ -179,9 +206,11 @@ def test_nested_folders_and_any_suffix_of_hdf5(tmp_path):
     (tmp_path / "ep_2/loop").symlink_to(tmp_path)
     assert datasets.load(tmp_path)["obs"].tolist() == [0, 10, 20, 30]
     assert [x["obs"].item() for x in datasets.stream(tmp_path, progress=False)] == [0, 10, 20, 30]
-    (tmp_path / "ep_3.pkl").touch()
-    with pytest.raises(ValueError, match=r"ep_3\.pkl is numbered like the data"):
-        datasets.load(tmp_path)
+    (tmp_path / "ep_4").mkdir()
+    for name in ("ep_4/obs.npy", "ep_3.pkl"):
+        (tmp_path / name).touch()
+        with pytest.raises(ValueError, match=f"{name} is numbered like the data"):
+            datasets.load(tmp_path)
 
 
 def test_videos_are_left_out_with_one_warning(tmp_path):

@@ -300,7 +300,7 @@ def test_random_episodes_come_back(tmp_path, name):
         if has_signature:
             assert as_rows(flat(datasets.load(folder, **options))) == expected, seed
         else:
-            with pytest.raises(ValueError, match=r"format|lagged|is_last"):
+            with pytest.raises(ValueError, match=r"format|lagged"):
                 datasets.load(folder, **options)
 
 
@@ -310,7 +310,7 @@ def test_a_stream_gives_only_real_steps(tmp_path, name):
     write(episodes := random_episodes(0), tmp_path, np.random.default_rng(0))
     stream = datasets.stream(tmp_path, progress=False, format=name.split()[0], **options)
     if name == "rllib":
-        with pytest.raises(ValueError, match="pass `time_limit` to `load`"):
+        with pytest.raises(ValueError, match=r"Pass `time_limit` to `datasets\.load`"):
             next(stream)
         return
     shards, real = [as_rows(flat(steps)) for steps in stream], true_steps(episodes, has_final_obs)
@@ -441,9 +441,65 @@ def test_lerobot_for_behaviour_cloning():
 
 def test_lerobots_only_rewards_are_not_dropped():
     demos = DEMOS | {"next.reward": np.arange(30) % 10 == 9}
-    with pytest.raises(ValueError, match="Pass `ends='terminated'`"):
+    with pytest.raises(ValueError, match="pass `ends='terminated'`"):
         datasets.load(demos)
     assert datasets.load(demos, ends="terminated")["reward"].sum() == 3
+
+
+def test_rlds_whose_only_reward_is_on_the_last_row():
+    data = {"observation": [0, 1, 2], "action": [7, 8, 9], "reward": [0, 0, 1]}
+    data |= {"is_first": [1, 0, 0], "is_last": [0, 0, 1], "is_terminal": [0, 0, 1]}
+    with pytest.raises(ValueError, match=r"only in last rows.*`rename=\{'is_last': 'done'\}`"):
+        datasets.load(data, format="rlds")
+    steps = datasets.load(data, format="rlds", rename={"is_last": "done"})
+    assert (shown(steps), steps["reward"].tolist()) == ("0>1 1>2 2>2T", [0, 0, 1])
+
+
+def test_lerobots_frames_must_be_in_order():
+    frames = np.tile([0, 2, 1, *range(3, 10)], 3)
+    with pytest.raises(ValueError, match="`frame_index` skips"):
+        datasets.load(DEMOS | {"frame_index": frames})
+
+
+def test_a_format_that_dreamerv3s_rows_contradict():
+    rows = {"image": [0, 1, 2, 3], "action": [7, 8, 9, 0], "reward": [0, 1, 2, 4]}
+    rows |= {"is_first": [1, 0, 0, 0], "is_last": [0, 0, 0, 1], "is_terminal": [0, 0, 0, 1]}
+    with pytest.raises(ValueError, match="`format='dreamerv3'`"):
+        datasets.load(rows, format="dreamer")
+    assert datasets.load(rows, format="dreamerv3")["action"].tolist() == [7, 8, 9]
+    halves = [{key: x[half] for key, x in rows.items()} for half in (np.s_[:2], np.s_[2:])]
+    with pytest.raises(ValueError, match="episode 1 begins mid-episode"):
+        datasets.load(halves, format="dreamerv3")
+
+
+def test_data_that_only_has_a_formats_names():
+    group = {"obs": [0, 1, 10, 11, 12], "actions": [1] * 4, "terminated": [0, 1, 0, 0]}
+    steps = datasets.load({"traj_0": group | {"truncated": [0] * 4}})
+    assert shown(steps) == "0>1 1>1T 10>11 11>12X"
+    runs = [{"obs": [a, a + 1], "traj_id": [0, 0], "next/terminated": [0, 0]} for a in (0, 10)]
+    runs = [run | {"next/done": [0, 0]} for run in runs]
+    assert shown(datasets.load(runs, rename={"traj_id": None})) == "0>1X 10>11X"
+
+
+def test_a_shard_without_rows(tmp_path):
+    table = pa.table({"obs": [[0.0]], "new_obs": [[1.0]], "eps_id": [7], "dones": [True]})
+    for number in range(2):
+        pq.write_table(table.slice(0, number), tmp_path / f"{number}.parquet")
+    assert datasets.load(tmp_path, ends="terminated")["next_obs"].tolist() == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("more", "options"),
+    [
+        ({"dones": [0, 0], "episode": [7, 7]}, {"time_limit": 4}),
+        ({"dones": [0, 1]}, {"ends": "terminated", "autoreset": True}),
+    ],
+)
+def test_a_stream_refuses_files_that_depend_on_each_other(tmp_path, more, options):
+    for number in range(2):
+        save(tmp_path / f"{number}.npz", {"obs": [2 * number, 2 * number + 1]} | more)
+    with pytest.raises(ValueError, match=r"0\.npz.*`datasets\.load`"):
+        next(datasets.stream(tmp_path, progress=False, **options))
 
 
 def test_an_unknown_format_lists_the_known_ones():

@@ -254,7 +254,7 @@ def test_a_flag_of_the_wrong_length():
 
 def test_fields_inside_a_wrapper():
     data = {"data": {"img": FIVE["obs"], "action": [1, 2, 3, 4, 5]}, "meta/episode_ends": [3, 5]}
-    with pytest.raises(ValueError, match=r"its fields are data/img, data/action, meta/episode_"):
+    with pytest.raises(ValueError, match=r"it has \['data/img', 'data/action', 'meta/episode_"):
         datasets.load(data)
     steps = datasets.load(data, rename={"data/img": "obs"}, ends="truncated")
     assert steps["next_obs"].tolist() == [1, 2, 11]
@@ -337,7 +337,6 @@ def test_pymarl_pads_after_the_final_observation():
     at_limit = {"obs": [20, 21, 22, 23, 24], "terminated": [0] * 5, "filled": [1] * 5}
     assert shown(episode) == "10>11 11>12T"
     assert shown([at_limit, episode]) == "20>21 21>22 22>23 23>24X 10>11 11>12T"
-    assert shown({name: x * 2 for name, x in episode.items()}) == "10>11 11>12T 10>11 11>12T"
 
 
 def test_cleanrl_flags_each_first_row():

@@ -170,9 +170,37 @@ CASES = {
         {"autoreset=True": WITHOUT_RESETS},
     ),
     "reset rows after time limits": (
-        {"obs": [0, 1, 2, 10, 11, 12, 20], "reward": [0] * 7, "truncated": [0, 1, 0, 0, 1, 0, 0]},
+        {"obs": [0, 1, 10, 11, 20, 21, 30], "truncated": [1, 0] * 3 + [1]},
         {},
-        {"autoreset=True": "0>1 1>2X 10>11 11>12X"},
+        {"autoreset=True": "0>1X 10>11X 20>21X"},
+    ),
+    "reset rows before a fixed start": (
+        {"obs": [0, 1, 2, 0, 3, 0], "terminated": [0, 1, 0, 1, 0, 0], "truncated": [0] * 6},
+        {},
+        {"autoreset=True": "0>1 1>2T 0>3T"},
+    ),
+    "no reset rows": (
+        TWO | {"reward": [0, 1, 0, 1]},
+        TERMINATED | {"autoreset": True},
+        {("Leave out `autoreset`", "autoreset=False"): "0>1 1>2T 10>11 11>12T"},
+    ),
+    "a flag that is set from the start": (
+        [
+            {"obs": range(3), "terminated": [1, 1, 1]},
+            {"obs": [10, 11, 12], "terminated": [0, 1, 1]},
+        ],
+        {},
+        {"format='robomimic'": "0>1 1>2 2>2T 10>11 11>12 12>12T"},
+    ),
+    "a second flag on first rows": (
+        FIVE | {"terminated": [0, 0, 0, 0, 1], "first": [1, 0, 0, 1, 0]},
+        {},
+        {"rename={'first': 'is_first'}": MIXED},
+    ),
+    "a second flag beside ids": (
+        FIVE | {"terminated": ENDED, "episode": [0, 0, 0, 1, 1], "at_limit": [0, 0, 1, 0, 0]},
+        {},
+        {"rename={'terminated': 'done', 'at_limit': 'truncated'}": MIXED},
     ),
     "resets that have rewards": (
         FIVE | {"rew": [1] * 5, "done": ENDED},
@@ -180,7 +208,12 @@ CASES = {
         {("leave out `autoreset`", "autoreset=False"): "0>1 1>2 2>2T 10>11 11>11T"},
     ),
     "resets as next observations": (
-        {"obs": [0, 1, 10, 11, 20, 21], "after": [1, 10, 11, 20, 21, 30], "timeouts": [0, 1] * 3},
+        {
+            "obs": [0, 1, 10, 11, 20, 21],
+            "after": [1, 10, 11, 20, 21, 30],
+            "timeouts": [0, 1] * 3,
+            "rew": [1] * 6,
+        },
         {"rename": {"after": "next_obs"}},
         {
             "rename={'after': None}": "0>1X 10>11X 20>21X",
@@ -221,7 +254,7 @@ CASES = {
     "flags on final observations": (
         FIVE | {"terminals": ENDED},
         {"time_limit": 2},
-        {("rename a flag to 'is_last'", "rename={'terminals': 'is_last'}"): "0>1 1>2X 10>11T"},
+        {"format='ogbench'": "0>1 1>2X 10>11T"},
     ),
     "valids without flags": (
         FIVE | {"valids": [1, 1, 1, 0, 0]},
@@ -242,15 +275,16 @@ def test_the_advice_gives_the_right_steps(name):
         assert shown(datasets.load(data, **options | eval(f"dict({arguments})"))) == expected
 
 
+@pytest.mark.parametrize("data", [DRQ, [DRQ]])
 @pytest.mark.parametrize("lagged", [(), ("reward",)])
-def test_a_dummy_first_action(lagged):
+def test_a_dummy_first_action(data, lagged):
     words = r"`format='dreamer'`.*`lagged=\('action', 'reward'\)`.*'actions': 'actions'"
     with pytest.raises(ValueError, match=words):
-        datasets.load([DRQ], ends="truncated", lagged=lagged)
+        datasets.load(data, ends="truncated", lagged=lagged)
     for options in ({"format": "dreamer"}, {"lagged": ("action", "reward")}):
-        steps = datasets.load([DRQ], ends="truncated", **options)
+        steps = datasets.load(data, ends="truncated", **options)
         assert (steps["action"].tolist(), steps["reward"].tolist()) == ([7, 8, 9], [1, 2, 4])
-    steps = datasets.load([DRQ], ends="truncated", lagged=lagged, rename={"actions": "actions"})
+    steps = datasets.load(data, ends="truncated", lagged=lagged, rename={"actions": "actions"})
     assert steps["action"].tolist() == [0, 7, 8]
 
 
@@ -263,7 +297,7 @@ def test_a_reward_under_next_beside_another():
 
 
 def test_padding_of_episodes_that_run_together():
-    with pytest.raises(ValueError, match=r"`filled` pads unevenly\. Pass a dict for each episode"):
+    with pytest.raises(ValueError, match=r"`filled` pads several episodes\. Pass a dict for each"):
         datasets.load({"obs": range(9), "filled": [1, 1, 0, 1, 1, 1, 1, 1, 0]}, ends="truncated")
 
 

@@ -110,7 +110,7 @@ def test_a_field_that_differs_can_be_left_out():
 
 @pytest.mark.parametrize("source", [[], [1, 2], [[episode(0)]], None])
 def test_other_sources_are_refused(source):
-    with pytest.raises(TypeError, match="a list with a dict or a file for each episode"):
+    with pytest.raises(TypeError, match="a list of dicts or files"):
         datasets.load(source)
 
 

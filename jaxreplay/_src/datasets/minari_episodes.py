@@ -16,6 +16,7 @@ from jaxreplay._src.datasets.common import import_optional
 from jaxreplay._src.datasets.loader.containers import hdf5
 from jaxreplay._src.datasets.loader.formats import Format
 from jaxreplay._src.datasets.loader.load import steps_of
+from jaxreplay._src.datasets.loader.log import read_log
 from jaxreplay._src.datasets.loader.options import Options
 from jaxreplay._src.datasets.loader.tables import Table
 
@@ -149,7 +150,7 @@ def load_minari(
             episodes.append(Table(_columns(data), f"episode {episode.id} of {path}"))
     if not episodes:
         raise ValueError(f"The Minari data set in {path} has no episodes. Select at least one.")
-    steps = steps_of(episodes, Format(is_whole=True, holds_flags=True), Options())
+    steps = steps_of(read_log(episodes, Format(is_whole=True, holds_flags=True), Options()))
     for name, like in {"obs": "obs", "next_obs": "obs", "action": "action"}.items():
         if name in steps:
             leaves = [steps[name][str(i)] for i in range(len(steps[name]))]

@@ -17,7 +17,9 @@ from jaxreplay._src.datasets.archives import check_consecutive, load_archive
 from jaxreplay._src.datasets.common import existing_directory, format_numbers
 from jaxreplay._src.datasets.dopamine import load_dopamine, log_files, read_log
 from jaxreplay._src.datasets.loader.containers.files import data_files
-from jaxreplay._src.datasets.loader.load import load, load_with
+from jaxreplay._src.datasets.loader.load import load, log_of, steps_of
+from jaxreplay._src.datasets.loader.log import Log
+from jaxreplay._src.datasets.loader.names import FLAGS
 from jaxreplay._src.datasets.loader.options import Options
 
 
@@ -38,6 +40,22 @@ def _positions(order: str, size: int, count: int, rng: np.random.Generator) -> n
     return rng.choice(size, count, p=weights / weights.sum())
 
 
+def _check_stands_alone(log: Log, file: pathlib.Path, is_last: bool) -> None:
+    """Refuses a file whose reading depends on a neighbour, which only `load` would see."""
+    limit, is_flagged = log.options.limit, log[FLAGS][-1:].any()
+    if log.options.autoreset and is_flagged and not is_last:
+        raise ValueError(f"The file after {file} may begin with a reset row. Use `datasets.load`.")
+    has_ids = "episode" in log.table.columns
+    stops_midway = limit and not (is_flagged or is_last) and (log.lengths()[-1:] % limit).any()
+    may_go_on = stops_midway and (has_ids or "next_obs" in log.names) and not log.format.is_whole
+    is_joined = has_ids and log.table.name is None  # Its format joins files by their ids.
+    if limit and "done" in log and "truncated" not in log and (may_go_on or is_joined):
+        raise ValueError(
+            f"An episode of {file} may go on in another file, so its length is unknown. Pass "
+            "`time_limit` to `datasets.load`, with the whole folder."
+        )
+
+
 def _loader(directory: pathlib.Path) -> tuple[Callable[..., PyTree], list[int]]:
     """Returns the loader for the files in `directory`, and the numbers of their shards."""
     archived, logged = shard.numbers(directory), log_files(directory)
@@ -56,10 +74,13 @@ def _loader(directory: pathlib.Path) -> tuple[Callable[..., PyTree], list[int]]:
 
     @functools.wraps(load)  # So that its options are checked against those of `load`.
     def load_file(_: pathlib.Path, number: int, **options: PyTree) -> PyTree:
-        checked = Options(**options, is_shard=len(files) > 1)
+        checked = Options(**options)
         checked.left_out |= videos
         videos.clear()  # One warning is enough.
-        return load_with([files[number]], checked)
+        log = log_of([files[number]], checked)
+        if len(files) > 1:
+            _check_stands_alone(log, files[number], is_last=number == len(files) - 1)
+        return steps_of(log)
 
     return load_file, list(range(len(files)))
 

@@ -1,1 +1,0 @@
-"""`datasets.load`. Its pipeline is in `load.py`."""

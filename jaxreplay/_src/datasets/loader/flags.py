@@ -6,13 +6,6 @@ from jaxreplay._src.datasets.loader.log import ENDS, Log
 from jaxreplay._src.datasets.loader.names import FLAGS, may_mark_every_end
 
 
-def ask_for_ends(log: Log, doubt: str) -> ValueError:
-    return ValueError(
-        f"{doubt} Pass `ends='terminated'` if none hit a time limit, `ends='truncated'` if all "
-        f"did, or `time_limit=N` if those of N steps did. The longest has {log.lengths().max()}."
-    )
-
-
 def _use_discount(log: Log) -> None:
     """Makes a zero discount the `terminated` flag, unless the flags tell the kinds of end apart."""
     is_zero, unflagged = log["discount"], log["done", "boundary"] & ~log["terminated", "cut"]
@@ -42,11 +35,9 @@ def _as_flagged(log: Log) -> tuple[np.ndarray, np.ndarray]:
     is_exclusive = log.names.get("truncated", "").lower().endswith("timelimit.truncated")
     covers = may_mark_every_end(name) and truncated.any() and flag[truncated].all()
     if covers and not (is_exclusive or log.options.ending):
-        raise ValueError(
-            f"`{name}` is set wherever `{log.names['truncated']}` is. If it marks every end, pass "
-            f"{log.renaming(name, None if 'done' in log else 'done')}. If those steps do "
-            f"terminate, pass {log.renaming(name, 'terminated')}."
-        )
+        done = log.renaming(name, None if "done" in log else "done")
+        fix = f"If it marks every end, pass {done}, and if not, {log.renaming(name, 'terminated')}."
+        raise ValueError(f"`{name}` is set wherever `{log.names['truncated']}` is. {fix}")
     return flag & ~truncated if covers or is_exclusive else flag, flag & False
 
 
@@ -58,21 +49,17 @@ def terminations(log: Log) -> np.ndarray:
     if "discount" in log:
         _use_discount(log)
     if not (ending or log.format.ends or log.masks.keys() & {*FLAGS, "boundary"}):
-        raise ValueError(
-            f"Nothing marks episodes' ends in {', '.join(log.table.columns):.400}. Name a field "
-            "with `rename={'your_name': 'terminated'}` (or 'truncated', 'done' or 'episode'), or "
-            "pass `ends='truncated'` if no episode terminates."
-        )
+        fix = "Name one with `rename={'your_name': 'terminated'}` (or 'truncated' or 'done'), or"
+        fix += " pass `ends='truncated'` if no episode terminates."
+        raise ValueError(f"Nothing marks episodes' ends in {[*log.table.columns]!s:.400}. {fix}")
     (terminated, unclear), lengths = _as_flagged(log), log.lengths()
     if unclear.any() and not (ending or log.format.ends):
         name = log.names.get("done", log.names.get("boundary", "the source"))
-        raise ask_for_ends(log, f"`{name}` says where episodes end, but not how.")
+        raise log.ask_for_ends(f"`{name}` says where episodes end, but not how.")
     if limit and lengths.max(initial=0) > limit:
-        raise ValueError(
-            f"`time_limit` is {limit}, but the episode that ends at step {lengths.argmax()} has "
-            f"{lengths.max()} steps. Pass the env's limit, or `autoreset=True` if rows only reset "
-            "the env, or rename a flag to 'is_last' if its rows hold only final observations."
-        )
+        found = f"the episode that ends at step {lengths.argmax()} has {lengths.max()} steps"
+        fix = "`autoreset=True` for reset rows, or `format='ogbench'` for flagged final rows"
+        raise ValueError(f"`time_limit` is {limit}, but {found}. Pass the env's limit, {fix}.")
     is_short = (lengths < limit) & ~log["midway"][np.arange(len(lengths)) + 1 - lengths]
     as_told = is_short | (ends == "terminated")
     # The argument decides, unless the flags show that they tell the kinds of end apart.

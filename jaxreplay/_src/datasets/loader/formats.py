@@ -11,7 +11,7 @@ from jaxreplay._src.datasets.loader.names import FIELDS, FLAGS, role_of
 from jaxreplay._src.datasets.loader.options import Options
 from jaxreplay._src.datasets.loader.tables import Table, join
 
-_CHUNK = r"\d+T\w*-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)"  # DreamerV3's file names.
+_CHUNK = r"\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)"  # DreamerV3's file names.
 
 
 class Format(NamedTuple):
@@ -22,6 +22,7 @@ class Format(NamedTuple):
     holds_flags: bool = False  # Flags may be set while an episode goes on. Its last row's count.
     roles: Mapping[str, str] = {}  # From the role that a name has elsewhere to the one it has here.
     lagged: tuple[str, ...] = ()
+    ignored: str = ""  # A pattern for the columns that are of no use.
     final_rows: bool = False  # Without `next_obs`, the last flagged row is not a step.
     ends: str | None = None  # What the ends are, unless the data or the caller says.
     doubts: tuple[str, ...] = ()  # Roles in which signs of another convention are refused.
@@ -33,35 +34,31 @@ def _has(patterns: str) -> Callable[[Table], bool]:
     return lambda t: all(any(map(fits, (*t.columns, f"@{t.group}", f"@{t.file}"))) for fits in each)
 
 
-def _without(table: Table, pattern: str) -> Table:
-    return table.renamed({key: None for key in table.columns if re.fullmatch(pattern, key)})
-
-
-def _by_episode(tables: list[Table], options: Options) -> Iterable[Table]:
+def _by_episode(tables: list[Table], options: Options) -> Iterator[Table]:
     """Joins the tables, and gathers the rows of each id, which envs and workers interleave."""
-    if options.is_shard and options.limit and not tables[0].leaves("truncated"):
-        raise ValueError("Episodes go on across these files, so pass `time_limit` to `load`.")
     # The reward and the flags outside `next` came with `obs`, so they are the previous step's.
     stale = [name for name in ("reward", *FLAGS) if f"next/{name}" in tables[0].columns]
-    tables[:] = [_without(table, "|".join(stale)) for table in tables]
-    if not (tables[0].leaves("episode") or (options.format and tables[0].leaves("next_obs"))):
-        return tables  # Nothing would show where one file doesn't continue another.
-    table = join(tables, options)._replace(name=None)
-    ids, flags = table.leaves("episode"), table.leaves(*FLAGS)
-    if not (ids and all(x.ndim and x.size == len(x) == len(ids[0]) for x in (*ids, *flags))):
-        return [table]
-    order = np.argsort(ids[0].ravel(), kind="stable")
-    # An id that comes back after its episode's end is another episode's.
-    ordered, *flags = (x.ravel()[order] for x in (*ids, *flags))
-    is_first = np.roll(np.any([ordered != np.roll(ordered, -1), *flags], 0), 1)
-    firsts = order[np.maximum.accumulate(is_first * np.arange(len(order)))]
-    return [table.take(order[np.argsort(firsts, kind="stable")], len(order))]
+    tables[:] = [table.without("|".join(stale)) for table in tables]
+    # Without the caller's word, only `next_obs` would show two runs that use the same ids.
+    if options.format or (tables[0].leaves("episode") and tables[0].leaves("next_obs")):
+        filled = [table for table in tables if any(map(np.size, table.leaves("obs")))]
+        tables = [join(filled or tables, options)._replace(name=None)]
+    for table in tables:
+        ids, flags = table.leaves("episode"), table.leaves(*FLAGS)
+        if ids and all(x.ndim and x.size == len(x) == len(ids[0]) for x in (*ids, *flags)):
+            order = np.argsort(ids[0].ravel(), kind="stable")
+            # An id that comes back after its episode's end is another episode's.
+            ordered, *flags = (x.ravel()[order] for x in (*ids, *flags))
+            is_first = np.roll(np.any([ordered != np.roll(ordered, -1), *flags], 0), 1)
+            firsts = order[np.maximum.accumulate(is_first * np.arange(len(order)))]
+            table = table.take(order[np.argsort(firsts, kind="stable")], len(order))
+        yield table
 
 
 def _dreamer(tables: list[Table], options: Options) -> Iterator[Table]:
     """Every column that has no role, and isn't the agent's own, is an observation."""
     for table in tables:
-        others = _without(table, r"reset|id|stepid|logprob|(log_|(log|action|dyn|enc|dec)/).*")
+        others = table.without(r"reset|id|stepid|logprob|(log_|(log|action|dyn|enc|dec)/).*")
         keys = [key for key in others.columns if not (role_of(key) or table.leaves("obs"))]
         yield table.renamed({key: f"obs/{key}" if len(keys) > 1 else "obs" for key in keys})
 
@@ -71,6 +68,8 @@ def _dreamerv3(tables: list[Table], options: Options) -> Iterator[Table]:
     chunks = dict[str, tuple[int, str, Table]]()
     for table in _dreamer(tables, options):
         if not (name := re.fullmatch(_CHUNK, table.file)):
+            if len(tables) > 1 and not np.all(table.columns.get("is_first", [1])[:1]):
+                raise ValueError(f"{table.name} begins mid-episode. Pass the chunks' own files.")
             yield table
         elif (length := int(name["length"])) >= chunks.get(name["id"], [0])[0]:  # The latest copy.
             columns = {key: x[:length] for key, x in table.columns.items() if x.ndim}
@@ -85,6 +84,9 @@ def _dreamerv3(tables: list[Table], options: Options) -> Iterator[Table]:
 
 def _lerobot(tables: list[Table], options: Options) -> Iterator[Table]:
     for table in tables:
+        frames, ids = (np.ravel(table.columns.get(f"{x}_index", ())) for x in ("frame", "episode"))
+        if len(frames) == len(ids) and (np.diff(frames) != 1)[ids[1:] == ids[:-1]].any():
+            raise ValueError("`frame_index` skips. Sort the rows by `index`, or rename it to None.")
         numeric = [key for key, x in table.columns.items() if is_numeric(x)]
         keys = [k for k in numeric if k.startswith("observation.") and not table.leaves("obs")]
         yield table.renamed({key: "/".join(["obs", *key.split(".")[1:]]) for key in keys})
@@ -94,7 +96,7 @@ def _tianshou(tables: list[Table], options: Options) -> Iterator[Table]:
     """Unrolls the ring in `_meta`, or each of a vector buffer's rings, oldest row first."""
     for table in tables:
         ring = {key.lstrip("@"): x.ravel() for key, x in table.columns.items() if x.ndim < 2}
-        table = _without(table, r"(?!_meta/)([_@].*|options/.*|last_index|buffers|weight)")
+        table = table.without(r"(?!_meta/)([_@].*|options/.*|last_index|buffers|weight)")
         table = table.renamed({key: key.removeprefix("_meta/") for key in table.columns})
         capacity = max((len(x) for x in table.leaves("obs") if x.ndim), default=0)
         offsets, sizes = ring.get("_offset", [0]), ring.get("_lengths", ring.get("_size", [-1]))
@@ -113,16 +115,10 @@ def _imitation(tables: list[Table], options: Options) -> Iterator[Table]:
     is_done = all(np.all(table.columns.get("terminal")) for table in tables)
     for table in tables:
         flag = table.columns.get("terminal", np.empty(()))
-        table = table.renamed({"infos": None, "terminal": "done" if is_done else "terminal"})
-        if "indices" in table.columns or not flag.ndim:
-            yield table
-            continue
-        for i in range(len(flag)):
-            yield Table({k: np.asarray(x[i]) for k, x in table.columns.items()}, f"episode {i}")
-
-
-def _baselines(tables: list[Table], options: Options) -> Iterator[Table]:
-    return (_without(table, "episode_returns") for table in tables)
+        table = table.renamed({"terminal": "done" if is_done else "terminal"})
+        rows = () if "indices" in table.columns or not flag.ndim else range(len(flag))
+        episodes = [{key: np.asarray(x[i]) for key, x in table.columns.items()} for i in rows]
+        yield from [Table(each, f"episode {i}") for i, each in enumerate(episodes)] or [table]
 
 
 def _is_d3rlpy(table: Table) -> bool:
@@ -131,19 +127,18 @@ def _is_d3rlpy(table: Table) -> bool:
 
 
 def _is_maniskill(table: Table) -> bool:
-    size = np.size(table.columns.get("truncated", ())) + 1
-    is_named = _has(r"@traj_\d+ actions terminated truncated")(table)
-    return is_named and all(x.shape[:1] == (size,) for x in table.leaves("obs"))
+    flags = [x.ravel() != 0 for x in table.leaves(*FLAGS)]  # In plain data they clear again.
+    more = "" if all((x == np.sort(x)).all() for x in flags) else "env_states|success"
+    is_named = _has(rf"@traj_\d+ actions terminated truncated {more}")(table)
+    return is_named and all(x.shape[:1] == (flags[0].size + 1,) for x in table.leaves("obs"))
 
 
-def _is_ogbench(table: Table) -> bool:
-    is_named = _has("observations terminals valids|masks valids|next_observations")(table)
-    return is_named and not table.leaves("truncated", "done")
-
-
-_is_lerobot = _has(r"episode_index frame_index|(observation|next)\..+")
-_is_dreamerv3 = _has(f"is_first is_last stepid|@{_CHUNK}")
-_LED_HERE = ("action", "reward", "discount", "logprob")
+_is_ogbench = _has("observations terminals valids|masks valids|next_observations")
+_is_baselines = _has("episode_starts episode_returns")
+_is_lerobot = _has(r"episode_index (observation|next)\..+")
+_is_dreamerv3 = _has(f"is_first is_last stepid|@\\d+T{_CHUNK}")
+_DREAMER = Format(lagged=("action", "reward", "discount", "logprob"), doubts=("action",))
+_DEMOS = Format(is_whole=True, holds_flags=True, doubts=("return",))
 
 PLAIN = Format(doubts=(*FIELDS, *FLAGS, "discount", "extra"))
 FORMATS = {
@@ -153,13 +148,13 @@ FORMATS = {
     "ogbench": Format(_is_ogbench, roles={"terminated": "done"}, final_rows=True, ends="truncated"),
     "robomimic": Format(_has(r"@data/demo_\d+ dones"), is_whole=True, holds_flags=True),
     "maniskill": Format(_is_maniskill, is_whole=True, holds_flags=True),
-    "lerobot": Format(_is_lerobot, _lerobot, is_whole=True, holds_flags=True, ends="truncated"),
-    "rlds": Format(doubts=("action",)),  # Dreamer has the same names, so neither has a signature.
-    "dreamer": Format(arrange=_dreamer, is_whole=True, lagged=_LED_HERE, ends="truncated"),
+    "lerobot": _DEMOS._replace(signature=_is_lerobot, arrange=_lerobot, ends="truncated"),
+    "rlds": Format(doubts=("action", "return")),  # Dreamer has the same names, so no signature.
+    "dreamer": _DREAMER._replace(arrange=_dreamer, is_whole=True, ends="truncated"),
     "dreamerv3": Format(_is_dreamerv3, _dreamerv3, lagged=("reward",), doubts=("action",)),
     "torchrl": Format(_has("next/done|next/terminated|collector/traj_ids"), _by_episode),
     "rllib": Format(_has("eps_id new_obs"), _by_episode),
     "tianshou": Format(_has("_meta"), _tianshou),
-    "imitation": Format(_has("acts terminal indices|infos$"), _imitation),
-    "stable-baselines": Format(_has("episode_starts episode_returns"), _baselines, is_whole=True),
+    "imitation": Format(_has("acts terminal indices|infos$"), _imitation, ignored="infos"),
+    "stable-baselines": Format(_is_baselines, is_whole=True, ignored="episode_returns"),
 }

@@ -10,16 +10,14 @@ from jaxreplay._src.archive.npy import MAX_BYTES
 from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.settings import one_of
 from jaxreplay._src.datasets.loader import flags, rows, sources, verify
-from jaxreplay._src.datasets.loader.formats import FORMATS, PLAIN, Format
-from jaxreplay._src.datasets.loader.log import read_log
+from jaxreplay._src.datasets.loader.formats import FORMATS, PLAIN
+from jaxreplay._src.datasets.loader.log import Log, read_log
 from jaxreplay._src.datasets.loader.options import Options
-from jaxreplay._src.datasets.loader.tables import Table
 
 
-def steps_of(tables: list[Table], format: Format, options: Options) -> dict[str, PyTree]:
-    log = read_log(tables, format, options)
+def steps_of(log: Log) -> dict[str, PyTree]:
     fields = {key.partition("/")[0] for key in log.table.columns} - {"obs", "episode"}
-    if options.lagged and ("next_obs" in fields or log.lagged - fields - {*format.lagged}):
+    if log.options.lagged and ("next_obs" in fields or log.lagged - fields - {*log.format.lagged}):
         raise ValueError(f"`lagged` may name only {sorted(fields)}, in data without `next_obs`.")
     rows.mark_ends(log)
     others, cut = rows.other_rows(log), log["cut"]
@@ -29,19 +27,20 @@ def steps_of(tables: list[Table], format: Format, options: Options) -> dict[str,
     return rows.build_steps(log, cut, np.flatnonzero(~others), terminated)
 
 
-def load_with(source: object, options: Options) -> dict[str, PyTree]:
+def log_of(source: object, options: Options) -> Log:
     name, reader = one_of("format", options.format, (None, *FORMATS)), sources.Reader(options)
     tables = reader.read(source)
     fits = [each for each in FORMATS.values() if not name and all(map(each.signature, tables))]
     format = FORMATS[name] if name else fits[0] if len(fits) == 1 else PLAIN
+    tables = [table.without(format.ignored) for table in tables]
     tables = [*format.arrange(tables, options)]
     for key in (key for table in tables for key in reader.pickled if key in table.columns):
         raise reader.pickled[key]
-    result = steps_of(tables, format, options)
+    log = read_log(tables, format, options)
     if left_out := ", ".join(f"`{key}` ({holds})" for key, holds in options.left_out.items()):
         advice = "Only numbers for each step are loaded. To skip a field, rename it to None."
         warnings.warn(f"Left out {left_out:.1000}. {advice}", stacklevel=3)
-    return result
+    return log
 
 
 def load(
@@ -61,8 +60,7 @@ def load(
     Args:
       source: a dict of arrays, a DataFrame, an Arrow table, or an `.npz`, HDF5, Parquet or Arrow
         file; a list or a folder of those; or a list with a dict for each step.
-      format: the library that wrote the data, such as `"rlds"` or `"dreamer"`. By default it is
-        known by a signature that no other has. Otherwise each row is a step, with standard names.
+      format: the library that wrote it, such as `"rlds"`. By default its signature tells, if any.
       rename: maps names to new names, or to None to leave a field out.
       ends: whether all episodes terminate or all are truncated, if the data doesn't say.
       time_limit: in place of `ends`, the length of the truncated episodes. Shorter ones terminate.
@@ -74,10 +72,6 @@ def load(
     Returns:
       A dict of `obs`, `next_obs`, the bool flags `terminated` and `truncated`, and the source's
       `action`, `reward` and other fields, all `[T, ...]`. An unfinished episode is truncated.
-
-    Raises:
-      ValueError: if the data is unclear, contradicts its reading, is damaged or is too large.
-      TypeError: if a standard field is not numeric.
     """
     options = Options(format, rename, ends, time_limit, lagged, next_obs, autoreset, max_bytes)
-    return load_with(source, options)
+    return steps_of(log_of(source, options))

@@ -49,8 +49,18 @@ class Log:
         rows = np.arange(len(self["cut"]))
         return rows + 1 - np.maximum.accumulate(rows * np.roll(self[ENDS], 1))
 
+    def is_zero(self, role: str) -> np.ndarray:
+        """Returns a `[N]` mask of the rows in which a field is all zeros, or missing."""
+        leaves = [x for x in self.table.under(role).values() if len(x) == len(self["cut"])]
+        return ~np.any([self["cut"] & False, *(x.any((*range(1, x.ndim),)) for x in leaves)], 0)
+
+    def ask_for_ends(self, doubt: str) -> ValueError:
+        fix = "Pass `ends='terminated'` if none hit a time limit, `ends='truncated'` if all did, or"
+        fix += f" `time_limit=N` if those of N steps did. The longest has {self.lengths().max()}."
+        return ValueError(f"{doubt} {fix}")
+
     def renaming(self, role: str, new: str | None) -> str:
-        return self.options.renaming(self.names.get(role, role), new)
+        return self.options.renaming({self.names.get(role, role): new})
 
     def doubt(self, role: str, evidence: str, name: str | None = None) -> None:
         """Refuses the data, unless its format or the caller vouches for the field."""
@@ -87,15 +97,15 @@ def _add_marker(log: Log, role: str, name: str) -> bool:
         is_per_episode = "boundary" in log and values.shape == (last.sum(),)
         if is_binary(values) and (is_per_episode or (log.table.name and not values.ndim)):
             values = np.isin(np.arange(len(last)), np.flatnonzero(last)[values != 0])
-    is_vector = values.ndim > 0 and {*values.shape[1:]} <= {1}
-    if (mask := _mask(role, values.ravel(), len(last)) if is_vector else None) is None:
-        are_offsets = is_vector and role in _OFFSETS and len(values) != len(last)
-        if are_offsets or (is_standard(name) and (values.ndim or role in FLAGS)):
-            raise ValueError(
-                f"`{name}` doesn't fit {len(last)} rows: a flag has shape [T] or [T, 1] and no "
-                "NaN, and lengths add up. For an axis of envs or episodes, pass a list of dicts. "
-                f"If it marks no episodes, pass {log.renaming(name, None)}."
-            )
+    is_vector, nan = values.ndim > 0 and {*values.shape[1:]} <= {1}, np.asarray(values != values)
+    has_gaps = (nan.any() and not nan.all()) or (values.dtype == object and None in values)
+    mask = _mask(role, values.ravel(), len(last)) if is_vector and not has_gaps else None
+    if mask is None:
+        is_broken = is_vector and (has_gaps or (role in _OFFSETS and len(values) != len(last)))
+        if is_broken or (is_standard(name) and (values.ndim or role in FLAGS)):
+            rule = "a flag has shape [T] or [T, 1] and no NaN, and lengths add up"
+            fix = f"Pass a list of dicts for an axis of envs, or else {log.renaming(name, None)}."
+            raise ValueError(f"`{name}` doesn't fit {len(last)} rows: {rule}. {fix}")
         return False
     kind = "boundary" if role in _OFFSETS else _KINDS.get(role, role)
     if kind == "terminated" and names.may_mark_every_end(log.names.get(kind, "")):
@@ -109,10 +119,8 @@ def _add_marker(log: Log, role: str, name: str) -> bool:
 def _roles(table: Table, options: Options) -> dict[str, str]:
     """Returns the role of each name that has one. Of two aliases, the caller must choose one."""
     if "obs" not in (found := names.find_roles((*table.columns,))):
-        raise ValueError(
-            f"The data has no observations: its fields are {', '.join(table.columns):.400}. Name "
-            "them with `rename={'your_name': 'obs'}`, or pass the `format` that wrote them."
-        )
+        fix = "Name them with `rename={'your_name': 'obs'}`, or pass the data's `format`."
+        raise ValueError(f"The data has no observations: it has {[*table.columns]!s:.400}. {fix}")
     roles: dict[str, str] = {}
     # The flags come last, since they may have an entry for each episode that the others mark.
     for role in sorted(found, key=lambda role: (role == "not_done", role in FLAGS)):
@@ -123,7 +131,7 @@ def _roles(table: Table, options: Options) -> dict[str, str]:
             ours, theirs = table.columns.get(best, ()), table.columns.get(name, 1)
             is_stale = not np.any(theirs) or np.array_equal(np.ravel(ours), np.ravel(theirs))
             if not (ours is theirs or (best.startswith(names.NEXT) and is_stale)):
-                fixes = f"{options.renaming(best, None)} or {options.renaming(name, None)}"
+                fixes = " or ".join(options.renaming({each: None}) for each in (best, name))
                 raise ValueError(f"`{best}` and `{name}` could both be `{role}`. Pass {fixes}.")
     return roles
 
@@ -132,15 +140,13 @@ def _count_rows(fields: Table, flags: list[np.ndarray], lagged: set[str]) -> tup
     """Checks the standard fields, and returns the numbers of rows and of observations."""
     shapes = {key: x.shape for key, x in fields.columns.items()}
     for key in (key for key, x in fields.columns.items() if not is_numeric(x)):
-        raise TypeError(f"`{key}` must hold numbers of one shape, not {fields.columns[key].dtype}.")
+        raise TypeError(f"`{key}` must hold numbers of one shape, and no text or gaps.")
     obs, after = ({k: x.shape for k, x in fields.under(role).items()} for role in FIELDS[:2])
     is_long = {key: bool(after) or key.partition("/")[0] in ("obs", *lagged) for key in shapes}
     sizes, counts = ({x[:1] for k, x in shapes.items() if is_long[k] == b} for b in (False, True))
     if len(counts) > 1 or len(sizes) > 1 or () in shapes.values() or (after and after != obs):
-        raise ValueError(
-            "Each field needs a row for each step, or if lagged for each observation, and `obs` "
-            f"and `next_obs` need one shape, but they are {shapes}. Trim them, or rename them."
-        )
+        rule = "Each field needs a row for each step, or if lagged for each observation, and `obs`"
+        raise ValueError(f"{rule} and `next_obs` need one shape, but they are {shapes}. Trim them.")
     (num_obs,), flag_shapes = min(counts), [x.shape for x in flags if x.ndim and not after]
     return [*sizes, *flag_shapes, (num_obs,)][0][0], num_obs
 

@@ -48,7 +48,6 @@ _ROLES = {
 _ROLES |= {"state": "obs", "states": "obs", "next_state": "next_obs", "next_states": "next_obs"}
 _ROLES |= {"collector/mask": "filled"}
 _ROLES |= {p + name: "next_obs" for p in NEXT for name, role in _ROLES.items() if role == "obs"}
-_RANKS = {name: rank for rank, name in enumerate(_ROLES)}
 
 
 def role_of(name: str) -> str | None:
@@ -71,7 +70,7 @@ def find_roles(keys: tuple[str, ...]) -> dict[str, list[str]]:
     """Returns the names of the columns or groups that could have each role, the best first."""
     names = {"/".join(key.split("/")[:depth]): None for key in keys for depth in (1, 2)}
     found: dict[str, list[str]] = {}
-    for name in sorted(filter(role_of, names), key=lambda name: _RANKS[name.lower()]):
+    for name in sorted(filter(role_of, names), key=lambda name: [*_ROLES].index(name.lower())):
         if "state" not in name.lower() or "state" in found.get("obs", [name])[0].lower():
             found.setdefault(_ROLES[name.lower()], []).append(name)
     if not found.get("next_obs", NEXT)[0].startswith(NEXT):  # Then `next/` is the following step.

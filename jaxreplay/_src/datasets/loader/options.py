@@ -18,7 +18,6 @@ class Options:
     next_obs: bool = True
     autoreset: bool = False
     max_bytes: float = MAX_BYTES
-    is_shard: bool = False  # Whether the source is one file of several, which `stream` reads.
 
     def __post_init__(self) -> None:
         self.new_names = rename = {} if self.rename is None else self.rename
@@ -35,10 +34,10 @@ class Options:
         self.autoreset = boolean("autoreset", self.autoreset)
         self.left_out: dict[str, str] = {}  # What each field that is left out holds.
 
-    def renaming(self, name: str, new: str | None, more: Mapping[str, str] = {}) -> str:
+    def renaming(self, changes: Mapping[str, str | None]) -> str:
         """Spells out a `rename`, whose keys must be the names from before any renaming."""
         olds = {new: old for old, new in self.new_names.items()}
-        return f"`rename={ {olds.get(old, old): x for old, x in {name: new, **more}.items()} }`"
+        return f"`rename={ {olds.get(name, name): new for name, new in changes.items()} }`"
 
     def confirms(self, name: str) -> bool:
         """Whether `name` was renamed to itself, from a flag's name, or to one without a role."""

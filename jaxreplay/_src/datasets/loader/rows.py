@@ -55,8 +55,9 @@ def mark_ends(log: Log) -> None:
 def other_rows(log: Log) -> np.ndarray:
     """Returns a `[N]` mask of the rows that are not steps."""
     flagged, marked, cut = log[FLAGS], log[*FLAGS, "boundary"], log["cut"]
-    if log.options.autoreset:  # A table goes on from the one before only if `next_obs` shows it.
-        return np.append(False, flagged & ~(cut & log.masks.get("jump", cut)))[:-1]
+    if log.options.autoreset:  # The next table may be another env's, and then begins with a step.
+        is_apart = cut & (log["jump"] | ~following(log.is_zero("reward")))
+        return np.append(False, flagged & ~is_apart)[:-1]
     if "jump" in log or log.surplus.any():
         return log["padding"]
     if log.lagged:  # A flag just before a known last row is on the episode's last step.
@@ -74,7 +75,9 @@ def keep_steps(log: Log, others: np.ndarray) -> None:
     if "discount" in log and others.any():
         if log.lagged & {"reward", log.names["discount"]}:
             masks["discount"] = following(log["discount"])
-        elif log["discount"][others].all():  # These are dummies, as in RLDS.
+        elif (log["discount"] == others).all():  # Zeros on all final rows are dummies, as in RLDS.
+            del masks["discount"]
+        elif log["discount"][others].all():
             masks["discount"] = log["discount"]
     log.masks = {kind: mask[~others] for kind, mask in (masks | {"has_final": has_final}).items()}
 
@@ -88,11 +91,9 @@ def build_steps(log: Log, cut: np.ndarray, rows: np.ndarray, terminated: np.ndar
     has_extra[rows[last & (log.surplus == counts)[table[rows]] & (len(rows) == len(cut))]] = True
     has_extra &= log.surplus[table] > 0
     for i in np.flatnonzero(np.bincount(table, has_extra) != log.surplus[: cut.sum()]):
-        name, size = log.table_names[i] or "the data", (table == i).sum()
-        raise ValueError(
-            f"In {name}: `obs` has {size + log.surplus[i]} rows for {size} steps in {counts[i]} "
-            "episodes. It may have one more after each episode, or at the very end."
-        )
+        size, fix = (table == i).sum(), "It may have one more after each episode, or at the end."
+        found = f"`obs` has {size + log.surplus[i]} rows for {size} steps in {counts[i]} episodes"
+        raise ValueError(f"In {log.table_names[i] or 'the data'}: {found}. {fix}")
     obs_rows = rows + (np.cumsum(has_extra) - has_extra)[rows]
     has_next = ~last | has_extra[rows] | log["has_final"] | ("jump" in log)
     if log.lagged and not has_next.all():
@@ -100,8 +101,7 @@ def build_steps(log: Log, cut: np.ndarray, rows: np.ndarray, terminated: np.ndar
     kept = drop_steps_without_next_obs(has_next | (not log.options.next_obs), flags)
     rows, obs_rows, next_rows = rows[kept], obs_rows[kept], (obs_rows + has_next)[kept]
     steps, columns = {name: flag[kept] for name, flag in flags.items()}, log.table.columns
-    columns.pop("episode", None)
-    rewarded = [x.any() for x in log.table.under("reward").values()]
+    is_rewarded = np.any(columns.get("reward", 0) > 0)
     while columns:  # One at a time, to free each as it is done with.
         values = columns.pop(key := next(iter(columns)))
         top = key.partition("/")[0]
@@ -111,12 +111,13 @@ def build_steps(log: Log, cut: np.ndarray, rows: np.ndarray, terminated: np.ndar
             steps[key] = values[next_rows]
         elif top in log.lagged or len(values) not in (len(cut), len(cut) + log.surplus.sum()):
             raise ValueError(f"`{key}` needs a row for each observation. Rename it to None.")
-        elif top != "next_obs" or log.options.next_obs:
+        elif key != "episode" and (top != "next_obs" or log.options.next_obs):
             picked = rows if len(values) == len(cut) else obs_rows
             steps[key] = values if len(picked) == len(values) else values[picked]
     if (reward := steps.get("reward")) is not None:
-        if log.format.ends and not log.options.ending and any(rewarded) and not reward.any():
-            raise ValueError("Only episodes' last rows have rewards. Pass `ends='terminated'`.")
+        if is_rewarded and not (np.any(reward > 0) or (log.format.ends and log.options.ending)):
+            fix = "`ends='terminated'`" if log.format.ends else log.renaming("is_last", "done")
+            log.doubt("return", f"is only in last rows. If they are steps, pass {fix}.", "reward")
         reward = reward[:, 0] if reward.shape[1:] == (1,) else reward
         steps["reward"] = reward.astype(np.float32) if reward.dtype.kind in "biu" else reward
     return nested({(*key.split("/"),): values for key, values in steps.items()})

@@ -27,21 +27,22 @@ _NOT_STEPS = re.compile(r"@.*|(mask|meta|columns|num_episodes|version)(/.*)?")
 def _are_steps(tables: list[Table], options: Options) -> bool:
     """Whether each dict of a list is one step, going by the shapes. Otherwise it is an episode."""
     shapes, *others = [[x.shape for x in table.leaves(*FIELDS)] for table in tables]
-    obs, after, reward = (tables[0].leaves(role)[:1] for role in ("obs", "next_obs", "reward"))
-    has_rows = any(x.size > 1 for x in tables[0].leaves(*FLAGS, "is_last", "episode_starts"))
-    if () in shapes or not obs or has_rows or others.count(shapes) < len(others):
-        return () in shapes
-    if after and others and np.array_equal(after[0], tables[1].leaves("obs")[0]):
-        return True
-    if not {len(obs[0]) - shape[0] for shape in shapes} <= {0, 0 if after else 1}:
-        return not reward or reward[0].size == 1
-    is_unclear = others and not (after or reward) and obs[0].ndim == 1 and obs[0].dtype.kind == "f"
-    if is_unclear and not options.confirms("obs"):
-        raise ValueError(
-            f"Each dict could be one step, or an episode of {len(obs[0])} scalar observations. If "
-            "they are steps, pass one dict of lists. Otherwise add `rename={'obs': 'obs'}`."
-        )
-    return bool(after) and not np.array_equal(obs[0][1:2], after[0][:-1][:1])
+    obs, after, action, reward = map(tables[0].leaves, FIELDS)
+    per_row = reward + tables[0].leaves(*FLAGS, "episode", "is_last", "episode_starts")
+    if not obs or others.count(shapes) < len(others) or any(x.size > 1 for x in per_row):
+        return False
+    size, sample = len(np.atleast_1d(obs[0])), (action or obs)[0]
+    fits = {size - shape[0] for shape in shapes if shape} <= {0, 0 if after else 1}
+    if () in shapes or not fits:  # An episode with a scalar `reward` is refused further on.
+        return not (fits and action and sample.ndim > 1 and len(sample) > 1)
+    if after:  # Within an episode, each row's `next_obs` is the following `obs`.
+        is_shifted = all(np.array_equal(a[1:], b[:-1]) for a, b in zip(obs, after, strict=False))
+        return not is_shifted or all(map(np.array_equal, after, tables[:2][-1].leaves("obs")))
+    is_vector = not reward and sample.ndim == 1 and sample.dtype.kind == "f"
+    if others and (is_vector or size == 1) and not options.confirms("obs"):
+        fix = "If they are steps, pass one dict of lists. Otherwise add `rename={'obs': 'obs'}`."
+        raise ValueError(f"Each dict could be one step, or an episode of {size} rows. {fix}")
+    return False
 
 
 class Reader:
@@ -84,10 +85,8 @@ class Reader:
             elif hasattr(source, "to_batches"):
                 listing = arrow.list_columns(source.schema, source.column, budget)
             else:
-                raise TypeError(
-                    "`source` must be a dict, a DataFrame, an Arrow table, a file, a folder, or "
-                    f"a list with a dict or a file for each episode or step, got {source!r:.60}."
-                )
+                kinds = "a DataFrame, an Arrow table, a file, a folder, or a list of dicts or files"
+                raise TypeError(f"`source` must be a dict, {kinds}, got {source!r:.60}.")
             self._bytes_per_column = path.stat().st_size // max(len(listing), 1) if path else 0
             return [*self._split(listing, Table({}, name, path.stem if path else ""))]
 

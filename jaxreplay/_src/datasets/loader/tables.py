@@ -1,5 +1,6 @@
 """A table is the named columns of one file, group or dict."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +25,12 @@ class Table(NamedTuple):
         found = find_roles((*self.columns,))
         return [x for role in roles if role in found for x in self.under(found[role][0]).values()]
 
-    def renamed(self, keys: dict[str, str | None]) -> "Table":
-        columns = {new: x for key, x in self.columns.items() if (new := keys.get(key, key))}
-        return self._replace(columns=columns)
+    def renamed(self, keys: dict[str, str]) -> "Table":
+        return self._replace(columns={keys.get(key, key): x for key, x in self.columns.items()})
+
+    def without(self, pattern: str) -> "Table":
+        kept = {key: x for key, x in self.columns.items() if not re.fullmatch(pattern, key)}
+        return self._replace(columns=kept)
 
     def take(self, rows: np.ndarray, size: int) -> "Table":
         """Picks `rows` from the columns that have `size` rows."""
@@ -45,10 +49,8 @@ def join(tables: list[Table], options: Options) -> Table:
         if (odd := next((i for i, x in enumerate(shapes) if x != shapes[0]), None)) is None:
             columns[key] = np.concatenate(arrays)
         elif is_standard(key.partition("/")[0]) or role_of(key) in FIELDS:
-            raise ValueError(
-                f"In {tables[odd].name}: `{key}` is {shapes[odd]} in each step, but {shapes[0]} in "
-                f"{tables[0].name}. Load them separately, or rename that field to None."
-            )
+            found = f"`{key}` is {shapes[odd]} in each step, but {shapes[0]} in {tables[0].name}"
+            raise ValueError(f"In {tables[odd].name}: {found}. Rename it to None, to leave it out.")
         elif not role_of(key):
             options.left_out[key] = "missing or of another shape in some episodes"
     return Table(columns, tables[0].name)

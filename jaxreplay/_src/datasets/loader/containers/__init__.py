@@ -1,1 +1,0 @@
-"""Each container lists a source's columns, and reads them on demand."""

@@ -10,6 +10,8 @@ from jaxreplay._src.archive.npy import Budget
 from jaxreplay._src.datasets.common import Listing
 from jaxreplay._src.datasets.loader.containers.values import MEDIA, as_array
 
+_WIDTHS = {"BOOLEAN": 1, "UINT_8": 1, "INT_8": 1, "INT32": 4, "FLOAT": 4}  # Others take up to 8.
+
 
 def _to_numpy(array: Any) -> np.ndarray:
     """Nested lists become axes. Nulls, and lists that differ in length, give arrays of objects."""
@@ -38,8 +40,7 @@ def list_columns(schema: Any, read_column: Callable[[str], Any], budget: Budget)
         if len({array.shape[1:] for array in arrays}) > 1:
             return np.fromiter((row for array in arrays for row in array), object)
         array = np.concatenate(arrays)
-        is_encoded = len(array) and isinstance(array[0], bytes)
-        return as_array("/".join(path), [*array], budget) if is_encoded else array
+        return as_array(path[-1], [*array], budget) if bytes in map(type, array[:1]) else array
 
     def walk(fields: Any, *prefix: str) -> Iterator[tuple[str, Callable[[], np.ndarray]]]:
         for field in fields:
@@ -53,28 +54,28 @@ def list_columns(schema: Any, read_column: Callable[[str], Any], budget: Budget)
     return dict(walk(schema))
 
 
-def list_parquet(source: Any, path: object, budget: Budget) -> Listing:
-    import pyarrow.parquet
+def list_parquet(pa: Any, source: Any, path: object, budget: Budget) -> Listing:
+    import pyarrow.parquet as pq
 
     def read(name: str) -> Any:
         for i in (i for i, keys in enumerate(file.reader.column_paths) if keys[0] == name):
+            column = meta.schema.column(i)
+            width = _WIDTHS.get(column.converted_type, _WIDTHS.get(column.physical_type, 8))
             for chunk in (meta.row_group(group).column(i) for group in range(meta.num_row_groups)):
-                width = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}.get(chunk.physical_type, 8)
                 size = max(chunk.num_values * width, chunk.total_uncompressed_size * (i in texts))
                 budget.spend(f"`{name}` in {path}", (size,), np.uint8)
-        return file.read([name]).column(name)
+        # Decoding takes many times the memory of its result, so do it a few rows at a time.
+        chunks = [batch.column(name) for batch in file.iter_batches(1024, columns=[name])]
+        return pa.chunked_array(chunks, file.schema_arrow.field(name).type)
 
-    meta = pyarrow.parquet.read_metadata(source)
+    meta = pq.read_metadata(source)
     # As dictionaries, bytes that are repeated take no more memory than the header says.
     texts = [i for i, column in enumerate(meta.schema) if column.physical_type == "BYTE_ARRAY"]
-    options = {"read_dictionary": texts, "page_checksum_verification": True}
-    file = pyarrow.parquet.ParquetFile(source, metadata=meta, **options)
+    file = pq.ParquetFile(source, read_dictionary=texts, page_checksum_verification=True)
     return list_columns(file.schema_arrow, read, budget)
 
 
-def list_ipc(source: Any, path: object, budget: Budget) -> Listing:
-    import pyarrow as pa
-
+def list_ipc(pa: Any, source: Any, path: object, budget: Budget) -> Listing:
     def read(name: str) -> Any:
         only = pa.ipc.IpcReadOptions(included_fields=[schema.names.index(name)])
         reader, chunks = open_reader(contents, options=only), []

@@ -16,6 +16,7 @@ from jaxreplay._src.datasets.common import Listing, import_optional
 from jaxreplay._src.datasets.loader.containers import arrow, hdf5
 
 _SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf", ".parquet", ".pq", ".arrow", ".arrows", ".feather")
+_ARROW = {b"PAR1": arrow.list_parquet, b"ARRO": arrow.list_ipc, b"\xff" * 4: arrow.list_ipc}
 
 
 def list_npz(archive: zipfile.ZipFile, budget: Budget) -> Listing:
@@ -33,19 +34,17 @@ def list_file(path: pathlib.Path, budget: Budget) -> Iterator[Listing]:
     if start.startswith(b"PK"):
         with reading(path), zipfile.ZipFile(path) as archive:
             yield list_npz(archive, budget)
-    elif start in (b"PAR1", b"ARRO", b"\xff\xff\xff\xff"):
+    elif start in _ARROW:
         pa = import_optional("pyarrow", "parquet", "Reading Parquet and Arrow files")
         with reading(path, pa.ArrowException), pa.memory_map(str(path)) as source:
-            yield (arrow.list_parquet if start == b"PAR1" else arrow.list_ipc)(source, path, budget)
+            yield _ARROW[start](pa, source, path, budget)
     elif start == b"\x89HDF" or path.suffix.lower().startswith(".h"):  # It may have a user block.
         h5py = import_optional("h5py", "hdf5", "Reading HDF5 files")
         with reading(path, KeyError), h5py.File(path, "r") as root:
             yield hdf5.list_node(root, "", budget)
     else:
-        raise ValueError(
-            f"{path} is cut off, or is not an .npz, HDF5, Parquet or Arrow file: it begins with "
-            f"{start!r}. Pickles are never loaded. Read other files yourself, and pass a dict."
-        )
+        fix = "Pickles are never loaded. Read other files yourself, and pass a dict."
+        raise ValueError(f"{path} is cut off, or is not .npz, HDF5, Parquet or Arrow. {fix}")
 
 
 def numeric_order(name: object) -> list[str | int]:
@@ -55,10 +54,9 @@ def numeric_order(name: object) -> list[str | int]:
 
 def _walk(folder: pathlib.Path, seen: set[pathlib.Path]) -> Iterator[pathlib.Path]:
     seen.add(folder.resolve())
-    theirs = {"archive": shard.numbers(folder), "dopamine": dopamine.suffixes(folder)}
-    for loader, name in ("vault", "manifest.ocdbt"), ("minari", "main_data.hdf5"), ("minari", "0"):
-        if (folder / name).exists() and (folder / "metadata.json").exists():
-            theirs[loader] = [0]
+    theirs: dict = {"archive": shard.numbers(folder), "dopamine": dopamine.suffixes(folder)}
+    marks = {"manifest.ocdbt": "vault", "main_data.hdf5": "minari", "0": "minari"}
+    theirs |= {marks[x]: [*folder.glob("metadata.json")] for x in marks if (folder / x).exists()}
     for loader in filter(theirs.get, theirs):
         raise ValueError(f"Use `datasets.load_{loader}({str(folder)!r})` for that folder.")
     for path in sorted(folder.glob("[!.]*")):
@@ -69,12 +67,14 @@ def _walk(folder: pathlib.Path, seen: set[pathlib.Path]) -> Iterator[pathlib.Pat
 
 def data_files(folder: pathlib.Path, left_out: dict[str, str]) -> list[pathlib.Path]:
     """Returns the data files in and below `folder`, in the order of the numbers in their paths."""
-    stems = {path: str(path.parent / path.name.partition(".")[0]) for path in _walk(folder, set())}
-    files = [path for path in stems if path.suffix.lower() in _SUFFIXES]
-    loaded, series = {stems[x] for x in files}, {(*numeric_order(stems[x])[::2],) for x in files}
-    for path, stem in stems.items():
+    paths = [*_walk(folder, set())]
+    files = [path for path in paths if path.suffix.lower() in _SUFFIXES]
+    loaded = {x.parent / x.name.partition(".")[0] for file in files for x in (file, file.parent)}
+    series = {(*numeric_order(file.parent / file.name.partition(".")[0])[::2],) for file in files}
+    for path in paths:
+        unloaded = {path.parent / path.name.partition(".")[0], path.parent} - loaded
         if path.suffix.lower() in (".mp4", ".mkv", ".avi", ".mov", ".webm"):
             left_out[f"*{path.suffix}"] = "videos"
-        elif stem not in loaded and (*numeric_order(stem)[::2],) in series:
+        elif any((*numeric_order(stem)[::2],) in series for stem in unloaded):
             raise ValueError(f"{path} is numbered like the data, but can't be read. Move it away.")
     return sorted(files, key=lambda path: (numeric_order(path.with_suffix("")), path))

@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -48,26 +48,22 @@ def _unboxed(value: Any) -> Any:
     return [*map(_unboxed, value)] if is_boxed else value
 
 
-def _column(rows: Sequence[Mapping[str, Any]], name: str, key: str) -> list[Any]:
-    # Gym puts `TimeLimit.truncated` in the info of an episode's last step, and in no other.
-    is_flag = role_of("/".join(key.split("/")[-2:])) in FLAGS
-    is_complete = is_flag or all(name in row for row in rows)
-    return [_unboxed(row.get(name, False)) if is_complete else None for row in rows]
-
-
 def list_values(value: Any, budget: Budget, key: str = "") -> Listing:
     """Lists an array under `key`, or a dict, a DataFrame or a list of dicts below it."""
     if type(value).__module__.startswith("h5py"):
         return hdf5.list_node(value, key, budget)
     value = dict(value.items()) if hasattr(value, "iterrows") and not key else value
     value = _unboxed(value.to_numpy() if hasattr(value, "iloc") else value)
-    prefix = f"{key}/" if key else ""
     if isinstance(value, list | tuple) and value and all(isinstance(x, Mapping) for x in value):
         if value[0].keys() in MEDIA:
             return list_values([row.get("bytes") for row in value], budget, key)
-        names = dict.fromkeys(name for row in value for name in row)
-        value = {name: _column(value, name, f"{prefix}{name}") for name in names}
+        rows, value = value, {}
+        for name in dict.fromkeys(name for row in rows for name in row):
+            # Gym puts `TimeLimit.truncated` in the info of an episode's last step, and in no other.
+            is_flag = role_of("/".join(filter(None, (key.split("/")[-1], str(name))))) in FLAGS
+            is_whole = is_flag or all(name in row for row in rows)
+            value[name] = [_unboxed(row.get(name, False)) if is_whole else None for row in rows]
     if not isinstance(value, Mapping):
         return {key: functools.partial(as_array, key, value, budget)}
-    listings = (list_values(child, budget, f"{prefix}{name}") for name, child in value.items())
+    listings = (list_values(x, budget, f"{key}/{name}".lstrip("/")) for name, x in value.items())
     return {key: read for listing in listings for key, read in listing.items()}
