@@ -167,6 +167,14 @@ def test_steps_whose_shapes_would_fit_an_episode_are_refused(obs, action):
         datasets.load([{"obs": np.ones(obs), "action": np.ones(action), "done": False}] * 4)
 
 
+def test_steps_whose_observations_a_format_names():
+    rows = [{"observation.x": [t, t], "action": [1.0, 2.0], "episode_index": 0} for t in range(3)]
+    with pytest.raises(ValueError, match="could be one step"):
+        datasets.load(rows)
+    steps = datasets.load([row | {"next.reward": 1.0} for row in rows])
+    assert steps["next_obs"]["x"].tolist() == [[1, 1], [2, 2]]
+
+
 def test_episodes_of_one_length_are_not_steps():
     obs = {"goal": np.ones(4), "x": np.arange(4.0)}
     rows = {

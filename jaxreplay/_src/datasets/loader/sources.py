@@ -28,6 +28,7 @@ def _are_steps(tables: list[Table], options: Options) -> bool:
     """Whether each dict of a list is one step, going by the shapes. Otherwise it is an episode."""
     shapes, *others = [[x.shape for x in table.leaves(*FIELDS)] for table in tables]
     obs, after, action, reward = map(tables[0].leaves, FIELDS)
+    obs = obs or action  # A format may name the observations later.
     per_row = reward + tables[0].leaves(*FLAGS, "episode", "is_last", "episode_starts")
     if not obs or others.count(shapes) < len(others) or any(x.size > 1 for x in per_row):
         return False
