@@ -61,14 +61,14 @@ def list_parquet(pa: Any, source: Any, path: object, budget: Budget) -> Listing:
         for i in (i for i, keys in enumerate(file.reader.column_paths) if keys[0] == name):
             column = meta.schema.column(i)
             width = _WIDTHS.get(column.converted_type, _WIDTHS.get(column.physical_type, 8))
-            for chunk in (meta.row_group(group).column(i) for group in range(meta.num_row_groups)):
+            for chunk in (meta.row_group(group).column(i) for group in groups):
                 size = max(chunk.num_values * width, chunk.total_uncompressed_size * (i in texts))
                 budget.spend(f"`{name}` in {path}", (size,), np.uint8)
         # Decoding takes many times the memory of its result, so do it a few rows at a time.
-        chunks = [batch.column(name) for batch in file.iter_batches(1024, columns=[name])]
+        chunks = [x.column(name) for i in groups for x in file.iter_batches(1024, [i], [name])]
         return pa.chunked_array(chunks, file.schema_arrow.field(name).type)
 
-    meta = pq.read_metadata(source)
+    groups = range((meta := pq.read_metadata(source)).num_row_groups)
     # As dictionaries, bytes that are repeated take no more memory than the header says.
     texts = [i for i, column in enumerate(meta.schema) if column.physical_type == "BYTE_ARRAY"]
     file = pq.ParquetFile(source, read_dictionary=texts, page_checksum_verification=True)
