@@ -19,11 +19,15 @@ if TYPE_CHECKING:
 _METADATA, _DATABASE = "metadata.json", "manifest.ocdbt"
 
 
+def is_vault(directory: pathlib.Path) -> bool:
+    return (directory / _DATABASE).exists() and (directory / _METADATA).is_file()
+
+
 def vaults_in(directory: pathlib.Path) -> list[pathlib.Path]:
     """Returns `directory` if it is a Vault, and otherwise the Vaults up to two levels below it."""
     for pattern in (_DATABASE, f"*/{_DATABASE}", f"*/*/{_DATABASE}"):
         folders = [path.parent for path in directory.glob(pattern)]
-        if found := sorted(folder for folder in folders if (folder / _METADATA).is_file()):
+        if found := sorted(filter(is_vault, folders)):
             return found
     return []
 

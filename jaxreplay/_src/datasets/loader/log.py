@@ -84,9 +84,8 @@ def _mask(role: str, values: np.ndarray, size: int) -> np.ndarray | None:
     stops += role == "episode_ends" and size - 1 in stops[-1:]  # At last rows, or just past them.
     fits = size in stops[-1:] if role in _OFFSETS[:2] else role in _OFFSETS and len(stops) < size
     stops = np.append(stops, size) if role == "indices" else stops
-    if fits and (np.diff(stops, prepend=0, append=size) >= 0).all() and not (stops % 1).any():
-        return np.isin(np.arange(1, size + 1), stops)
-    return None
+    fits = fits and (np.diff(stops, prepend=0, append=size) >= 0).all() and not (stops % 1).any()
+    return np.isin(np.arange(1, size + 1), stops) if fits else None
 
 
 def _add_marker(log: Log, role: str, name: str) -> bool:

@@ -69,8 +69,8 @@ def _dummy_rows(log: Log, others: np.ndarray) -> None:
 def _reset_rows(log: Log, ends: np.ndarray) -> None:
     after, is_zero, lengths = np.roll(ends, 1), log.is_zero("reward"), log.lengths()[ends]
     # A row that has the very first observation begins an episode.
-    obs = [x[: len(ends)].reshape(len(ends), -1) for x in log.table.under("obs").values()]
-    starts = [all((x[np.roll(ends, n)] == x[0]).all() for x in obs) for n in (1, 2)]
+    obs, rows = log.table.under("obs").values(), np.flatnonzero(ends)
+    starts = [all((x[(rows + n) % len(ends)] == x[0]).all() for x in obs) for n in (1, 2)]
     # Sparse rewards are no sign, but time limits that come a row later than the first are.
     is_late = {*lengths[1:] - 1} == {lengths[0]} and 2 < ends.sum() == sum(log["truncated"][ends])
     is_dense = not is_zero[0] and _stands_out(is_zero, after)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreplay._src.archive import shard
 from jaxreplay._src.archive.npy import Budget, read_npy, reading
-from jaxreplay._src.datasets import dopamine
+from jaxreplay._src.datasets import dopamine, vaults
 from jaxreplay._src.datasets.common import Listing, import_optional
 from jaxreplay._src.datasets.loader.containers import arrow, hdf5
 
@@ -55,8 +55,9 @@ def numeric_order(name: object) -> list[str | int]:
 def _walk(folder: pathlib.Path, seen: set[pathlib.Path]) -> Iterator[pathlib.Path]:
     seen.add(folder.resolve())
     theirs: dict = {"archive": shard.numbers(folder), "dopamine": dopamine.suffixes(folder)}
-    marks = {"manifest.ocdbt": "vault", "main_data.hdf5": "minari", "0": "minari"}
-    theirs |= {marks[x]: [*folder.glob("metadata.json")] for x in marks if (folder / x).exists()}
+    has_metadata = (folder / "metadata.json").exists()
+    has_data = (folder / "main_data.hdf5").exists() or (folder / "0").exists()
+    theirs |= {"vault": vaults.is_vault(folder), "minari": has_data and has_metadata}
     for loader in filter(theirs.get, theirs):
         raise ValueError(f"Use `datasets.load_{loader}({str(folder)!r})` for that folder.")
     for path in sorted(folder.glob("[!.]*")):
