@@ -296,6 +296,24 @@ def test_a_reward_under_next_beside_another():
     assert datasets.load(data, rename={"next/reward": None})["reward"].tolist() == [1]
 
 
+def test_an_episode_whose_group_has_no_number():
+    groups = {
+        name: {"obs": [a, a + 1], "action": [1], "terminated": [1]}
+        for name, a in (("demo_0", 0), ("extra", 10))
+    }
+    with pytest.raises(ValueError, match="Number the group of `extra/obs`, or rename that group"):
+        datasets.load(groups)
+    assert shown(datasets.load(groups, rename={"extra": None})) == "0>1T"
+    groups["extra_1"] = groups.pop("extra")
+    assert shown(datasets.load(groups)) == "0>1T 10>11T"
+
+
+@pytest.mark.parametrize("name", ["is_last", "is_terminal", "time_outs", "filled"])
+def test_a_marker_of_the_wrong_length(name):
+    with pytest.raises(ValueError, match=f"`{name}` doesn't fit 4 rows"):
+        datasets.load({"obs": [0, 1, 10, 11], "action": [1] * 4, name: [0, 1, 0]}, ends="truncated")
+
+
 def test_padding_of_episodes_that_run_together():
     with pytest.raises(ValueError, match=r"`filled` pads several episodes\. Pass a dict for each"):
         datasets.load({"obs": range(9), "filled": [1, 1, 0, 1, 1, 1, 1, 1, 0]}, ends="truncated")

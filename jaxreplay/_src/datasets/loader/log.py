@@ -100,7 +100,7 @@ def _add_marker(log: Log, role: str, name: str) -> bool:
     has_gaps = (nan.any() and not nan.all()) or (values.dtype == object and None in values)
     mask = _mask(role, values.ravel(), len(last)) if is_vector and not has_gaps else None
     if mask is None:
-        is_broken = is_vector and (has_gaps or (role in _OFFSETS and len(values) != len(last)))
+        is_broken = is_vector and (has_gaps or (role != "discount" and len(values) != len(last)))
         if is_broken or (is_standard(name) and (values.ndim or role in FLAGS)):
             rule = "a flag has shape [T] or [T, 1] and no NaN, and lengths add up"
             fix = f"Pass a list of dicts for an axis of envs, or else {log.renaming(name, None)}."
@@ -154,18 +154,17 @@ def _read(table: Table, format: Format, options: Options) -> Log:
     for wrapper in () if table.leaves("obs") else names.WRAPPERS:
         moved = table.renamed({key: key.removeprefix(wrapper) for key in table.columns})
         table = moved if moved.leaves("obs") and len(moved.columns) == len(table.columns) else table
-    roles = _roles(table, options)
+    roles = {name: format.roles.get(role, role) for name, role in _roles(table, options).items()}
     fields = {role: name for name, role in roles.items() if role in FIELDS}
     columns = {role + end: x for role in fields for end, x in table.under(fields[role]).items()}
     lagged = {roles[x] if x in fields.values() else x for x in (*options.lagged, *format.lagged)}
     size, num_obs = _count_rows(Table(columns), table.leaves(*FLAGS), lagged)
     masks = {"cut": np.arange(size) == size - 1, "midway": np.arange(size) < table.begins_midway}
     log = Log(table, format, options, masks, fields, np.array([num_obs - size]), lagged, [])
-    markers = {x: format.roles.get(role, role) for x, role in roles.items() if role not in FIELDS}
-    markers = {name: role for name, role in markers.items() if _add_marker(log, role, name)}
+    markers = {x for x, role in roles.items() if role not in FIELDS and _add_marker(log, role, x)}
     taken = {x for x in roles if is_standard(x) or (roles[x] in FIELDS and "." not in x)}
     for key, values in table.columns.items():
-        if markers.get(key) == "episode":
+        if key in markers and roles[key] == "episode":
             columns.setdefault("episode", values.ravel())
         if values.ndim and key.partition("/")[0] not in {*FIELDS, *FLAGS, *taken}:
             if is_numeric(values) and len(values) in (size, num_obs):

@@ -107,14 +107,16 @@ class Reader:
         groups, others = dict[str, Listing](), []
         # Beside observations or actions, numbered groups are something else, such as cameras.
         for key in () if tops & {"obs", "action"} else keys:
-            if match := _IN_GROUP.fullmatch(key):
-                groups.setdefault(match["group"], {})[match["field"]] = listing[key]
-            elif "num_episodes" in listing and (match := _SUFFIXED.fullmatch(key)):
-                field = "/".join(filter(None, match.group("field", "member")))
+            suffixed = _SUFFIXED.fullmatch(key) if "num_episodes" in listing else None
+            if match := _IN_GROUP.fullmatch(key) or suffixed:
+                field = "/".join(x for k, x in match.groupdict().items() if x and k != "group")
                 groups.setdefault(match["group"], {})[field] = listing[key]
             elif not _NOT_STEPS.fullmatch(key):
                 others.append(key)
-        self._options.left_out |= dict.fromkeys(others if groups else (), "part of no episode")
+        for key in others if groups else ():
+            if "obs" in map(role_of, key.split("/")):
+                raise ValueError(f"Number the group of `{key}`, or rename that group to None.")
+            self._options.left_out[key] = "part of no episode"
         for group in sorted(groups, key=files.numeric_order):
             name = f"`{group}`" + (f" of {table.name}" if table.name else "")
             yield from self._split(groups[group], Table({}, name, table.file, group))

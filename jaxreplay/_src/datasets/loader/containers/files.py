@@ -55,9 +55,8 @@ def numeric_order(name: object) -> list[str | int]:
 def _walk(folder: pathlib.Path, seen: set[pathlib.Path]) -> Iterator[pathlib.Path]:
     seen.add(folder.resolve())
     theirs: dict = {"archive": shard.numbers(folder), "dopamine": dopamine.suffixes(folder)}
-    has_metadata = (folder / "metadata.json").exists()
-    has_data = (folder / "main_data.hdf5").exists() or (folder / "0").exists()
-    theirs |= {"vault": vaults.is_vault(folder), "minari": has_data and has_metadata}
+    metadata, *data = ((folder / x).exists() for x in ("metadata.json", "main_data.hdf5", "0"))
+    theirs |= {"vault": vaults.is_vault(folder), "minari": metadata and any(data)}
     for loader in filter(theirs.get, theirs):
         raise ValueError(f"Use `datasets.load_{loader}({str(folder)!r})` for that folder.")
     for path in sorted(folder.glob("[!.]*")):
