@@ -11,8 +11,8 @@ import pytest
 from jax._src import compiler
 
 import jaxreplay
-from jaxreplay._src.base import platforms
 from jaxreplay._src.base.jax_internals import HAS_MESHES
+from jaxreplay._src.compute import platforms
 from jaxreplay._src.sharded import sharded
 
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.

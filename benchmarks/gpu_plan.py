@@ -38,7 +38,7 @@ TESTS = {
         "uniform_over_envs_that_advance_unevenly[gpu-view1]",
     ),
     "a deep tree, and every dtype": _in(
-        "base/test_platforms",
+        "compute/test_platforms",
         "a_deep_tree_follows_long_writes_that_wrap_and_updates[gpu]",
         "an_update_of_one_item_reaches_every_level_of_a_deep_tree[gpu]",
         "every_dtype_keeps_its_bits[gpu]",

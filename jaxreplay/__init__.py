@@ -2,9 +2,6 @@
 
 from jaxreplay import datasets, plot
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.base.batch import Batch, Index
-from jaxreplay._src.base.fields import Fields
-from jaxreplay._src.base.returns import discounted_returns, n_step_returns
 from jaxreplay._src.buffer.buffer import Buffer
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.checkpoint.api import restore, save
@@ -20,6 +17,9 @@ from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.stateful.stateful import Stateful
+from jaxreplay._src.steps.batch import Batch, Index
+from jaxreplay._src.steps.fields import Fields
+from jaxreplay._src.steps.returns import discounted_returns, n_step_returns
 from jaxreplay._src.views.episodes import Episodes
 from jaxreplay._src.views.hindsight import Hindsight
 from jaxreplay._src.views.sequences import Sequences

@@ -9,6 +9,8 @@ SOURCE = Path(__file__).parent.parent / "jaxreplay/_src"
 # From the bottom up. Folders on one line may not import each other.
 LAYERS = [
     ["base"],
+    ["compute"],
+    ["steps"],
     ["rings"],
     ["storage"],
     ["views", "samplers", "codecs"],

@@ -9,17 +9,7 @@ import numpy as np
 import pytest
 from buffer.test_transforms import CASES, assert_close, every_method, plain, scanned, script
 from contract import EXAMPLE, Case
-from helpers import (
-    KEY,
-    enable_x64,
-    everything,
-    filled,
-    index,
-    needs_meshes,
-    rows,
-    stack,
-    step,
-)
+from helpers import KEY, enable_x64, everything, filled, index, needs_meshes, rows, stack, step
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxreplay

@@ -14,7 +14,7 @@ from scipy import stats
 
 import jaxreplay
 from jaxreplay import Buffer, Prioritized, Uniform
-from jaxreplay._src.base import draws, platforms
+from jaxreplay._src.compute import draws, platforms
 from jaxreplay._src.samplers import sum_tree
 
 

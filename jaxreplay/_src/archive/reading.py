@@ -7,15 +7,16 @@ import jax
 import numpy as np
 
 from jaxreplay._src.archive.shard import COMPUTED_FLAGS, Layout, Leaf, Rows
-from jaxreplay._src.base import AnyArray, Array, Index
+from jaxreplay._src.base import AnyArray, Array
 from jaxreplay._src.base.arrays import is_key, nbytes
-from jaxreplay._src.base.fields import FLAGS, functions_of
 from jaxreplay._src.base.jax_internals import generator_of
-from jaxreplay._src.base.schema import children
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.buffer import Buffer, State
 from jaxreplay._src.rings import Position
 from jaxreplay._src.sharded.sharded import Sharded
+from jaxreplay._src.steps import FLAGS, Index
+from jaxreplay._src.steps.fields import functions_of
+from jaxreplay._src.steps.schema import children
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item
 from jaxreplay._src.views.sequences import Sequences

@@ -13,10 +13,9 @@ import numpy as np
 from jaxreplay._src.archive import shard
 from jaxreplay._src.archive.reading import Source, places
 from jaxreplay._src.archive.shard import Layout, Rows
-from jaxreplay._src.base import Path
-from jaxreplay._src.base.field_names import ACTIONS
-from jaxreplay._src.base.fields import FLAGS
 from jaxreplay._src.host import interrupts
+from jaxreplay._src.steps import FLAGS, Path
+from jaxreplay._src.steps.field_names import ACTIONS
 
 # The columns of a step's fingerprint: checksums of three sets of leaves, and its episode number.
 _WHOLE, _TRAJECTORY, _REWARD, _EPISODE = range(4)

@@ -19,9 +19,9 @@ import numpy as np
 
 from jaxreplay._src.archive import frames
 from jaxreplay._src.archive.npy import BLOCK_BYTES, Budget, Damaged, read_npy, reading
-from jaxreplay._src.base import Path, Shape
-from jaxreplay._src.base.schema import show
+from jaxreplay._src.base import Shape
 from jaxreplay._src.host import disk
+from jaxreplay._src.steps import Path, show
 
 FORMAT, VERSION = "jaxreplay.archive", 1
 # The names of the extra leaves that hold the flags which `Fields` gives as functions.

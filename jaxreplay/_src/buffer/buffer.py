@@ -5,18 +5,18 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxreplay._src.base import Fields
+from jaxreplay._src.base import static
 from jaxreplay._src.base.display import Row, Summarized, as_data, describe
-from jaxreplay._src.base.schema import show
-from jaxreplay._src.base.settings import boolean, normalize, settings, static, whole_number
+from jaxreplay._src.base.settings import boolean, normalize, settings, whole_number
 from jaxreplay._src.buffer import checks
 from jaxreplay._src.buffer.config import Config
 from jaxreplay._src.buffer.engine import Engine
-from jaxreplay._src.buffer.front_end import FrontEnd
+from jaxreplay._src.buffer.methods import FrontEnd
 from jaxreplay._src.codecs.base import BaseCodec, parse_codecs
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
+from jaxreplay._src.steps import Fields, show
 from jaxreplay._src.storage.layout import Codecs
 from jaxreplay._src.views.base import View
 from jaxreplay._src.views.steps import Steps

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar, Schema, inputs
+from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar
 from jaxreplay._src.base.arrays import INT32_MAX, nbytes
 from jaxreplay._src.base.display import differences, known
-from jaxreplay._src.base.field_names import check_flags
 from jaxreplay._src.base.jax_internals import values_behind
-from jaxreplay._src.base.packing import unpack
-from jaxreplay._src.base.schema import show
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
 from jaxreplay._src.buffer.config import Pool
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.reading import Request
 from jaxreplay._src.buffer.state import State
+from jaxreplay._src.compute.packing import unpack
 from jaxreplay._src.rings.ring import MAX_LENGTH
+from jaxreplay._src.steps import Schema, inputs, show
+from jaxreplay._src.steps.field_names import check_flags
 from jaxreplay._src.storage.holders import SharedHolder
 from jaxreplay._src.views.base import View
 

@@ -6,15 +6,16 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import AnyArray, Array, Fields, MeshAxes, Platform, Schema, pytree
+from jaxreplay._src.base import AnyArray, Array, MeshAxes, pytree, static
 from jaxreplay._src.base.display import as_data
-from jaxreplay._src.base.fields import without_functions
-from jaxreplay._src.base.settings import static
 from jaxreplay._src.buffer.state import COUNTERS, Signature, State, pytree_keys
+from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.rings import GridSize, Items, Ring, StartList, Starts
 from jaxreplay._src.rings.items import items_of
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
+from jaxreplay._src.steps import Fields, Schema
+from jaxreplay._src.steps.fields import without_functions
 from jaxreplay._src.storage.layout import Codecs, columns_of
 from jaxreplay._src.storage.storage import Storage, StoredSteps
 from jaxreplay._src.views.base import View

@@ -7,15 +7,15 @@ from typing import TypeVar
 import jax
 from jax.sharding import Mesh
 
-from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Schema, Shape, pytree
-from jaxreplay._src.base.compiling import on_current_mesh, with_nans_unchecked
-from jaxreplay._src.base.inputs import Rows, detached
+from jaxreplay._src.base import AnyArray, Array, PyTree, Shape, pytree, static
 from jaxreplay._src.base.jax_internals import on_one_device, without_mesh
-from jaxreplay._src.base.platforms import platform_of
-from jaxreplay._src.base.settings import static
-from jaxreplay._src.buffer import read_notes, reading, summaries, writing
+from jaxreplay._src.buffer import kernel, reading, summaries, writing
 from jaxreplay._src.buffer.config import Config
 from jaxreplay._src.buffer.state import Signature, State
+from jaxreplay._src.compute.compiling import on_current_mesh, with_nans_unchecked
+from jaxreplay._src.compute.platforms import platform_of
+from jaxreplay._src.steps import Batch, Index, Rows, Schema
+from jaxreplay._src.steps.inputs import detached
 from jaxreplay._src.views.base import View
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Engine:
 
     def noted(self, state: State, read: T) -> T:
         """Makes the state's next write wait for `read`, which every device has. Returns `read`."""
-        return read_notes.noted(state, read)
+        return kernel.noted(state, read)
 
     def init(self, schema: Schema, device: jax.Device | None) -> State:
         placed: PyTree = {"out_shardings": on_one_device(device)} if device else {}
@@ -86,49 +86,49 @@ class Engine:
 
     def add(self, state: State, rows: Rows) -> State:
         """Serves `extend` too."""
-        lead, reads = rows.leading_shape(state.schema), read_notes.all_reads(state)
+        lead, reads = rows.leading_shape(state.schema), kernel.all_reads(state)
         if 0 in lead:
             return state
         added = self.run(writing.extend, state, (reads, 0), (rows, len(lead) - 1))
-        return read_notes.written(self.config, added, None)
+        return kernel.written(self.config, added, None)
 
     def truncate(self, state: State, mask: AnyArray | None) -> State:
-        ended = self.run(writing.truncate, state, (read_notes.all_reads(state), 0), (mask, 0))
-        return read_notes.written(self.config, ended, state)
+        ended = self.run(writing.truncate, state, (kernel.all_reads(state), 0), (mask, 0))
+        return kernel.written(self.config, ended, state)
 
     def clear(self, state: State, mask: AnyArray | None) -> State:
-        rest = self.run(writing.clear, state, (read_notes.sampler_reads(state), 0), (mask, 0))
-        return read_notes.written(self.config, rest, state)
+        rest = self.run(writing.clear, state, (kernel.sampler_reads(state), 0), (mask, 0))
+        return kernel.written(self.config, rest, state)
 
     def refresh_priorities(self, state: State) -> State:
         if not self.config.sampler.takes_priorities:
             return state
-        fresh = self.run(writing.refresh_priorities, state, (read_notes.sampler_reads(state), 0))
-        return read_notes.written(self.config, fresh, state)
+        fresh = self.run(writing.refresh_priorities, state, (kernel.sampler_reads(state), 0))
+        return kernel.written(self.config, fresh, state)
 
     def update_priorities(
         self, state: State, index: Index, priority: AnyArray, mask: AnyArray | None
     ) -> State:
         if not self.config.sampler.takes_priorities:
             return state
-        reads = read_notes.sampler_reads(state)
+        reads = kernel.sampler_reads(state)
         return self._write_at(writing.update_priorities, state, reads, index, priority, mask)
 
     def write_back(
         self, state: State, index: Index, values: PyTree, mask: AnyArray | None
     ) -> State:
-        reads = read_notes.all_reads(state)
+        reads = kernel.all_reads(state)
         return self._write_at(writing.write_back, state, reads, index, values, mask)
 
     def _write_at(
         self, write: Callable[..., State], state: State, reads: PyTree, index: Index, *rest: PyTree
     ) -> State:
         args = ((arg, self.split_of(index)) for arg in (index, *rest))
-        return read_notes.written(self.config, self.run(write, state, (reads, 0), *args), state)
+        return kernel.written(self.config, self.run(write, state, (reads, 0), *args), state)
 
     def pop(self, state: State) -> tuple[State, Batch]:
-        rest, batch = writing.pop(self.config, state, read_notes.sampler_reads(state))
-        return read_notes.written(self.config, rest, state), self.noted(rest, batch)
+        rest, batch = writing.pop(self.config, state, kernel.sampler_reads(state))
+        return kernel.written(self.config, rest, state), self.noted(rest, batch)
 
     def sample(self, state: State, key: Array, request: reading.Request) -> Batch:
         return self.noted(state, reading.sample(self.config, state, key, request))

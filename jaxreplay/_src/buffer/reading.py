@@ -6,15 +6,15 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Scalar, draws, pytree
+from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar, pytree, static
 from jaxreplay._src.base.arrays import arange, zeroed
-from jaxreplay._src.base.batch import importance_weights
-from jaxreplay._src.base.compiling import compiled
-from jaxreplay._src.base.settings import static
 from jaxreplay._src.buffer.config import Config, Pool
 from jaxreplay._src.buffer.state import State
+from jaxreplay._src.compute import compiled, draws
 from jaxreplay._src.rings import Position
 from jaxreplay._src.samplers.base import Draw
+from jaxreplay._src.steps import Batch, Index
+from jaxreplay._src.steps.batch import importance_weights
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import View
 

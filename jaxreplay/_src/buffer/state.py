@@ -8,12 +8,13 @@ from typing import Any
 
 import jax
 
-from jaxreplay._src.base import Array, Platform, PyTree, Schema, serialization
+from jaxreplay._src.base import Array, PyTree, serialization
 from jaxreplay._src.base.arrays import is_key, nbytes, saturating_add
 from jaxreplay._src.base.display import Row, Summarized, array_type, known, size_in_words
-from jaxreplay._src.base.packing import pack, unpack
-from jaxreplay._src.base.schema import show
+from jaxreplay._src.compute.packing import pack, unpack
+from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.rings import Ring, StartList
+from jaxreplay._src.steps import Schema, show
 from jaxreplay._src.storage.storage import StorageArrays
 
 COUNTERS = (

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import AnyArray, Array, Batch, MeshAxes, PyTree, Shape
+from jaxreplay._src.base import AnyArray, Array, MeshAxes, PyTree, Shape
 from jaxreplay._src.base.arrays import (
     arange,
     count,
@@ -18,11 +18,11 @@ from jaxreplay._src.base.arrays import (
     structure,
     with_axes,
 )
-from jaxreplay._src.base.compiling import compiled
-from jaxreplay._src.base.returns import return_dtype
-from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.buffer.config import Config, Pool
 from jaxreplay._src.buffer.state import State
+from jaxreplay._src.compute import compiled
+from jaxreplay._src.steps import Batch, path_of, show
+from jaxreplay._src.steps.returns import return_dtype
 from jaxreplay._src.storage.storage import Storage
 from jaxreplay._src.views.base import View
 

@@ -12,15 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Rows
+from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, int32, put_distinct, take
-from jaxreplay._src.base.compiling import REPLICATED, compiled
-from jaxreplay._src.base.fields import FLAGS, functions_of
-from jaxreplay._src.base.ordering import after
 from jaxreplay._src.buffer.config import Config
 from jaxreplay._src.buffer.reading import batch_at
 from jaxreplay._src.buffer.state import State
+from jaxreplay._src.compute import after, compiled
+from jaxreplay._src.compute.compiling import REPLICATED
 from jaxreplay._src.rings import Position, WritePlan
+from jaxreplay._src.steps import FLAGS, Batch, Index, Rows
+from jaxreplay._src.steps.fields import functions_of
 
 _compiled_write = compiled(out_specs=lambda config, state, *_: state)
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxreplay._src.base import Array, Json, PathLike, PyTree, Schema
+from jaxreplay._src.base import Array, Json, PathLike, PyTree
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import boolean
@@ -21,6 +21,7 @@ from jaxreplay._src.host.progress import progress_bar
 from jaxreplay._src.mixture import mixture
 from jaxreplay._src.mixture.mixture import Mixture, Replay, States
 from jaxreplay._src.sharded.sharded import Sharded
+from jaxreplay._src.steps import Schema
 
 # Saving holds one chunk beside the state. Below some size, more chunks would only cost time.
 _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22

@@ -11,13 +11,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Path, PyTree, Saved
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, saturating_sum, zeroed
-from jaxreplay._src.base.schema import path_of
 from jaxreplay._src.buffer import Config, State, writing
 from jaxreplay._src.buffer.state import COUNTERS
 from jaxreplay._src.rings import Position, Ring
+from jaxreplay._src.steps import Path, path_of
 from jaxreplay._src.storage.holders import Holder
+from jaxreplay._src.storage.part import Saved
 from jaxreplay._src.storage.storage import MARKS, Marks
 
 Arrays = dict[str, Array]

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Fields, Json, Schema
+from jaxreplay._src.base import AnyArray, Json
 from jaxreplay._src.base.display import as_data, describe, differences
-from jaxreplay._src.base.schema import show
 from jaxreplay._src.buffer import Buffer
 from jaxreplay._src.checkpoint.groups import forms_of
 from jaxreplay._src.checkpoint.logical import Arrays
 from jaxreplay._src.samplers.base import Sampler
+from jaxreplay._src.steps import Fields, Schema, show
 
 # A class's name in files, and then the arguments that a state depends on. None may ever change.
 # Each view, sampler and codec lists its own as `saved_as`.

@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxreplay._src.base import Array, Json, PyTree, Schema
+from jaxreplay._src.base import Array, Json, PyTree
 from jaxreplay._src.base.arrays import from_bits, is_key, to_bits, with_axes
-from jaxreplay._src.base.fields import functions_of
 from jaxreplay._src.base.jax_internals import without_mesh
-from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.buffer import Config, State
 from jaxreplay._src.codecs.general import Codec
+from jaxreplay._src.steps import Schema, path_of, show
+from jaxreplay._src.steps.fields import functions_of
 from jaxreplay._src.storage.columns import Column
 from jaxreplay._src.storage.layout import numbered
 

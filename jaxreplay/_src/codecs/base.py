@@ -3,7 +3,8 @@
 import abc
 from collections.abc import Mapping
 
-from jaxreplay._src.base import PyTree, Schema
+from jaxreplay._src.base import PyTree
+from jaxreplay._src.steps import Schema
 from jaxreplay._src.storage.columns import Column
 from jaxreplay._src.storage.layout import Codecs
 

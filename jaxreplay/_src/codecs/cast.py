@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.base import Array, DType
+from jaxreplay._src.base import Array, DType, static
 from jaxreplay._src.base.arrays import value_range
-from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import normalize, settings, static
+from jaxreplay._src.base.settings import normalize, settings
 from jaxreplay._src.codecs.base import BaseCodec
+from jaxreplay._src.steps import path_of, show
 from jaxreplay._src.storage.columns import Column
 
 

@@ -4,10 +4,11 @@ import dataclasses
 
 import jax
 
-from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import boolean, settings, static, whole_number
+from jaxreplay._src.base import static
+from jaxreplay._src.base.settings import boolean, settings, whole_number
 from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
+from jaxreplay._src.steps import path_of, show
 from jaxreplay._src.storage.columns import Column
 
 

@@ -14,12 +14,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Function, PyTree, Saved, pytree
+from jaxreplay._src.base import Array, Function, PyTree, pytree
 from jaxreplay._src.base.arrays import arange, delayed, select, take, to_bits, with_axes, wrap
-from jaxreplay._src.base.schema import show
 from jaxreplay._src.rings import GridSize, Position, WritePlan
+from jaxreplay._src.steps import show
 from jaxreplay._src.storage.columns import Column, Transform
 from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Usage, Written
+from jaxreplay._src.storage.part import Saved
 
 _MOST_SLICES, _VECTOR = 32, 256
 

@@ -1,7 +1,7 @@
 """A codec made of two functions."""
 
-from jaxreplay._src.base import Function
-from jaxreplay._src.base.settings import function, settings, static
+from jaxreplay._src.base import Function, static
+from jaxreplay._src.base.settings import function, settings
 from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.storage.columns import Column
 

@@ -9,11 +9,11 @@ import numpy as np
 from jaxreplay._src.archive import shard as shard_files
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
 from jaxreplay._src.archive.shard import Layout
-from jaxreplay._src.base import AnyArray, Path, PathLike, PyTree
-from jaxreplay._src.base.fields import FLAGS
-from jaxreplay._src.base.schema import children, path_of, show
+from jaxreplay._src.base import AnyArray, PathLike, PyTree
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.datasets.common import existing_directory, format_numbers, nested
+from jaxreplay._src.steps import FLAGS, Path, path_of, show
+from jaxreplay._src.steps.schema import children
 
 _COMPUTED_TRUNCATION = shard_files.COMPUTED_FLAGS["truncated"]
 

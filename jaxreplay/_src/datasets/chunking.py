@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base import PyTree, Shape
-from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.base.settings import whole_number
+from jaxreplay._src.steps import path_of, show
 
 
 def chunks(steps: PyTree, size: int) -> Iterator[tuple[PyTree, np.ndarray]]:

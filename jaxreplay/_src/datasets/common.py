@@ -8,8 +8,8 @@ from types import ModuleType
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Path, PathLike, PyTree
-from jaxreplay._src.base.schema import show
+from jaxreplay._src.base import AnyArray, PathLike, PyTree
+from jaxreplay._src.steps import Path, show
 
 # For each key, such as `"infos/qpos"`, a function that reads the array.
 Listing = dict[str, Callable[[], np.ndarray]]

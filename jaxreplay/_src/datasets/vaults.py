@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, Damaged, reading
 from jaxreplay._src.base import PathLike, PyTree
-from jaxreplay._src.base.fields import FLAGS
 from jaxreplay._src.host.disk import local_path
 from jaxreplay._src.host.progress import progress_bar
+from jaxreplay._src.steps import FLAGS
 
 if TYPE_CHECKING:
     import tensorstore

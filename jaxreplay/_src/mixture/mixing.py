@@ -12,15 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, Batch, Index, draws, pytree
+from jaxreplay._src.base import Array, pytree, static
 from jaxreplay._src.base.arrays import arange, count, structure, take
-from jaxreplay._src.base.batch import ABSENT, importance_weights
-from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.display import array_type, differences
-from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import static
 from jaxreplay._src.buffer import Engine, Pool, Request, State, reading, summaries
+from jaxreplay._src.compute import compiled, draws
 from jaxreplay._src.mixture.shares import divide, most_rows
+from jaxreplay._src.steps import Batch, Index, path_of, show
+from jaxreplay._src.steps.batch import ABSENT, importance_weights
 from jaxreplay._src.views.base import View
 
 T = TypeVar("T")

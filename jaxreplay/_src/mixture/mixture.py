@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PyTree, Scalar, inputs
+from jaxreplay._src.base import Array, ArrayLike, PyTree, Scalar, static
 from jaxreplay._src.base.arrays import count
-from jaxreplay._src.base.settings import normalize, real_number, settings, static
+from jaxreplay._src.base.settings import normalize, real_number, settings
 from jaxreplay._src.buffer import Buffer, Pool, State, checks, engine_of
 from jaxreplay._src.mixture import mixing
 from jaxreplay._src.sharded.sharded import Sharded
+from jaxreplay._src.steps import Batch, Index, inputs
 from jaxreplay._src.views.base import View
 
 States = Mapping[str, State]

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, draws
+from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import count, int32, take
+from jaxreplay._src.compute import draws
 
 
 class Division(NamedTuple):

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxreplay._src.base import Batch
 from jaxreplay._src.buffer import State
 from jaxreplay._src.plot import data as plot_data
 from jaxreplay._src.plot.axes import BLUE, GREY, ORANGE, axes_or_new, show_message
 from jaxreplay._src.plot.data import Source
+from jaxreplay._src.steps import Batch
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

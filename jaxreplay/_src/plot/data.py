@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, Batch, Index, PyTree
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange
-from jaxreplay._src.base.schema import path_of, show
 from jaxreplay._src.buffer import Buffer, Config, Engine, State, engine_of, summaries
 from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.stateful.stateful import Stateful, read_state
+from jaxreplay._src.steps import Batch, Index, path_of, show
 
 T = TypeVar("T")
 Source = Buffer | Sharded | Stateful

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Batch
-from jaxreplay._src.base.batch import start_position
-from jaxreplay._src.base.schema import path_of, show
+from jaxreplay._src.base import AnyArray
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.plot.axes import BLACK, RED, axes_or_new
 from jaxreplay._src.plot.data import check_batch
+from jaxreplay._src.steps import Batch, path_of, show
+from jaxreplay._src.steps.batch import start_position
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import Array, Platform
+from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import INT32_MAX, arange, loop, put_distinct, take
+from jaxreplay._src.compute.platforms import Platform
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ import chex
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import Array, Platform, pytree
+from jaxreplay._src.base import Array, pytree, static
 from jaxreplay._src.base.arrays import arange, delayed, int32, take, wrap
-from jaxreplay._src.base.settings import static
+from jaxreplay._src.compute.platforms import Platform
 
 # Stored episode numbers have 29 bits, and no two in a ring may be equal.
 MAX_LENGTH = 2**28

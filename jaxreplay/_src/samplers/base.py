@@ -4,8 +4,10 @@ import abc
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-from jaxreplay._src.base import Array, MeshAxes, Part, PyTree, Saved, Scalar, Schema
+from jaxreplay._src.base import Array, MeshAxes, PyTree, Scalar
 from jaxreplay._src.rings import CompletedStarts, Items, Position, Ring, WritePlan
+from jaxreplay._src.steps import Schema
+from jaxreplay._src.storage.part import Part, Saved
 from jaxreplay._src.storage.storage import StoredSteps
 
 

@@ -13,25 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, MeshAxes, PyTree, Saved, Scalar, Schema, draws, pytree
+from jaxreplay._src.base import Array, MeshAxes, PyTree, Scalar, pytree, static
 from jaxreplay._src.base.arrays import INT32_MAX, arange, count, int32, select, take
 from jaxreplay._src.base.jax_internals import values_behind
-from jaxreplay._src.base.ordering import after
-from jaxreplay._src.base.settings import (
-    boolean,
-    normalize,
-    real_number,
-    settings,
-    static,
-    traceable,
-)
+from jaxreplay._src.base.settings import boolean, normalize, real_number, settings, traceable
+from jaxreplay._src.compute import after, draws
 from jaxreplay._src.rings import CompletedStarts, Items, Position, Ring, WritePlan
 from jaxreplay._src.samplers.base import Draw, Sampler
 from jaxreplay._src.samplers.mass_rule import MassRule
 from jaxreplay._src.samplers.return_priority import ReturnPriority
-from jaxreplay._src.samplers.sum_tree import empty_tree
-from jaxreplay._src.samplers.sum_tree.base import SumTree
+from jaxreplay._src.samplers.sum_tree import SumTree, empty_tree
 from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, to_entry, to_mass
+from jaxreplay._src.steps import Schema
+from jaxreplay._src.storage.part import Saved
 from jaxreplay._src.storage.storage import StoredSteps
 
 

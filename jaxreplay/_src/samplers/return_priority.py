@@ -5,11 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Scalar, Schema
+from jaxreplay._src.base import Array, Scalar, static
 from jaxreplay._src.base.arrays import arange, take
-from jaxreplay._src.base.returns import window_sum
-from jaxreplay._src.base.settings import settings, static, traceable, whole_number
+from jaxreplay._src.base.settings import settings, traceable, whole_number
 from jaxreplay._src.rings import Position
+from jaxreplay._src.steps import Schema
+from jaxreplay._src.steps.returns import window_sum
 from jaxreplay._src.storage.storage import StoredSteps
 
 

@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, draws
+from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import arange
 from jaxreplay._src.base.settings import settings
+from jaxreplay._src.compute import draws
 from jaxreplay._src.rings import Items, Position
 from jaxreplay._src.samplers.base import Draw, Sampler
 

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreplay._src.base import AnyArray, Array, Batch, Index, MeshAxes, PyTree, Schema, pytree
-from jaxreplay._src.base.platforms import platform_of
-from jaxreplay._src.base.settings import static
-from jaxreplay._src.buffer import Config, Engine, Request, State, read_notes
+from jaxreplay._src.base import AnyArray, Array, MeshAxes, PyTree, pytree, static
+from jaxreplay._src.buffer import Config, Engine, Request, State, kernel
 from jaxreplay._src.buffer.engine import Split, T
 from jaxreplay._src.buffer.reading import EpisodeSpan
+from jaxreplay._src.compute.platforms import platform_of
 from jaxreplay._src.sharded import per_device
+from jaxreplay._src.steps import Batch, Index, Schema
 from jaxreplay._src.views.base import View
 
 
@@ -108,13 +108,13 @@ class ShardedEngine(Engine):
 
     def _drawn(self, state: State, batch: Batch) -> Batch:
         vars(batch.index)["_drawn_by"] = self.signature
-        return read_notes.noted(state, batch)
+        return kernel.noted(state, batch)
 
     def noted(self, state: State, read: T) -> T:
         if isinstance(state.small_array, jax.core.Tracer):
             # A write splits its reads over the devices, so these need an entry for each.
             entries = jax.tree.map(lambda x: jnp.repeat(x.ravel()[:1], self.num_shards), read)
-            read_notes.noted(state, entries)
+            kernel.noted(state, entries)
         return read
 
     def init(self, schema: Schema, device: jax.Device | None) -> State:
@@ -131,8 +131,8 @@ class ShardedEngine(Engine):
         return mapped(self.config)
 
     def pop(self, state: State) -> tuple[State, Batch]:
-        rest, batch = self.run(per_device.pop, state, (read_notes.sampler_reads(state), 0))
-        return read_notes.written(self.config, rest, state), self._drawn(rest, batch)
+        rest, batch = self.run(per_device.pop, state, (kernel.sampler_reads(state), 0))
+        return kernel.written(self.config, rest, state), self._drawn(rest, batch)
 
     def sample(self, state: State, key: Array, request: Request) -> Batch:
         each = dataclasses.replace(request, size=self.per_device("batch_size", request.size))
@@ -149,9 +149,9 @@ class ShardedEngine(Engine):
         found = self.run(
             per_device.episode_span, state, (index, split), static=(split == 0,), out=split
         )
-        return read_notes.noted(state, found) if split == 0 else self.noted(state, found)
+        return kernel.noted(state, found) if split == 0 else self.noted(state, found)
 
     def epoch(self, state: State, key: Array, i: AnyArray, size: int) -> Batch:
         self.per_device("batch_size", size)
         batch = self.run(per_device.epoch, state, (key, None), (i, None), static=(size,))
-        return read_notes.noted(state, batch)
+        return kernel.noted(state, batch)

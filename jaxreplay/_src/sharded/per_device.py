@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import Array, Batch, Index, PyTree
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import from_bits, int32, to_bits, unless_in_grad, zeroed
 from jaxreplay._src.buffer import Config, State, reading, writing
+from jaxreplay._src.steps import Batch, Index
 from jaxreplay._src.views.base import View
 
 

@@ -6,10 +6,11 @@ import math
 
 from jax.sharding import Mesh
 
+from jaxreplay._src.base import static
 from jaxreplay._src.base.jax_internals import require_meshes
-from jaxreplay._src.base.settings import settings, static
+from jaxreplay._src.base.settings import settings
 from jaxreplay._src.buffer import Buffer, engine_of
-from jaxreplay._src.buffer.front_end import FrontEnd
+from jaxreplay._src.buffer.methods import FrontEnd
 from jaxreplay._src.sharded.engine import ShardedEngine
 
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Rows
+from jaxreplay._src.base import AnyArray
 from jaxreplay._src.base.arrays import is_key, nbytes
+from jaxreplay._src.steps import Rows
 
 _SHORTEST, _MOST_BYTES = 16, 2**26
 

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
-from jaxreplay._src.base import Batch
 from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.lifetime import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
-from jaxreplay._src.stateful.parcels import Parcel
+from jaxreplay._src.stateful.packed_batch import Parcel
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
+from jaxreplay._src.steps import Batch
 
 # Long enough for a call that is compiling. With no limit, a thread that holds the lock could hang.
 _STOP_SECONDS = 10

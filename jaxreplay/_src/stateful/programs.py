@@ -11,14 +11,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import AnyArray, Array, Batch, Index, PyTree, Rows
+from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import count, nbytes, structure
-from jaxreplay._src.base.ordering import after
 from jaxreplay._src.buffer import Config, Request, State, engine_of, writing
+from jaxreplay._src.compute import after
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture.mixture import as_passed, members_of
-from jaxreplay._src.stateful.parcels import Parcel
+from jaxreplay._src.stateful.packed_batch import Parcel
 from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.steps import Batch, Index, Rows
 
 Leaves = list[Array]
 States = dict[str, State]

@@ -3,11 +3,12 @@
 from collections.abc import Hashable, Mapping
 
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.base import Index, PyTree, inputs
+from jaxreplay._src.base import PyTree
 from jaxreplay._src.buffer import State
 from jaxreplay._src.mixture.mixing import index_of
 from jaxreplay._src.mixture.mixture import ALONE, Mixture, Replay, as_passed, named_buffers
 from jaxreplay._src.mixture.shares import most_rows
+from jaxreplay._src.steps import Index, inputs
 
 
 class Sources:

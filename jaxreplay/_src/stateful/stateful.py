@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PathLike, PyTree, Scalar, inputs
-from jaxreplay._src.base.batch import history_of
+from jaxreplay._src.base import Array, ArrayLike, PathLike, PyTree, Scalar
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
 from jaxreplay._src.buffer import Engine, Spec, State, checks
@@ -25,11 +24,13 @@ from jaxreplay._src.stateful.owner import Owner, refuse_transforms
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.prefetch import Prefetched
 from jaxreplay._src.stateful.programs import Writes, as_given
-from jaxreplay._src.stateful.reader import Reader
+from jaxreplay._src.stateful.sampling import Reader
 from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.stateful.transfers import check_batch_device
 from jaxreplay._src.stateful.waiting import Deadline
 from jaxreplay._src.stateful.writer import Writer
+from jaxreplay._src.steps import Batch, Index, inputs
+from jaxreplay._src.steps.batch import history_of
 from jaxreplay._src.views.base import View
 
 P = ParamSpec("P")

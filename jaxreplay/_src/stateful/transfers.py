@@ -9,8 +9,8 @@ from jax.sharding import Sharding
 from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import on_one_device
-from jaxreplay._src.base.platforms import is_host
-from jaxreplay._src.stateful.parcels import Contents, Parcel
+from jaxreplay._src.compute.platforms import is_host
+from jaxreplay._src.stateful.packed_batch import Contents, Parcel
 from jaxreplay._src.stateful.programs import States
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Batch, PyTree, Rows, inputs
+from jaxreplay._src.base import AnyArray, PyTree
 from jaxreplay._src.base.arrays import INT32_MAX
 from jaxreplay._src.buffer import Engine
 from jaxreplay._src.mixture.mixing import Member
@@ -15,6 +15,7 @@ from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.pieces import part, pieces
 from jaxreplay._src.stateful.programs import Writes
 from jaxreplay._src.stateful.waiting import Deadline, Full, NotYet
+from jaxreplay._src.steps import Batch, Rows, inputs
 
 # The `mask`, `truncate` and `priority` of a call, not yet checked.
 Options = tuple[object, object, object]

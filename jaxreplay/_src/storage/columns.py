@@ -4,10 +4,10 @@ import dataclasses
 
 import jax
 
-from jaxreplay._src.base import Function, Path, PyTree, Schema
+from jaxreplay._src.base import Function, PyTree
 from jaxreplay._src.base.arrays import with_axes
-from jaxreplay._src.base.schema import show
 from jaxreplay._src.rings import Position
+from jaxreplay._src.steps import Path, Schema, show
 from jaxreplay._src.storage.holders import Holder, SharedHolder
 
 

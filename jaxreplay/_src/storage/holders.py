@@ -11,11 +11,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Function, Part, PyTree, Saved, pytree
+from jaxreplay._src.base import Array, Function, PyTree, pytree
 from jaxreplay._src.base.arrays import from_bits, take, to_bits, with_axes, wrap, zeroed
 from jaxreplay._src.base.display import Row
-from jaxreplay._src.base.ordering import after
+from jaxreplay._src.compute import after
 from jaxreplay._src.rings import GridSize, Position, WritePlan
+from jaxreplay._src.storage.part import Part, Saved
 from jaxreplay._src.storage.table import Table
 
 

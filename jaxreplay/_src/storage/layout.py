@@ -7,10 +7,10 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Path, PyTree, Schema
+from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.arrays import structure
-from jaxreplay._src.base.schema import show
 from jaxreplay._src.rings import GridSize, Position
+from jaxreplay._src.steps import Path, Schema, show
 from jaxreplay._src.storage.columns import Column, Transform
 from jaxreplay._src.storage.holders import AtStarts, Holder
 

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import Array, PyTree, Schema, pytree
+from jaxreplay._src.base import Array, PyTree, pytree, static
 from jaxreplay._src.base.arrays import arange, count, int32, structure, take, to_bits, with_axes
 from jaxreplay._src.base.display import Row, array_type
-from jaxreplay._src.base.fields import FLAGS, functions_of
-from jaxreplay._src.base.schema import show
-from jaxreplay._src.base.settings import static
 from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
+from jaxreplay._src.steps import FLAGS, Schema, show
+from jaxreplay._src.steps.fields import functions_of
 from jaxreplay._src.storage.columns import Column
 from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Usage
 from jaxreplay._src.storage.layout import numbered

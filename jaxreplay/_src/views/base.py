@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Fields, PyTree, Schema
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange, zeroed
-from jaxreplay._src.base.field_names import has_unread_ends
 from jaxreplay._src.rings import Position, Starts
+from jaxreplay._src.steps import Fields, Schema
+from jaxreplay._src.steps.field_names import has_unread_ends
 from jaxreplay._src.storage.storage import StoredSteps
 
 

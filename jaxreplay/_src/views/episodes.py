@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Fields
-from jaxreplay._src.base.settings import settings, static, whole_number
+from jaxreplay._src.base import Array, static
+from jaxreplay._src.base.settings import settings, whole_number
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import WholeEpisodes
+from jaxreplay._src.steps import Fields
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 

@@ -8,20 +8,21 @@ from typing import Literal, get_args
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, ArrayLike, PyTree, Scalar, Schema, draws
+from jaxreplay._src.base import Array, ArrayLike, PyTree, Scalar, static
 from jaxreplay._src.base.arrays import arange, leading, select, zeroed
-from jaxreplay._src.base.returns import return_dtype
-from jaxreplay._src.base.schema import children
 from jaxreplay._src.base.settings import (
     field_names,
     function,
     one_of,
     settings,
-    static,
     traceable,
     whole_number,
 )
+from jaxreplay._src.compute import draws
 from jaxreplay._src.rings import Position
+from jaxreplay._src.steps import Schema
+from jaxreplay._src.steps.returns import return_dtype
+from jaxreplay._src.steps.schema import children
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item
 from jaxreplay._src.views.transitions import NStepView, WindowEnd

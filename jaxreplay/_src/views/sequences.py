@@ -5,11 +5,12 @@ from typing import Literal, get_args
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Fields, Schema
+from jaxreplay._src.base import Array, static
 from jaxreplay._src.base.arrays import INT32_MAX
-from jaxreplay._src.base.settings import field_names, one_of, settings, static, whole_number
+from jaxreplay._src.base.settings import field_names, one_of, settings, whole_number
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import CrossingWindows, FullWindows, PaddedWindows
+from jaxreplay._src.steps import Fields, Schema
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 

@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Fields, Schema
+from jaxreplay._src.base import Array
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import CrossingWindows
+from jaxreplay._src.steps import Fields, Schema
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
 

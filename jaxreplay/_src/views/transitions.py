@@ -6,19 +6,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Fields, PyTree, Scalar, Schema
+from jaxreplay._src.base import Array, PyTree, Scalar, static
 from jaxreplay._src.base.arrays import int32, take, zeroed
-from jaxreplay._src.base.field_names import check_next_names, leaves_of_last_step
-from jaxreplay._src.base.returns import (
+from jaxreplay._src.base.settings import field_names, settings, traceable, whole_number
+from jaxreplay._src.rings import Position, Starts
+from jaxreplay._src.rings.starts import BootstrappedWindows, PaddedWindows
+from jaxreplay._src.steps import Fields, Schema
+from jaxreplay._src.steps.field_names import check_next_names, leaves_of_last_step
+from jaxreplay._src.steps.returns import (
     powers,
     return_dtype,
     running_products,
     weighted_sum,
     window_sum,
 )
-from jaxreplay._src.base.settings import field_names, settings, static, traceable, whole_number
-from jaxreplay._src.rings import Position, Starts
-from jaxreplay._src.rings.starts import BootstrappedWindows, PaddedWindows
 from jaxreplay._src.storage.storage import Marks, StoredSteps
 from jaxreplay._src.views.base import Item, View
 

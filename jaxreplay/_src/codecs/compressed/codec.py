@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._src.base import static
 from jaxreplay._src.base.arrays import nbytes
-from jaxreplay._src.base.schema import show
-from jaxreplay._src.base.settings import real_number, settings, static
+from jaxreplay._src.base.settings import real_number, settings
 from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.codecs.compressed.stream import CompressedStream
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
+from jaxreplay._src.steps import show
 from jaxreplay._src.storage.columns import Column
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.base import Array, Saved, pytree
+from jaxreplay._src.base import Array, pytree
 from jaxreplay._src.base.arrays import (
     INT32_MAX,
     arange,
@@ -30,6 +30,7 @@ from jaxreplay._src.base.arrays import (
 from jaxreplay._src.base.jax_internals import NO_WRAPPING
 from jaxreplay._src.rings import GridSize
 from jaxreplay._src.rings.grids import grid_for
+from jaxreplay._src.storage.part import Saved
 
 POINTER_RANGE = 2**16
 _LOW_HALF = POINTER_RANGE - 1

@@ -6,7 +6,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, PyTree, Saved, pytree
+from jaxreplay._src.base import Array, PyTree, pytree, static
 from jaxreplay._src.base.arrays import (
     arange,
     delayed,
@@ -18,7 +18,6 @@ from jaxreplay._src.base.arrays import (
     wrap,
 )
 from jaxreplay._src.base.display import Row, known
-from jaxreplay._src.base.settings import static
 from jaxreplay._src.codecs.compressed.budget import Budget, rounded_down
 from jaxreplay._src.codecs.compressed.store import (
     POINTER_RANGE,
@@ -31,6 +30,7 @@ from jaxreplay._src.codecs.compressed.tiling import Tiling
 from jaxreplay._src.codecs.frame_stream import Appends, Entries, Frames, FrameStream
 from jaxreplay._src.rings import Position, WritePlan
 from jaxreplay._src.storage.holders import Usage
+from jaxreplay._src.storage.part import Saved
 from jaxreplay._src.storage.table import to_bytes
 
 _MOST_NODES = 2**30

@@ -1,6 +1,6 @@
 """A tree of sums, for drawing leaves in proportion to their mass."""
 
-from jaxreplay._src.base import Platform
+from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.samplers.sum_tree.base import SumTree
 from jaxreplay._src.samplers.sum_tree.heap import HeapTree
 from jaxreplay._src.samplers.sum_tree.levels import LevelTree

@@ -16,11 +16,11 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Platform, PyTree
+from jaxreplay._src.base import Array, PyTree, static
 from jaxreplay._src.base.arrays import arange, put, put_distinct, take
 from jaxreplay._src.base.jax_internals import NO_WRAPPING
-from jaxreplay._src.base.ordering import after
-from jaxreplay._src.base.settings import static
+from jaxreplay._src.compute import after
+from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.samplers.sum_tree.beam import Beam
 from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, leaf_mass, split
 

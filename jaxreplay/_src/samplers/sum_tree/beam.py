@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._src.base import Array, Platform, draws
+from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import arange, put_distinct, take
+from jaxreplay._src.compute import draws
+from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.samplers.sum_tree.rows import split, step_down, to_mass
 
 _FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)

@@ -5,8 +5,10 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Platform, draws, pytree
+from jaxreplay._src.base import Array, pytree
 from jaxreplay._src.base.arrays import arange, loop, put, take
+from jaxreplay._src.compute import draws
+from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.samplers.sum_tree.base import SumTree, depth_for
 from jaxreplay._src.samplers.sum_tree.beam import Beam
 from jaxreplay._src.samplers.sum_tree.rows import (

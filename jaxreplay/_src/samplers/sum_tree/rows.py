@@ -9,8 +9,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import Array, draws
+from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import INT32_MAX, arange, take
+from jaxreplay._src.compute import draws
 
 HELD_BACK = -INT32_MAX - 1  # The sign bit.
 # Even with this mass in each of 2^30 slots, the most that a buffer has, the total is finite.

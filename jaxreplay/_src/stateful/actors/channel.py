@@ -21,10 +21,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay._src.base import Schema, Shape
+from jaxreplay._src.base import Shape
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inherited
 from jaxreplay._src.stateful.continuity.check import StepCheck
+from jaxreplay._src.steps import Schema
 
 # Each row of each env has one byte of these options.
 KEEP, TRUNCATE, HAS_PRIORITY, IS_STEP = 1, 2, 4, 8

@@ -6,11 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxreplay._src.base import ArrayLike, PyTree, Rows, Shape, inputs
+from jaxreplay._src.base import ArrayLike, PyTree, Shape
 from jaxreplay._src.base.arrays import value_range
 from jaxreplay._src.stateful.actors.channel import HAS_PRIORITY, IS_STEP, KEEP, TRUNCATE, Invitation
 from jaxreplay._src.stateful.actors.connection import Connection
 from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
+from jaxreplay._src.steps import Rows, inputs
 
 
 def _scalars_that_fit(dtype: np.dtype) -> dict[type, tuple[float, float]]:

@@ -6,7 +6,6 @@ import mmap
 
 import numpy as np
 
-from jaxreplay._src.base import Rows, Schema
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.stateful.actors.channel import (
     HAS_PRIORITY,
@@ -22,6 +21,7 @@ from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.programs import Writes
 from jaxreplay._src.stateful.writer import stuck_ring
+from jaxreplay._src.steps import Rows, Schema
 
 _MOST_ROWS, _MOST_BYTES = 1024, 2**24  # In one write.
 _CHANNEL_ROWS, _CHANNEL_BYTES = 4096, 2**24

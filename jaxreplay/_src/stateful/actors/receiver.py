@@ -9,10 +9,8 @@ from multiprocessing.connection import wait
 
 import numpy as np
 
-from jaxreplay._src.base import Schema
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import with_current_x64
-from jaxreplay._src.base.schema import show
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.actors.channel import LEARNER_IS_GONE, Invitation, offer_channel
 from jaxreplay._src.stateful.actors.descriptors import close
@@ -24,6 +22,7 @@ from jaxreplay._src.stateful.lifetime import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.writer import Writer
+from jaxreplay._src.steps import Schema, show
 
 # A write has a fixed cost, and keeps the learner out. So rows are left to gather for this long.
 _GATHER_SECONDS = 0.005

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay._src.base import PyTree, Rows
+from jaxreplay._src.base import PyTree
 from jaxreplay._src.stateful.continuity import resets
 from jaxreplay._src.stateful.continuity.flags import Flag, needs_jax
 from jaxreplay._src.stateful.continuity.links import Link
 from jaxreplay._src.stateful.continuity.rows import RUNNING, UNKNOWN, carried, places_of
+from jaxreplay._src.steps import Rows
 
 _CHUNK_WORDS = 2**21
 _MOST_EXCESS_GAPS = 8

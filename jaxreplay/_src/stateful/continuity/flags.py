@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, PyTree, Rows, Schema
+from jaxreplay._src.base import Array, PyTree
+from jaxreplay._src.steps import Rows, Schema
 
 _MOST_INPUTS = 8
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreplay._src.base import PyTree, Rows
+from jaxreplay._src.base import PyTree
+from jaxreplay._src.steps import Rows
 
 # What is known of a step. The last two add up from its flags.
 UNKNOWN, RUNNING, TRUNCATED, TERMINATED = range(4)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import structure
 from jaxreplay._src.base.jax_internals import explicit_mesh
-from jaxreplay._src.base.types import Array, PyTree
 
 F = TypeVar("F", bound=Callable[..., PyTree])
 

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
-from jaxreplay._src.base.settings import settings, static
-from jaxreplay._src.base.types import PyTree, Scalar
+from jaxreplay._src.base import PyTree, Scalar, static
+from jaxreplay._src.base.settings import settings
 
 FLAGS = ("terminated", "truncated")
 _OPTIONAL = (*FLAGS, "next_obs", "discount")

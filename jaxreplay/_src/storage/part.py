@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxreplay._src.base.types import Array, PyTree
+from jaxreplay._src.base import Array, PyTree
 
 # What a part keeps in a checkpoint, under names that are part of the file format.
 Saved = dict[str, PyTree]

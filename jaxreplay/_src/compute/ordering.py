@@ -9,8 +9,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import to_bits
-from jaxreplay._src.base.types import Array, PyTree
 
 
 def after(reads: PyTree, value: Array) -> Array:

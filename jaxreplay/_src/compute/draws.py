@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import arange, int32, put_distinct, take
-from jaxreplay._src.base.platforms import Platform
-from jaxreplay._src.base.types import Array
+from jaxreplay._src.compute.platforms import Platform
 
 _GOLDEN = 0x9E3779B9
 _SHUFFLE_ROUNDS = 48

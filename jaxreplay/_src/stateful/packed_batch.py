@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxreplay._src.base import AnyArray, Array, Batch, PyTree
-from jaxreplay._src.base.packing import Packed, pack, unpack
+from jaxreplay._src.base import AnyArray, Array, PyTree
+from jaxreplay._src.compute.packing import Packed, pack, unpack
+from jaxreplay._src.steps import Batch
 
 
 @jax.tree_util.register_static

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._src.base import Array, ArrayLike, MeshAxes, PyTree, Scalar, pytree, static
 from jaxreplay._src.base.display import Row, Summarized, array_type, known
-from jaxreplay._src.base.schema import path_of, show
-from jaxreplay._src.base.settings import pytree, static
-from jaxreplay._src.base.types import Array, ArrayLike, MeshAxes, PyTree, Scalar
+from jaxreplay._src.steps.schema import path_of, show
 
 # Attributes that a view doesn't fill are None. They are still annotated as arrays, so that typed
 # code needn't rule out None for the view that it chose itself.

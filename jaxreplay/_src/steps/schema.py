@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.display import array_type
-from jaxreplay._src.base.fields import FLAGS, Fields, functions_of, names_of
 from jaxreplay._src.base.jax_internals import inputs_used, key_name
-from jaxreplay._src.base.types import Array, PyTree, PyTreeDef
+from jaxreplay._src.base.types import PyTreeDef
+from jaxreplay._src.steps.fields import FLAGS, Fields, functions_of, names_of
 
 Path = tuple[str, ...]
 

@@ -18,8 +18,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange, int32, leading, loop
-from jaxreplay._src.base.types import Array, PyTree
 
 Combine = Callable[[Array, Array], Array]
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base.types import AnyArray, Array, PyTree
+from jaxreplay._src.base import AnyArray, Array, PyTree
 
 
 @jax.tree_util.register_static

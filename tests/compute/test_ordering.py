@@ -7,7 +7,7 @@ import pytest
 
 from jaxreplay import Buffer
 from jaxreplay._src.base import jax_internals
-from jaxreplay._src.base.ordering import after
+from jaxreplay._src.compute.ordering import after
 
 
 def test_no_read_changes_the_value():

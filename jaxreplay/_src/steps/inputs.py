@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._src.base import AnyArray, Array, DType, PyTree, Shape
 from jaxreplay._src.base.arrays import native, value_range
-from jaxreplay._src.base.batch import Index
-from jaxreplay._src.base.fields import functions_of
-from jaxreplay._src.base.schema import Path, Schema, children, show
 from jaxreplay._src.base.settings import normalize
-from jaxreplay._src.base.types import AnyArray, Array, DType, PyTree, PyTreeDef, Shape
+from jaxreplay._src.base.types import PyTreeDef
+from jaxreplay._src.steps.batch import Index
+from jaxreplay._src.steps.fields import functions_of
+from jaxreplay._src.steps.schema import Path, Schema, children, show
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _INT32 = jax.ShapeDtypeStruct((), np.int32)

@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import inputs
+from jaxreplay._src.base import Array, ArrayLike, DType, PyTree, Scalar
 from jaxreplay._src.base.arrays import arange, leading, zeroed
-from jaxreplay._src.base.compiling import compiled
 from jaxreplay._src.base.settings import real_number, whole_number
-from jaxreplay._src.base.types import Array, ArrayLike, DType, PyTree, Scalar
+from jaxreplay._src.compute import compiled
+from jaxreplay._src.steps import inputs
 
 _FEW_POWERS = 8
 

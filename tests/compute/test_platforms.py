@@ -9,7 +9,7 @@ import pytest
 from helpers import KEY, assert_distributed, assert_same, devices_of, enable_x64, index
 
 from jaxreplay import Buffer, Prioritized, Sharded, Stateful, restore, save
-from jaxreplay._src.base import platforms
+from jaxreplay._src.compute import platforms
 from jaxreplay._src.rings.grids import GridSize, grid_for
 
 PLATFORMS = [platforms.CPU, platforms.GPU, platforms.TPU]

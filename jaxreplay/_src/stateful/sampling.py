@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, Batch, Json, inputs
+from jaxreplay._src.base import Array, Json
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Request, checks
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
-from jaxreplay._src.stateful.parcels import Parcel
+from jaxreplay._src.stateful.packed_batch import Parcel
 from jaxreplay._src.stateful.waiting import NotYet
+from jaxreplay._src.steps import Batch, inputs
 from jaxreplay._src.views.base import View
 
 

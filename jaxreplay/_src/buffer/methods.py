@@ -6,13 +6,14 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, ArrayLike, Batch, Index, PyTree, Scalar, inputs
+from jaxreplay._src.base import Array, ArrayLike, PyTree, Scalar
 from jaxreplay._src.base.arrays import nbytes, with_axes
-from jaxreplay._src.base.batch import history_of
 from jaxreplay._src.buffer import checks
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.buffer.summaries import Spec, stored_specs
+from jaxreplay._src.steps import Batch, Index, inputs
+from jaxreplay._src.steps.batch import history_of
 from jaxreplay._src.views.base import View
 
 

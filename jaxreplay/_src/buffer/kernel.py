@@ -9,9 +9,10 @@ from typing import TypeVar
 
 import jax
 
-from jaxreplay._src.base import Array, Batch, PyTree, jax_internals
+from jaxreplay._src.base import Array, PyTree, jax_internals
 from jaxreplay._src.buffer.config import Config
 from jaxreplay._src.buffer.state import State
+from jaxreplay._src.steps import Batch
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ contradict `Fields`, which is grounds to refuse, but it never makes a field a fl
 import functools
 import re
 
-from jaxreplay._src.base.fields import functions_of, names_of
 from jaxreplay._src.base.jax_internals import inverts_integers
-from jaxreplay._src.base.schema import Schema, show
+from jaxreplay._src.steps.fields import functions_of, names_of
+from jaxreplay._src.steps.schema import Schema, show
 
 ACTIONS = ("action", "actions", "act", "acts", "ac", "acs")
 # Each of these may also be written with `is_` before it, or an `s` after it.
