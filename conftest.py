@@ -26,15 +26,17 @@ else:
 jax.config.update("jax_threefry_partitionable", True)  # So a seed means the same on every version.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
-FORMS = dict(platforms.BY_NAME)
+LAYOUTS = dict(platforms.BY_NAME)
 
 if not HAS_MESHES:
     collect_ignore_glob = ["tests/*/test_sharded*.py", "jaxreplay/_src/sharded/*"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=list(FORMS), default="cpu", help="where the tests run")
-    parser.addoption("--form", choices=list(FORMS), help="lay out every state as for this platform")
+    parser.addoption("--device", choices=list(LAYOUTS), default="cpu", help="where the tests run")
+    parser.addoption(
+        "--layout", choices=list(LAYOUTS), help="lay out every state as for this platform"
+    )
     parser.addoption(
         "--exchange", help="a folder in which runs on several versions of JAX share files"
     )
@@ -45,8 +47,8 @@ def pytest_configure(config):
     if not config.getoption("--optimize"):
         compile_quickly(config)
     use_device(config.getoption("--device"))
-    if name := config.getoption("--form"):
-        platforms.BY_NAME[jax.default_backend()] = FORMS[name]
+    if name := config.getoption("--layout"):
+        platforms.BY_NAME[jax.default_backend()] = LAYOUTS[name]
     # Tracing makes many small objects, and Python would spend much of its time collecting them.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
@@ -114,15 +116,15 @@ def _skip_sharded_on_old_jax(monkeypatch):
 
 
 @pytest.fixture
-def use_form(monkeypatch):
+def use_layout(monkeypatch):
     """A function after which new states are laid out as for the named platform."""
-    return lambda name: monkeypatch.setitem(platforms.BY_NAME, jax.default_backend(), FORMS[name])
+    return lambda name: monkeypatch.setitem(platforms.BY_NAME, jax.default_backend(), LAYOUTS[name])
 
 
-@pytest.fixture(params=list(FORMS))
-def form(request, use_form):
-    """Runs a test once in each platform's form."""
-    use_form(request.param)
+@pytest.fixture(params=list(LAYOUTS))
+def layout(request, use_layout):
+    """Runs a test once in each platform's layout."""
+    use_layout(request.param)
     return request.param
 
 
@@ -132,9 +134,9 @@ def _doctest_names(doctest_namespace):
 
 
 @pytest.fixture
-def optimizing_compiler(request, use_form):
-    """For tests of what the compiler does in users' programs, which have their device's form."""
-    use_form(jax.default_backend())
+def optimizing_compiler(request, use_layout):
+    """For tests of what the compiler does in users' programs, which have their device's layout."""
+    use_layout(jax.default_backend())
     jax.config.update("jax_disable_most_optimizations", False)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)
     yield

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from jaxreplay._src.find_copies.hlo import NO_WORK, Program
+from jaxreplay._src.find_copies.hlo import NO_WORK, HloModule
 
 # The H100 SXM's figures, in the form of XLA's `GpuTargetConfigProto`.
 _H100 = {
@@ -82,7 +82,7 @@ def compiled_for(platform, function, *args):
 
 def launches(compiled):
     """The kernels and copies in one call: a loop's for each trip, and a branch's longest way."""
-    program = Program(compiled.as_text())
+    program = HloModule(compiled.as_text())
 
     def of_body(name):
         return sum(map(of_instruction, program.bodies[name]))

@@ -23,7 +23,7 @@ def _contract(case):
 
 # The tests for each process. Compiling takes most of their time, so each process gets only a few.
 TESTS = {
-    "the DQN reaches 475": _in("examples/test_agents", "dqn_learns_on_the_gpus_form"),
+    "the DQN reaches 475": _in("examples/test_agents", "dqn_learns_on_the_gpus_layout"),
     "contract: prioritized, 3-step": _contract("3-step-max-plain-3x7"),
     "contract: uniform, frames, queue": _contract("3-step-uniform-frames-3x7-queue"),
     "Stateful and a checkpoint": _in("test_on_device", "a_stateful_and_its_checkpoint"),

@@ -51,7 +51,7 @@ BUDGETS = {
 
 
 def program(work, platform):
-    """The cycle, and the shapes of its state, steps and key, in that chip's form."""
+    """The cycle, and the shapes of its state, steps and key, in that chip's layout."""
     buffer, key = buffer_for(work), jax.eval_shape(jax.random.key, 0)
     state = jax.eval_shape(lambda: buffer.init(work.example(), device=chips.device(platform)))
     steps = jax.eval_shape(lambda key: work.random_steps(key, work.rows), key)

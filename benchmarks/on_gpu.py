@@ -82,7 +82,7 @@ class Report:
 def run_pytest(selection, deadline):
     """Whether the tests passed in time, and what they printed."""
     command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--color=no", "-o", "addopts="]
-    command += [f"--device={jax.default_backend()}", "--form=gpu", "--optimize", *selection]
+    command += [f"--device={jax.default_backend()}", "--layout=gpu", "--optimize", *selection]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine's other plugins have no say.

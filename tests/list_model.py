@@ -102,10 +102,10 @@ class ListModel:
         return counted % self.view.get("stride", 1) == 0
 
     def window(self, env, t, view):
-        """The steps of the item at `t`; "waiting" if some are still to come; None if never."""
+        """The steps of the item at `t`; "pending" if some are still to come; None if never."""
         found, first = self.from_start(env, t, view), env.history(t, view).start
         limit = max(env.oldest, env.episode_start(t) if view.get("boundary") == "drop" else 0)
-        return found if first >= limit or found == "waiting" else None
+        return found if first >= limit or found == "pending" else None
 
     def from_start(self, env, t, view):
         kind = view["kind"]
@@ -113,7 +113,7 @@ class ListModel:
             return [env.steps[t]]
         if kind == "Sequences" and view.get("boundary", "cross") == "cross":
             found = env.steps[t : t + view["length"]]
-            return found if len(found) == view["length"] else "waiting"
+            return found if len(found) == view["length"] else "pending"
         limit = {"Episodes": len(env.steps) + 1, "Sequences": view.get("length")}.get(
             kind, view.get("n_step", 1)
         )
@@ -123,11 +123,11 @@ class ListModel:
                 return found
             if found[-1]["truncated"]:
                 return found[:-1] or None
-            return found if t + limit < len(env.steps) else "waiting"
+            return found if t + limit < len(env.steps) else "pending"
         if ends(found[-1]):
             return None if view.get("boundary") == "drop" and len(found) < limit else found
         needed = limit + bool(view.get("next_fields"))
-        return found if t + needed <= len(env.steps) else "waiting"
+        return found if t + needed <= len(env.steps) else "pending"
 
     def starts(self, env):
         times = range(max(env.oldest, env.last_popped + 1), len(env.steps))
@@ -391,7 +391,7 @@ class ListModel:
         for e, env in enumerate(self.envs):
             windows = {t: self.window(env, t, self.view) for t in self.starts(env)}
             live = [t for t, window in windows.items() if window is not None]
-            has_item = bool(live) and windows[live[0]] != "waiting"
+            has_item = bool(live) and windows[live[0]] != "pending"
             popped.append(((e, live[0]), self.item(e, live[0])) if has_item else None)
             env.last_popped = live[0] if has_item else env.last_popped
             following = [*live[has_item:], len(env.steps)][0]

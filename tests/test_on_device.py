@@ -1,4 +1,4 @@
-"""States in a GPU's form, on JAX's default device. Under `--device gpu`, that is a real GPU."""
+"""States in a GPU's layout, on JAX's default device. Under `--device gpu`, that is a real GPU."""
 
 import functools
 
@@ -20,8 +20,8 @@ CALL = {"kept": 0.8, "ends": 0.2, "breaks": 0.1, "options": True}
 
 
 @pytest.fixture(autouse=True)
-def _gpus_form(optimizing_compiler, use_form):
-    use_form("gpu")
+def _gpus_layout(optimizing_compiler, use_layout):
+    use_layout("gpu")
 
 
 def test_vmap_over_seeds():

@@ -147,14 +147,14 @@ def test_counters_wrap_without_harm(start, sampler):
 def test_an_endless_episode_keeps_its_stride():
     buffer = Buffer(7, view=Sequences(2, stride=3, boundary="drop"))
     state = buffer.init(step()).unpacked()
-    vars(state.ring)["open"] = state.ring.open + (2**30 - 3)
+    vars(state.ring)["episode_steps"] = state.ring.episode_steps + (2**30 - 3)
     state = state.packed()
     for x in range(12):
         state = buffer.add(state, step(x))
     assert [first for first, _ in observations(buffer, state)] == [
         x for x in range(5, 11) if (2**30 - 3 + x) % 3 == 0
     ]
-    assert state.unpacked().ring.open[0] < 2**30
+    assert state.unpacked().ring.episode_steps[0] < 2**30
 
 
 def test_counts_saturate():

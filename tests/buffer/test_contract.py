@@ -58,7 +58,7 @@ CASES = [
     Case("reached", "max", "frames", style="board"),
 ]
 HEADLINE = CASES[5]
-FORMS = ["gpu", "tpu", "cpu"]
+LAYOUTS = ["gpu", "tpu", "cpu"]
 # `.ci/run` has time for each view, sampler, codec and style once. `.ci/full` runs the rest.
 IN_CI = {
     "gpu": [
@@ -108,11 +108,11 @@ def test_no_option_is_left_out():
         assert {case.style for case in CASES if VIEWS[case.view]["kind"] == kind} == set(STYLES)
 
 
-def test_ci_gives_each_form_every_kind_of_view_and_sampler_and_a_queue():
+def test_ci_gives_each_layout_every_kind_of_view_and_sampler_and_a_queue():
     kinds = {view["kind"] for view in VIEWS.values()}
-    for form in FORMS:
-        cases = [case for case in CASES if str(case) in IN_CI[form]]
-        assert len(cases) == len(IN_CI[form])
+    for layout in LAYOUTS:
+        cases = [case for case in CASES if str(case) in IN_CI[layout]]
+        assert len(cases) == len(IN_CI[layout])
         assert {VIEWS[case.view]["kind"] for case in cases} >= kinds - {"Steps"}
         assert {case.sampler for case in cases} == set(SAMPLERS)
         assert {case.overwrite for case in cases} == {True, False}
@@ -126,32 +126,32 @@ def test_ci_has_every_view_codec_and_style():
     assert {case.style for case in cases} == set(STYLES)
 
 
-def in_form(case, form):
-    if (case, form) == (HEADLINE, "cpu"):  # The one case among the quick tests.
-        return pytest.param(case, form, marks=pytest.mark.jax_version)
-    marks = [pytest.mark.slow, pytest.mark.ci] if str(case) in IN_CI[form] else [pytest.mark.slow]
-    return pytest.param(case, form, marks=marks)
+def in_layout(case, layout):
+    if (case, layout) == (HEADLINE, "cpu"):  # The one case among the quick tests.
+        return pytest.param(case, layout, marks=pytest.mark.jax_version)
+    marks = [pytest.mark.slow, pytest.mark.ci] if str(case) in IN_CI[layout] else [pytest.mark.slow]
+    return pytest.param(case, layout, marks=marks)
 
 
 @pytest.mark.parametrize(
-    ("case", "form"),
-    [in_form(case, form) for case in CASES for form in FORMS],
-    indirect=["form"],
+    ("case", "layout"),
+    [in_layout(case, layout) for case in CASES for layout in LAYOUTS],
+    indirect=["layout"],
     ids=str,
 )
 @QUICK
 @given(calls=CALLS, origin=ORIGINS)
-def test_buffer_agrees_with_the_list_model(case, form, calls, origin):
+def test_buffer_agrees_with_the_list_model(case, layout, calls, origin):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         harness = Harness(case, origin)
-        assert harness.state.ring.platform.name == form
+        assert harness.state.ring.platform.name == layout
         harness.run(calls)
         harness.check_epoch(jax.random.key(1))
         harness.check_episode_spans()
         harness.check_newest(jax.random.key(2), calls[0]["seed"] % 5)
 
 
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 @pytest.mark.slow
 @pytest.mark.parametrize(("stride", "length"), [(1, 90), (1, 38), (16, 90)])
 def test_long_windows_with_return_priorities(stride, length, monkeypatch):
@@ -166,7 +166,7 @@ def test_long_windows_with_return_priorities(stride, length, monkeypatch):
             harness.check(i)
 
 
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",

@@ -17,7 +17,7 @@ from jaxreplay import Buffer, Codec, FrameStack, Mixture, Prioritized, Sharded, 
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 @pytest.mark.parametrize("shape", [pytest.param((), marks=pytest.mark.jax_version), (1,), (3,)])
 def test_the_gradient_passes_through_add_and_sample(shape):
     buffer = Buffer(4, sampler=Prioritized())
@@ -92,8 +92,8 @@ def test_the_gradient_under_shard_map():
 
 
 @pytest.mark.parametrize("name", ["cpu", "gpu"])
-def test_the_gradient_of_float64(name, use_form):
-    use_form(name)
+def test_the_gradient_of_float64(name, use_layout):
+    use_layout(name)
     buffer = Buffer(4)
     with enable_x64():
         gradient = jax.grad(
@@ -177,7 +177,7 @@ def test_vmap_over_seeds_on_an_explicit_axis_with_init_inside(case):
 
 @pytest.mark.jax_version
 @pytest.mark.slow
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 @needs_meshes
 def test_the_same_without_a_mesh_being_set():
     buffer, keys = Buffer(4, sampler=Prioritized()), jax.random.split(KEY)

@@ -24,7 +24,7 @@ def with_discount(obs, discount):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 @pytest.mark.parametrize("how", ["add", "extend"])
 @pytest.mark.parametrize("end", ["T", "X"])
 def test_no_item_reaches_past_a_last_step_that_was_left_out(end, how):

@@ -113,7 +113,7 @@ both_kinds = pytest.mark.parametrize("is_sharded", [False, True], ids=["local", 
 
 @pytest.mark.slow_after_first
 @both_kinds
-def test_add_and_sample(is_sharded, form):
+def test_add_and_sample(is_sharded, layout):
     buffer = built(is_sharded)
     state = buffer.init(EXAMPLE)
     for row in range(len(SCORES)):

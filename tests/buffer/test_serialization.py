@@ -30,7 +30,7 @@ def training(buffer, steps):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_flax_writes_and_reads_a_train_state():
     buffer = Buffer(8, view=Transitions(2, discount=0.5), sampler=Prioritized())
     saved = training(buffer, episodes([1, 2, 3]))
@@ -49,12 +49,12 @@ def test_flax_takes_a_state_that_orbax_has_already_rebuilt():
     assert everything(buffer, loaded["replay"]).data.tolist() == [7]
 
 
-def test_flax_refuses_a_state_whose_arrays_mean_something_else(use_form):
+def test_flax_refuses_a_state_whose_arrays_mean_something_else(use_layout):
     def state(n_step=2, name="a"):
         return Buffer(8, view=Transitions(n_step)).init(step(**{name: 0}))
 
     data, others = flax.serialization.to_bytes(state()), [state(n_step=3), state(name="b")]
-    use_form("gpu" if state().ring.platform.name == "cpu" else "cpu")
+    use_layout("gpu" if state().ring.platform.name == "cpu" else "cpu")
     for target in (*others, state()):
         with pytest.raises(ValueError, match=r"State at .* other settings.*`jaxreplay\.save`"):
             flax.serialization.from_bytes(target, data)

@@ -124,7 +124,7 @@ def test_a_replicated_state_sampled_with_each_devices_own_key(case, replace):
     assert_close(jax.device_get(jax.jit(sharded)(harness.state, keys)), sample(harness.state, keys))
 
 
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_64_bit_fields_keep_their_bits():
     with enable_x64():
         buffer = Buffer(4, view=Transitions(2, discount=0.1))
@@ -188,7 +188,7 @@ def test_a_sweep_over_discount_alpha_and_beta():
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_a_loss_that_samples_can_be_differentiated_and_an_empty_buffer_gives_no_nan():
     buffer = Buffer(4, view=Transitions(2), sampler=Prioritized())
 
@@ -208,8 +208,8 @@ def test_a_loss_that_samples_can_be_differentiated_and_an_empty_buffer_gives_no_
 @pytest.mark.parametrize(
     "case", [Case("3-step", "max", "frames"), Case("episodes", "uniform")], ids=str
 )
-def test_the_cycle_lowers_for_accelerators_with_no_call_to_the_host(case, platform, use_form):
-    use_form("gpu" if platform == "cuda" else platform)
+def test_the_cycle_lowers_for_accelerators_with_no_call_to_the_host(case, platform, use_layout):
+    use_layout("gpu" if platform == "cuda" else platform)
     buffer = case.buffer()
 
     def cycle(steps, key):

@@ -63,16 +63,16 @@ def test_a_resumed_run_draws_what_the_unbroken_one_does(case, tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_a_committed_file_passes_through_every_platforms_form(case, use_form, tmp_path):
+def test_a_committed_file_passes_through_every_platforms_layout(case, use_layout, tmp_path):
     path = FIXTURES / "v1" / str(case)
     harness = played(case)
-    for i, form in enumerate(["gpu", "tpu", "cpu"]):
-        use_form(form)
+    for i, layout in enumerate(["gpu", "tpu", "cpu"]):
+        use_layout(layout)
         harness.state = restore(path, harness.buffer, EXAMPLE, continue_episodes=True)
-        assert harness.state.ring.platform.name == form
+        assert harness.state.ring.platform.name == layout
         harness.check(0)
         play(harness, 10 * i + 10).check(0)
-        save(path := tmp_path / form, harness.buffer, harness.state)
+        save(path := tmp_path / layout, harness.buffer, harness.state)
 
 
 @pytest.mark.slow
@@ -131,7 +131,7 @@ def test_fields_are_found_by_name_in_any_container(tmp_path):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_an_empty_buffer_and_odd_fields(tmp_path):
     example = {
         "a/b": jnp.bfloat16(1.5),
@@ -256,7 +256,7 @@ def test_64_bit_mode_may_differ(x64, x64_later, tmp_path):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_a_state_on_the_host_can_be_saved(tmp_path):
     buffer = Buffer(4, sampler=Prioritized())
     save(tmp_path, buffer, jax.device_get(buffer.extend(buffer.init(0), [7, 8])))

@@ -24,7 +24,7 @@ BEFORE, FRESH = [step(0), step(1)], [step(100), step(101)]
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 @pytest.mark.parametrize("capacity", [8, 6])
 def test_no_item_joins_a_saved_episode_to_a_fresh_one(capacity, tmp_path):
     saved, buffer = Buffer(8, view=VIEW), Buffer(capacity, view=VIEW)

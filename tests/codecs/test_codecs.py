@@ -127,7 +127,7 @@ def test_any_axis_and_order(axis, newest_first, with_next):
     ("frame", "axis", "newest_first"),
     [((3, 6, 6), 0, False), ((6, 6, 3), -1, True), ((2, 5), 0, True), ((17,), 0, False)],
 )
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_frames_of_several_channels_that_are_joined_along_them(frame, axis, newest_first):
     frames = np.random.default_rng(0).integers(0, 256, (53, *frame), np.uint8)
     order = slice(None, None, -1 if newest_first else 1)

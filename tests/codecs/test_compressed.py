@@ -101,7 +101,7 @@ def test_noise_makes_old_steps_leave_and_the_printed_ratio_holds_it_all():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_pure_noise_one_step_at_a_time_past_the_wrap_of_every_counter():
     buffer, frames = compressed(60, 2), scenes(1100, noisy=range(1100))  # Over 2^16 tiles.
     state = buffer.init({"obs": frames[0]}).unpacked()
@@ -180,7 +180,7 @@ def test_a_queue_refuses_noise_that_it_has_no_room_for_and_loses_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 @pytest.mark.parametrize("num_rows", [2, 7])
 def test_a_queue_fills_at_the_same_step_however_many_rows_come_at_once(num_rows):
     """Each picture of noise comes three times, so it shares tiles within writes and across them."""

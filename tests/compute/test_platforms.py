@@ -1,4 +1,4 @@
-"""Each platform's form of a state holds the same values, and states go where they are sent."""
+"""Each platform's layout of a state holds the same values, and states go where they are sent."""
 
 import dataclasses
 
@@ -59,7 +59,7 @@ def test_running_sums_and_maxima(platform, size):
 
 @pytest.mark.jax_version
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_every_dtype_keeps_its_bits():
     random, steps = np.random.default_rng(0), {}
     names = "uint8 int8 int16 float16 bfloat16 float8_e4m3fn int32 float32 int64 float64"
@@ -82,7 +82,7 @@ def test_every_dtype_keeps_its_bits():
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_a_deep_tree_follows_long_writes_that_wrap_and_updates():
     num_envs, length, random = 3, 13_001, np.random.default_rng(0)
     buffer = Buffer(num_envs * length, num_envs=num_envs, sampler=Prioritized(1.0, eps=0.0))
@@ -110,7 +110,7 @@ def test_a_deep_tree_follows_long_writes_that_wrap_and_updates():
 
 @pytest.mark.ci
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_an_update_of_one_item_reaches_every_level_of_a_deep_tree():
     """A larger write recomputes the upper levels whole, and so never climbs through them."""
     buffer = Buffer(100_000, sampler=Prioritized(1.0, eps=0.0, initial=0.0))
@@ -128,8 +128,8 @@ def test_an_update_of_one_item_reaches_every_level_of_a_deep_tree():
 @pytest.mark.parametrize(
     ("kind", "expected"), [("cpu", "cpu"), ("gpu", "gpu"), ("tpu", "tpu"), ("METAL", "gpu")]
 )
-def test_the_form_follows_the_device_or_else_the_default(kind, expected, use_form, monkeypatch):
-    use_form("cpu")
+def test_the_layout_follows_the_device_or_else_the_default(kind, expected, use_layout, monkeypatch):
+    use_layout("cpu")
     device = dataclasses.make_dataclass("Device", ["platform"])(kind)
     assert platforms.platform_of(device).name == expected
     monkeypatch.setattr(jax, "default_backend", lambda: kind)
@@ -137,7 +137,7 @@ def test_the_form_follows_the_device_or_else_the_default(kind, expected, use_for
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_a_state_is_created_on_its_device_and_stays_there(tmp_path):
     buffer, (second, third) = Buffer(8, sampler=Prioritized()), jax.devices("cpu")[1:3]
     with jax.transfer_guard_device_to_device("disallow"):

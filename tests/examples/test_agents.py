@@ -30,8 +30,8 @@ def mean_return(monkeypatch, capsys):
     return run
 
 
-def test_dqn_learns_on_the_gpus_form(mean_return, use_form):
-    use_form("gpu")
+def test_dqn_learns_on_the_gpus_layout(mean_return, use_layout):
+    use_layout("gpu")
     state = dqn.start(jax.random.key(0)).replay
     assert (state.ring.platform.name, devices_of(state)) == ("gpu", {jax.devices()[0]})
     assert mean_return(dqn) >= 475

@@ -93,8 +93,8 @@ def test_a_gpus_scatters_into_the_storage_need_no_atomics():
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_every_view_and_codec_is_in_place_inside_scan(body, case, copies, platform, use_form):
-    use_form(platform)
+def test_every_view_and_codec_is_in_place_inside_scan(body, case, copies, platform, use_layout):
+    use_layout(platform)
     buffer = dataclasses.replace(case.buffer(), capacity=2**26)
     loop, arguments = looped(body, buffer, EXAMPLE, copies)
     assert_in_place(chips.compiled_for(platform, loop, *arguments), arguments[0])
@@ -102,7 +102,7 @@ def test_every_view_and_codec_is_in_place_inside_scan(body, case, copies, platfo
 
 @both_chips
 @pytest.mark.parametrize("case", [CASES[0], CASES[3], CASES[5]], ids=str)
-def test_a_sharded_buffer_takes_its_meshs_form_and_is_in_place(case, platform):
+def test_a_sharded_buffer_takes_its_meshs_layout_and_is_in_place(case, platform):
     mesh = jax.sharding.Mesh(np.array([chips.device(platform)]), ("chip",))
     whole = dataclasses.replace(case.buffer(), capacity=2**26)
     buffer = Sharded(whole, mesh, "chip")
@@ -165,7 +165,7 @@ def test_find_copies_reads_both_chips_programs(platform):
 
 
 @both_chips
-def test_the_cpus_form_would_fail_these_checks(platform):
+def test_the_cpus_layout_would_fail_these_checks(platform):
     cycle, _, *inputs = program(Workload(10**7, num_envs=4096, batch_size=4096), "gpu")
     work = Workload(10**7, num_envs=4096)
     state = jax.eval_shape(lambda: buffer_for(work).init(work.example()))

@@ -32,7 +32,7 @@ def many(buffer, state, repeats, size, **options):
 @pytest.mark.parametrize(
     "view", [jaxreplay.Transitions(2), jaxreplay.Sequences(2, boundary="drop")]
 )
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_uniform_over_envs_that_advance_unevenly(view):
     buffer = Buffer(200, num_envs=5, view=view)
     steps = jax.tree.map(lambda x: np.broadcast_to(x, (50, 5)), step())
@@ -47,7 +47,7 @@ def test_uniform_over_envs_that_advance_unevenly(view):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("stratified", [False, True])
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_prioritized_follows_the_masses(stratified):
     priority = np.random.default_rng(0).exponential(size=1500) * (np.arange(1500) % 7 > 0)
     buffer, state = numbered(Prioritized(0.5, eps=0.0, stratified=stratified), priority)
@@ -62,7 +62,7 @@ def test_rows_of_a_batch_are_independent(sampler):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_stratified_covers_the_mass_and_any_row_is_fair():
     drawn = many(*numbered(Prioritized(stratified=True), np.ones(200)), 4000, 20)
     assert (np.sort(drawn // 10) == np.arange(20)).all()
@@ -71,7 +71,7 @@ def test_stratified_covers_the_mass_and_any_row_is_fair():
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized(1.0, eps=0.0)])
 def test_without_replacement_is_successive_draws(sampler):
     masses = (
@@ -124,7 +124,7 @@ def test_integers_are_the_top_word_of_an_exact_product(bound):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_probabilities_do_not_drift_as_priorities_decay():
     buffer = Buffer(4096, sampler=Prioritized(1.0, eps=0.0))
     state = buffer.extend(buffer.init(0), np.arange(1000))
@@ -149,7 +149,7 @@ def test_probabilities_do_not_drift_as_priorities_decay():
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("form")
+@pytest.mark.usefixtures("layout")
 def test_an_epoch_is_a_uniform_shuffle():
     buffer, state = numbered(Uniform(), np.ones(5))
     orders = jax.vmap(lambda key: buffer.epoch(state, key, 5, 0).data)(jax.random.split(KEY, 6000))

@@ -42,7 +42,7 @@ def test_new_items_get_the_largest_priority_that_is_left(stored, expected):
 
 
 @pytest.mark.slow_after_first
-def test_priorities_outlast_an_alpha_of_zero_and_any_eps(form):
+def test_priorities_outlast_an_alpha_of_zero_and_any_eps(layout):
     state = holding(buffer_with(0.0), PRIORITIES)
     for alpha, eps in [(0.0, 0.0), (0.6, 1e-3), (0.0, 0.5), (2.0, 0.0), (0.1, 0.0)]:
         state = buffer_with(alpha, eps).refresh_priorities(state)

@@ -35,7 +35,7 @@ def first_probability(buffer, state):
 
 
 @pytest.mark.slow_after_first
-def test_an_empty_state_takes_the_alpha_of_the_buffer_that_fills_it(form):
+def test_an_empty_state_takes_the_alpha_of_the_buffer_that_fills_it(layout):
     empty = buffer_with(1.0, eps=5.0).init(0)
 
     def run(alpha):
@@ -48,7 +48,7 @@ def test_an_empty_state_takes_the_alpha_of_the_buffer_that_fills_it(form):
 
 
 @pytest.mark.slow_after_first
-def test_a_filled_state_refuses_another_alpha_or_eps_until_it_is_refreshed(form):
+def test_a_filled_state_refuses_another_alpha_or_eps_until_it_is_refreshed(layout):
     state = holding(buffer_with(1.0), buffer_with(1.0).init(0))
     for other in (buffer_with(0.5), buffer_with(1.0, eps=0.1)):
         for method, *args in (

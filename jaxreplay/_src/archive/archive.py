@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from jaxreplay._src.archive.reading import Source, places
-from jaxreplay._src.archive.resume import Run
-from jaxreplay._src.archive.shard import Layout
+from jaxreplay._src.archive.reading import StateReader, places
+from jaxreplay._src.archive.resume import RunTracker
+from jaxreplay._src.archive.shard import ShardLayout
 from jaxreplay._src.archive.writer import ShardWriter
 from jaxreplay._src.base import PathLike
 from jaxreplay._src.base.settings import whole_number
@@ -65,7 +65,7 @@ class Archive:
         self._writer: ShardWriter = ShardWriter(self._directory)
         self._is_closed = False
         self._checked_config: object = None
-        self._run: Run | None = None
+        self._run: RunTracker | None = None
         self._hand_over: Callable[[], Callable[[], None] | None] = lambda: None
 
     def _release(self) -> None:
@@ -116,7 +116,7 @@ class Archive:
                     f"The archive in {self._directory} is closed. Open a new `Archive` there to "
                     "continue it."
                 )
-            source = Source(buffer, state)
+            source = StateReader(buffer, state)
             writer.flush_at_end_of(self)
             layout, is_new = self._check_layout(source, state), not len(writer.cursor)
             oldest, end = source.span(None if is_new else writer.cursor)
@@ -125,7 +125,7 @@ class Archive:
             is_attached = self._hand_over() is not None
             if self._run is None or not self._run.is_continued_by(source, oldest, end, is_attached):
                 writer.flush()
-                self._run = Run(self._directory, layout, end)
+                self._run = RunTracker(self._directory, layout, end)
             run = self._run
             missed = np.maximum(oldest - (writer.cursor if run.seen is None else run.seen), 0)
             writer.cursor = run.first_new(source, oldest, end, writer.cursor)
@@ -162,7 +162,7 @@ class Archive:
             self.flush()
             self._is_closed = True
 
-    def _check_layout(self, source: Source, state: State) -> Layout:
+    def _check_layout(self, source: StateReader, state: State) -> ShardLayout:
         """Returns the archive's layout, and checks that the buffer has the same one."""
         # Reading a buffer's layout runs `get`, so it is repeated only when these settings change.
         config = (state.schema, source.settings.codecs, source.settings.num_envs)
@@ -176,7 +176,11 @@ class Archive:
         return writer.layout
 
     def _append(
-        self, source: Source, layout: Layout, end: np.ndarray, episode_offset: np.ndarray
+        self,
+        source: StateReader,
+        layout: ShardLayout,
+        end: np.ndarray,
+        episode_offset: np.ndarray,
     ) -> None:
         """Copies each env's steps from its cursor up to `end`, and writes each full shard."""
         size = self._shard_size or max(1, min(_SHARD_STEPS, layout.steps_in(_SHARD_BYTES)))

@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 
-from jaxreplay._src.archive.shard import COMPUTED_FLAGS, Layout, Leaf, Rows
+from jaxreplay._src.archive.shard import COMPUTED_FLAGS, Leaf, ShardLayout, ShardSteps
 from jaxreplay._src.base import AnyArray, Array
 from jaxreplay._src.base.arrays import is_key, nbytes
 from jaxreplay._src.base.jax_internals import generator_of
@@ -45,7 +45,7 @@ class _StepsWithFlags(Steps):
         return super().read(steps, at, key)._replace(extras={"next": flags})
 
 
-class Source:
+class StateReader:
     """Reads the steps of one state, which it names by `env` and an int64 `t`."""
 
     def __init__(self, buffer: Buffer | Sharded, state: State):
@@ -103,7 +103,7 @@ class Source:
             )
         return [*leaves, *flags.values()], batch.episode
 
-    def layout(self) -> Layout:
+    def layout(self) -> ShardLayout:
         """Takes shapes and dtypes from a real batch, since a codec may decode to others."""
         schema, nothing = self._state.schema, np.zeros(0, np.int64)
         leaves = []
@@ -125,14 +125,14 @@ class Source:
         }
         roles |= self._computed
         is_flagless = schema.knows_episodes and not roles.keys() & FLAGS
-        return Layout(len(self._end), roles, tuple(leaves), is_flagless)
+        return ShardLayout(len(self._end), roles, tuple(leaves), is_flagless)
 
-    def rows(self, env: np.ndarray, t: np.ndarray) -> Rows:
+    def rows(self, env: np.ndarray, t: np.ndarray) -> ShardSteps:
         """Copies stored steps to the host, at most `most` of them."""
         leaves, episode = self._get(env, t)
         values = (_head(leaf, len(t)) for leaf in leaves)
         numbers = np.zeros(len(t), np.int32) if episode is None else _head(episode, len(t))
-        return Rows(env, t, numbers, dict(zip(self._paths, values, strict=True)))
+        return ShardSteps(env, t, numbers, dict(zip(self._paths, values, strict=True)))
 
 
 def places(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,8 +11,8 @@ import zlib
 import numpy as np
 
 from jaxreplay._src.archive import shard
-from jaxreplay._src.archive.reading import Source, places
-from jaxreplay._src.archive.shard import Layout, Rows
+from jaxreplay._src.archive.reading import StateReader, places
+from jaxreplay._src.archive.shard import ShardLayout, ShardSteps
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.steps import FLAGS, Path
 from jaxreplay._src.steps.field_names import ACTIONS
@@ -28,7 +28,7 @@ def _bytes_of(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values.reshape(len(values), values[:1].size)).view(np.uint8)
 
 
-def _trajectory_leaves(layout: Layout) -> list[Path]:
+def _trajectory_leaves(layout: ShardLayout) -> list[Path]:
     """Returns the leaves that tell what the agent saw and did."""
     roles, paths = layout.roles, sorted(leaf.path for leaf in layout.leaves)
     if "obs" not in roles:
@@ -36,7 +36,7 @@ def _trajectory_leaves(layout: Layout) -> list[Path]:
     return [path for path in paths if path[0] in (roles["obs"], roles.get("next_obs"), *ACTIONS)]
 
 
-def _fingerprints(layout: Layout, rows: Rows) -> np.ndarray:
+def _fingerprints(layout: ShardLayout, rows: ShardSteps) -> np.ndarray:
     """Returns int64 `[N, 4]`. It leaves out `truncated`, which `truncate` may set later."""
 
     def checksums(paths: list[Path], sums: list[int]) -> list[int]:
@@ -54,7 +54,7 @@ def _fingerprints(layout: Layout, rows: Rows) -> np.ndarray:
 class History:
     """Fingerprints of the archived steps. A shard's are computed when they are first needed."""
 
-    def __init__(self, directory: pathlib.Path, layout: Layout):
+    def __init__(self, directory: pathlib.Path, layout: ShardLayout):
         self._paths = [shard.path_in(directory, n) for n in reversed(shard.numbers(directory))]
         self._layout = layout
         self._runs: dict[pathlib.Path, np.ndarray] = {}
@@ -83,7 +83,7 @@ class History:
         return found
 
     def first_difference(
-        self, source: Source, start: np.ndarray, stop: np.ndarray, may_be_written_back: bool
+        self, source: StateReader, start: np.ndarray, stop: np.ndarray, may_be_written_back: bool
     ) -> np.ndarray:
         """Returns each env's first `t` from `start` at which state and archive differ, or `stop`.
 
@@ -108,21 +108,21 @@ class History:
         return limit if len(extremes) > 1 and has_same_reward else first[_WHOLE]
 
 
-class Run:
+class RunTracker:
     """Follows one sequence of states, each of which continues the one before."""
 
-    def __init__(self, directory: pathlib.Path, layout: Layout, end: np.ndarray):
+    def __init__(self, directory: pathlib.Path, layout: ShardLayout, end: np.ndarray):
         self._directory, self._layout = directory, layout
         self._began_empty = not end.any()
         self._history: History | None = None
-        self._recent: Rows | None = None
+        self._recent: ShardSteps | None = None
         # [E], each env's first `t` that is neither archived nor skipped. None before any `write`.
         self.seen: np.ndarray | None = None
         # [E], added to the episode numbers. A loader ends an episode where its number changes.
         self.episode_offset = np.zeros(layout.num_envs, np.int32)
 
     def is_continued_by(
-        self, source: Source, oldest: np.ndarray, end: np.ndarray, is_owned: bool
+        self, source: StateReader, oldest: np.ndarray, end: np.ndarray, is_owned: bool
     ) -> bool:
         """Whether a state has gone on from the last one, as far as its newest steps show.
 
@@ -141,13 +141,13 @@ class Run:
         # Without an `obs`, any field may be one for `write_back`, but hardly most of every field.
         return not any(changed) if "obs" in roles else min(changed, default=0) <= 0.5
 
-    def note_progress(self, source: Source, oldest: np.ndarray, seen: np.ndarray) -> None:
+    def note_progress(self, source: StateReader, oldest: np.ndarray, seen: np.ndarray) -> None:
         self.seen = seen
         env, t = places(np.maximum(oldest, seen - -(-_NUM_RECENT // len(seen))), seen)
         self._recent = source.rows(env[-_NUM_RECENT:], t[-_NUM_RECENT:])
 
     def first_new(
-        self, source: Source, oldest: np.ndarray, end: np.ndarray, cursor: np.ndarray
+        self, source: StateReader, oldest: np.ndarray, end: np.ndarray, cursor: np.ndarray
     ) -> np.ndarray:
         """Returns `[E]`, the `t` from which to append, given the archive's `cursor`."""
         is_first = self.seen is None

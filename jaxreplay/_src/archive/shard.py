@@ -43,7 +43,7 @@ class Leaf(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ShardLayout:
     """What all the shards of an archive have in common."""
 
     num_envs: int
@@ -64,7 +64,7 @@ class Layout:
         roles = (f"`{name}` as its {role}" for role, name in self.roles.items())
         return [f"{self.num_envs} envs", *map(str, self.leaves), *roles]
 
-    def check_same(self, other: "Layout", name: str, other_name: str, fix: str) -> None:
+    def check_same(self, other: "ShardLayout", name: str, other_name: str, fix: str) -> None:
         """Raises an error that lists the differences from `other`, if there are any."""
         ours, theirs = self._facts(), other._facts()
         if set(ours) != set(theirs):
@@ -73,7 +73,7 @@ class Layout:
             raise ValueError(f"{name} has {here}, where {other_name} has {there}. {fix}")
 
 
-class Rows(NamedTuple):
+class ShardSteps(NamedTuple):
     """Steps, with the env and `t` of each. Every array has leading shape `[N]`."""
 
     env: np.ndarray
@@ -82,7 +82,7 @@ class Rows(NamedTuple):
     values: dict[Path, np.ndarray]
 
     @classmethod
-    def concatenate(cls, parts: list["Rows"]) -> "Rows":
+    def concatenate(cls, parts: list["ShardSteps"]) -> "ShardSteps":
         """Joins `parts` and sorts the steps by env. Each env's steps keep their order."""
         envs, ts, episodes, values = zip(*parts, strict=True)
         order = np.argsort(np.concatenate(envs), kind="stable")
@@ -112,7 +112,9 @@ def _storable(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"u{dtype.itemsize}")
 
 
-def _members(layout: Layout, rows: Rows) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+def _members(
+    layout: ShardLayout, rows: ShardSteps
+) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
     """Returns the manifest's entry for each leaf, and the arrays that the entries refer to."""
     # A leaf of `next_obs` is grouped with the same leaf of `obs`, so that they share frames.
     groups: dict[tuple[object, ...], list[int]] = {}
@@ -139,7 +141,7 @@ def _members(layout: Layout, rows: Rows) -> tuple[list[dict[str, Any]], dict[str
     return entries, arrays
 
 
-def write(path: pathlib.Path, layout: Layout, rows: Rows, cursor: np.ndarray) -> None:
+def write(path: pathlib.Path, layout: ShardLayout, rows: ShardSteps, cursor: np.ndarray) -> None:
     """Writes a shard atomically. `rows` must be sorted by env."""
     if path.exists():
         raise FileExistsError(
@@ -192,14 +194,14 @@ class Shard:
                 for e in manifest["leaves"]
             )
             is_flagless = manifest.get("flagless_episodes", False)
-            self.layout = Layout(manifest["num_envs"], manifest["roles"], leaves, is_flagless)
+            self.layout = ShardLayout(manifest["num_envs"], manifest["roles"], leaves, is_flagless)
             self._entries = manifest["leaves"]
 
     def array(self, name: str) -> np.ndarray:
         with reading(self.path, KeyError), self._members.open(f"{name}.npy") as member:
             return read_npy(member, f"`{name}` in {self.path}", Budget(self._max_bytes))
 
-    def positions(self) -> Rows:
+    def positions(self) -> ShardSteps:
         """Reads each step's env, `t` and episode, without its values."""
         runs, episode = self.array("runs"), self.array("episode")
         with reading(self.path, IndexError):
@@ -209,7 +211,7 @@ class Shard:
             if (np.diff([0, *envs, self.layout.num_envs - 1]) < 0).any():
                 raise Damaged("the envs in `runs` are unknown, or out of order")
         t = np.repeat(first - np.cumsum(lengths) + lengths, lengths) + np.arange(len(episode))
-        return Rows(np.repeat(envs, lengths), t, episode, {})
+        return ShardSteps(np.repeat(envs, lengths), t, episode, {})
 
     def read_into(self, out: dict[Path, np.ndarray], rows: np.ndarray, to: np.ndarray) -> None:
         """Copies the `[N]` `rows` of every leaf to the rows `to` of its array in `out`."""
@@ -230,7 +232,7 @@ class Shard:
                         raise Damaged(f"it does not hold {leaf}")
                     target[to[i : i + block]] = value
 
-    def rows(self) -> Rows:
+    def rows(self) -> ShardSteps:
         """Reads all the steps."""
         positions = self.positions()
         values, rows = self.layout.empty(len(positions.t)), np.arange(len(positions.t))

@@ -7,7 +7,7 @@ import pathlib
 import numpy as np
 
 from jaxreplay._src.archive import shard
-from jaxreplay._src.archive.shard import Layout, Rows
+from jaxreplay._src.archive.shard import ShardLayout, ShardSteps
 from jaxreplay._src.host import disk, interrupts
 
 
@@ -16,10 +16,10 @@ class ShardWriter:
 
     def __init__(self, directory: pathlib.Path):
         self.directory, self.lock = directory, interrupts.Lock()
-        self.layout: Layout | None = None
+        self.layout: ShardLayout | None = None
         self.cursor = np.zeros(0, np.int64)  # [E], each env's first `t` that is not archived.
         self.num_pending, self.is_deleted = 0, False
-        self._pending: list[Rows] = []
+        self._pending: list[ShardSteps] = []
         self._pid: int | None = None
         self._number = max(shard.numbers(self.directory), default=-1) + 1
         if self._number:
@@ -39,7 +39,7 @@ class ShardWriter:
         # Unlike `weakref.finalize`, this also runs when a `multiprocessing` child ends.
         multiprocessing.util.Finalize(owner, self.flush, exitpriority=0)
 
-    def append(self, rows: Rows) -> None:
+    def append(self, rows: ShardSteps) -> None:
         self._pending.append(rows)
         self.num_pending += len(rows.t)
         np.maximum.at(self.cursor, rows.env, rows.t + 1)
@@ -54,7 +54,7 @@ class ShardWriter:
             if not self._pending or self.layout is None:
                 return
             # The steps stay pending until the file is complete, so a failed write can be retried.
-            self._pending = [Rows.concatenate(self._pending)]
+            self._pending = [ShardSteps.concatenate(self._pending)]
             path = shard.path_in(self.directory, self._number)
             shard.write(path, self.layout, self._pending[0], self.cursor)
             self._pending, self.num_pending, self._number = [], 0, self._number + 1

@@ -208,9 +208,9 @@ class FrontEnd(abc.ABC):
         return engine.update_priorities(state, index, *inputs.update(index, priority, mask))
 
     def refresh_priorities(self, state: State) -> State:
-        """Works out all masses again, in one pass over the capacity.
+        """Recomputes sampling probabilities with this buffer's `alpha` and `eps`.
 
-        The state takes on this buffer's `alpha` and `eps`, which may differ from its own so far.
+        They may differ from the state's own so far. This takes one pass over the capacity.
         The `"max"` for new items becomes the largest priority now stored, and at least 1. With
         `Uniform`, nothing changes. Priorities are recovered from the old masses, to about
         `1e-7 / alpha`. An `alpha` below 1e-5 counts as 0, and keeps them.

@@ -137,8 +137,8 @@ def pytree_keys(
     schema: Schema, signature: Signature, platform: Platform, encodings: tuple[str, ...]
 ) -> tuple[str, ...]:
     """Orbax and Flax compare only key paths. So these hold all that gives the arrays a meaning."""
-    forms = [(leaf.shape, str(leaf.dtype)) for leaf in schema.leaves]
-    meaning = _LAYOUT, signature, dataclasses.astuple(platform), schema.paths, forms, encodings
+    types = [(leaf.shape, str(leaf.dtype)) for leaf in schema.leaves]
+    meaning = _LAYOUT, signature, dataclasses.astuple(platform), schema.paths, types, encodings
     fingerprint = hashlib.sha256(repr(meaning).encode()).hexdigest()[:12]
     # Orbax may use a key in a file's name.
     names = re.sub(r"[^\w-]", "_", "-".join(schema.numbered), flags=re.ASCII)[:100]

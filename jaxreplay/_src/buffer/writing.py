@@ -74,7 +74,7 @@ def refused(config: Config, state: State, rows: Rows) -> tuple[Array, Array]:
     """
     state, rows = state.unpacked(), _with_both_axes(config, state, rows)
     starts, ring = config.starts, state.ring
-    needs_all = starts.steps_needed(config.steps(state), starts.oldest_waiting(ring)) == ring.size
+    needs_all = starts.steps_needed(config.steps(state), starts.oldest_pending(ring)) == ring.size
     is_stuck = needs_all & (config.items(state).counts == 0)
     return _refused(config, state, rows.leaves, rows.mask), is_stuck[None]
 
@@ -151,10 +151,10 @@ def refresh_priorities(config: Config, state: State, reads: PyTree) -> State:
     state = dataclasses.replace(state, ring=dataclasses.replace(state.ring, size=size))
     items, oldest = config.items(state), config.starts.oldest(config.steps(state))
 
-    def is_waiting(at: Position) -> Array:
-        return config.starts.is_waiting(state.ring, at) & (at.age <= take(oldest, at.env))
+    def is_pending(at: Position) -> Array:
+        return config.starts.is_pending(state.ring, at) & (at.age <= take(oldest, at.env))
 
-    sampler_state = config.sampler.refresh(state.sampler_state, items, is_waiting)
+    sampler_state = config.sampler.refresh(state.sampler_state, items, is_pending)
     return dataclasses.replace(state, sampler_state=sampler_state).packed()
 
 
@@ -225,7 +225,7 @@ def pop(config: Config, state: State, reads: PyTree) -> tuple[State, Batch]:
     # Even if there was no item, steps that can no longer start one are freed. Otherwise they could
     # fill a queue for good.
     next_start = items.age(env, jnp.ones_like(env))
-    next_start = jnp.where(items.counts > 1, next_start, config.starts.oldest_waiting(ring))
+    next_start = jnp.where(items.counts > 1, next_start, config.starts.oldest_pending(ring))
     size = config.starts.steps_needed(steps, next_start)
     removed = after((reads, probability), has_item)
     state = dataclasses.replace(

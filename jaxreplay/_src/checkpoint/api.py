@@ -27,7 +27,7 @@ from jaxreplay._src.steps import Schema
 _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22
 
 
-class _Options(NamedTuple):
+class _RestoreOptions(NamedTuple):
     device: jax.Device | None
     keep_newest: bool
     continue_episodes: bool
@@ -109,8 +109,8 @@ def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state
     ranges = groups.env_ranges(sharding, engine.num_envs).values()
     return matching.description(_unsharded(buffer), state.schema, head) | {
         "probes": probes.taken(engine.config, state, sharding),
-        "head": groups.forms_of(head),
-        "chunk": groups.forms_of(_chunk_of.eval_shape(engine, state, np.int32(0), width)),
+        "head": groups.array_types(head),
+        "chunk": groups.array_types(_chunk_of.eval_shape(engine, state, np.int32(0), width)),
         "chunk_width": width,
         "num_chunks": num_chunks,
         "env_ranges": sorted({(envs.start, envs.stop) for envs in ranges}),
@@ -153,7 +153,7 @@ def _read_group(group: Path, manifest: Json, kind: str, sharding: Sharding) -> l
 
 
 def _read_buffer(
-    path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, options: _Options
+    path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, options: _RestoreOptions
 ) -> State:
     engine, files, prefix = engine_of(buffer), path / manifest["generation"], manifest["prefix"]
     schema = Schema.of(example, engine.config.fields)
@@ -183,7 +183,9 @@ def _read_buffer(
     return state if options.continue_episodes else _truncated(engine, state)
 
 
-def _read(path: Path, manifest: Json, replay: Replay, example: PyTree, options: _Options) -> PyTree:
+def _read(
+    path: Path, manifest: Json, replay: Replay, example: PyTree, options: _RestoreOptions
+) -> PyTree:
     buffers = mixture.named_buffers(replay)
     saved = {
         source["name"]: manifest | source | {"prefix": f"source-{i}."}
@@ -212,7 +214,7 @@ def read(
     the directory. If a save comes in between, the manifest names a new generation, and it retries.
     """
     path, takes_lock = disk.local_path(path, may_exist=True), jax.process_count() > 1
-    options = _Options(
+    options = _RestoreOptions(
         device, boolean("keep_newest", keep_newest), boolean("continue_episodes", continue_episodes)
     )
 
@@ -230,7 +232,7 @@ def read(
             manifest = hosts.on_all(directory.read_manifest, path)
             try:
                 return _read(path, manifest, replay, example, options), manifest["stateful"]
-            except directory.Damaged:
+            except directory.DamagedCheckpoint:
                 if jax.process_count() > 1 or directory.read_manifest(path) == manifest:
                     raise
         takes_lock = True

@@ -28,12 +28,14 @@ _FORMAT = "jaxreplay checkpoint"
 _GENERATION = re.compile(r"jaxreplay-generation-(\d+)")
 
 
-class Damaged(ValueError):
+class DamagedCheckpoint(ValueError):
     """A checkpoint's file is missing, or has changed since it was written."""
 
 
-def damaged(path: Path, problem: str) -> Damaged:
-    return Damaged(f"The checkpoint is damaged: {path} {problem}. Restore an earlier copy.")
+def damaged(path: Path, problem: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(
+        f"The checkpoint is damaged: {path} {problem}. Restore an earlier copy."
+    )
 
 
 @contextlib.contextmanager

@@ -16,21 +16,21 @@ from jax.sharding import Sharding
 
 from jaxreplay._src.base import AnyArray, Array
 from jaxreplay._src.base.arrays import nbytes
-from jaxreplay._src.checkpoint.directory import Damaged, damaged
+from jaxreplay._src.checkpoint.directory import DamagedCheckpoint, damaged
 from jaxreplay._src.host import disk
 
 Specs = dict[str, jax.ShapeDtypeStruct]
 HostArrays = dict[str, np.ndarray]
 
 
-def forms_of(arrays: Mapping[str, AnyArray | jax.ShapeDtypeStruct]) -> dict[str, str]:
+def array_types(arrays: Mapping[str, AnyArray | jax.ShapeDtypeStruct]) -> dict[str, str]:
     """Returns each array's dtype and shape as the manifest lists them, such as `uint8[4, 84]`."""
     return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
 
 
-def specs_of(forms: dict[str, str]) -> Specs:
-    """Parses the result of `forms_of`, and sorts it by name."""
-    parts = ((name, *forms[name].partition("[")) for name in sorted(forms))
+def specs_of(types: dict[str, str]) -> Specs:
+    """Parses the result of `array_types`, and sorts it by name."""
+    parts = ((name, *types[name].partition("[")) for name in sorted(types))
     return {
         name: jax.ShapeDtypeStruct(json.loads(bracket + shape), jnp.dtype(dtype))
         for name, dtype, bracket, shape in parts
@@ -53,7 +53,7 @@ def write(group: Path, arrays: dict[str, Array], sharding: Sharding) -> None:
     """Writes this host's files, and reads each one back to verify it."""
     import zstandard  # Imported here, so that the buffers themselves need only JAX.
 
-    specs = specs_of(forms_of(arrays))
+    specs = specs_of(array_types(arrays))
     files: dict[range, list[Array]] = {}
     for name, spec in specs.items():
         for shard in jax.device_put(arrays[name], sharding).addressable_shards if spec.size else ():
@@ -69,7 +69,7 @@ def write(group: Path, arrays: dict[str, Array], sharding: Sharding) -> None:
                 out.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
         try:
             read(group, specs, envs)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             raise OSError(
                 f"{path} could not be read back as it was written, so nothing was saved. Check "
                 "the disk, or save to another disk."

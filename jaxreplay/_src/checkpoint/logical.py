@@ -31,7 +31,7 @@ _CURSORS = {
     "end_wraps": "end_wraps",
     "num_steps": "size",
     "episode": "episode",
-    "episode_steps": "open",
+    "episode_steps": "episode_steps",
 }
 _MARKS = ("terminated", "truncated", "first", "episode")
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxreplay._src.base import AnyArray, Json
 from jaxreplay._src.base.display import as_data, describe, differences
 from jaxreplay._src.buffer import Buffer
-from jaxreplay._src.checkpoint.groups import forms_of
+from jaxreplay._src.checkpoint.groups import array_types
 from jaxreplay._src.checkpoint.logical import Arrays
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.steps import Fields, Schema, show
@@ -51,7 +51,7 @@ def _settings(value: Any) -> Any:
 
 
 def _fields(schema: Schema) -> dict[str, str]:
-    return forms_of(dict(zip(map(show, schema.paths), schema.leaves, strict=True)))
+    return array_types(dict(zip(map(show, schema.paths), schema.leaves, strict=True)))
 
 
 def _as_written(number: object) -> float:
@@ -130,8 +130,8 @@ def check_state(path: Path, manifest: Json, sampler: Sampler, head: Arrays, chun
         fix = "Restore with the saved values. To change them, then call `refresh_priorities`."
         _require_none(fixed, path, manifest, fix)
     saved, found = (
-        {name: form for name, form in forms.items() if name.split("/")[0] in _OF_FIELDS}
-        for forms in (manifest["chunk"], forms_of(chunk))
+        {name: text for name, text in types.items() if name.split("/")[0] in _OF_FIELDS}
+        for types in (manifest["chunk"], array_types(chunk))
     )
     _require_none(
         differences(saved, found, _MISMATCH),

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreplay._src.archive import shard as shard_files
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
-from jaxreplay._src.archive.shard import Layout
+from jaxreplay._src.archive.shard import ShardLayout
 from jaxreplay._src.base import AnyArray, PathLike, PyTree
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.datasets.common import existing_directory, format_numbers, nested
@@ -20,7 +20,7 @@ _COMPUTED_TRUNCATION = shard_files.COMPUTED_FLAGS["truncated"]
 
 def _count_steps(
     paths: list[pathlib.Path], env: int | None, budget: Budget
-) -> tuple[Layout, np.ndarray]:
+) -> tuple[ShardLayout, np.ndarray]:
     """Returns the shards' layout, and `[E]`, how many steps of each env are to be loaded."""
     for path in paths:
         with shard_files.opened(path, budget.limit) as shard:
@@ -41,7 +41,7 @@ def _count_steps(
 
 def _read_steps(
     paths: list[pathlib.Path], env: int | None, budget: Budget
-) -> tuple[Layout, dict[Path, np.ndarray], np.ndarray]:
+) -> tuple[ShardLayout, dict[Path, np.ndarray], np.ndarray]:
     """Reads each shard straight into its rows of the result, so that no step is held twice.
 
     Returns:
@@ -72,7 +72,7 @@ def _read_steps(
 
 
 def _flags(
-    layout: Layout, values: dict[Path, np.ndarray], ends: np.ndarray
+    layout: ShardLayout, values: dict[Path, np.ndarray], ends: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Returns `terminated` and `truncated`, with an episode end at each of `ends`."""
     flags = {
@@ -85,7 +85,7 @@ def _flags(
     return flags
 
 
-def _shows_truncations(layout: Layout, example: PyTree) -> bool:
+def _shows_truncations(layout: ShardLayout, example: PyTree) -> bool:
     """Whether steps like `example` have `truncated`, or were stripped of both flags on purpose."""
     names, field = children(example)[0], layout.roles.get("truncated")
     if field not in (None, _COMPUTED_TRUNCATION):
@@ -105,7 +105,9 @@ def _like_example(example: PyTree, values: dict[Path, AnyArray]) -> PyTree:
     return jax.tree.unflatten(treedef, [values[path] for path in paths])
 
 
-def _as_dicts(layout: Layout, values: dict[Path, AnyArray], flags: dict[str, np.ndarray]) -> PyTree:
+def _as_dicts(
+    layout: ShardLayout, values: dict[Path, AnyArray], flags: dict[str, np.ndarray]
+) -> PyTree:
     """Arranges `values` as nested dicts, with the standard fields under their standard names."""
     if () in values:  # The step is a single array.
         return values[()]

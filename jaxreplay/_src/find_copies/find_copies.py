@@ -11,7 +11,7 @@ from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import input_sizes
 from jaxreplay._src.buffer import State
-from jaxreplay._src.find_copies.hlo import Instruction, Program, is_in_place
+from jaxreplay._src.find_copies.hlo import HloModule, Instruction, is_in_place
 
 _DONATE = (
     "The state is not donated. Pass `donate_argnums` to the outermost `jax.jit`, since an inner "
@@ -83,7 +83,7 @@ def _places(runs: list[list[int]], sizes: list[int]) -> list[int]:
 
 
 def _large_inputs(
-    compiled: jax.stages.Compiled, program: Program
+    compiled: jax.stages.Compiled, program: HloModule
 ) -> list[tuple[Instruction, str, jax.stages.ArgInfo]]:
     """Finds the program's inputs that grow with a capacity, each with its name and `ArgInfo`.
 
@@ -148,7 +148,7 @@ def find_copies(fn: Callable[..., object], *args: PyTree) -> list[Copy]:
 def copies_in(compiled: jax.stages.Compiled) -> list[Copy]:
     """Like `find_copies`, for a program that is already compiled."""
     try:
-        program = Program(compiled.as_text() or "")
+        program = HloModule(compiled.as_text() or "")
     except ValueError as error:
         raise _cannot_look(str(error)) from None
     copies = []

@@ -43,7 +43,7 @@ class Instruction:
         return 'custom_call_target="ConcatBitcast"' in self.attributes
 
 
-class Program:
+class HloModule:
     """A compiled program, parsed from its HLO text."""
 
     def __init__(self, text: str):

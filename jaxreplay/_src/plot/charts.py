@@ -7,7 +7,7 @@ import numpy as np
 from jaxreplay._src.buffer import State
 from jaxreplay._src.plot import data as plot_data
 from jaxreplay._src.plot.axes import BLUE, GREY, ORANGE, axes_or_new, show_message
-from jaxreplay._src.plot.data import Source
+from jaxreplay._src.plot.data import Plottable
 from jaxreplay._src.steps import Batch
 
 if TYPE_CHECKING:
@@ -29,7 +29,9 @@ def _histograms(ax: "Axes", values: np.ndarray, chance: np.ndarray, edges: np.nd
     ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
 
 
-def priorities(buffer: Source, state: State | None = None, *, ax: "Axes | None" = None) -> "Axes":
+def priorities(
+    buffer: Plottable, state: State | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
     """Plots the distribution of the items' sampling probabilities, and the effective sample size.
 
     The x axis is `num_items * probability`, so 1 is the probability under uniform sampling. The
@@ -72,7 +74,7 @@ def priorities(buffer: Source, state: State | None = None, *, ax: "Axes | None" 
 
 
 def ages(
-    buffer: Source,
+    buffer: Plottable,
     state: State | None = None,
     *,
     batch: Batch | None = None,
@@ -142,7 +144,7 @@ def _ages_of(batch: Batch, end: np.ndarray) -> np.ndarray:
     return age.astype(int)
 
 
-def returns(buffer: Source, state: State | None = None, *, ax: "Axes | None" = None) -> "Axes":
+def returns(buffer: Plottable, state: State | None = None, *, ax: "Axes | None" = None) -> "Axes":
     """Plots the undiscounted return of each fully stored episode against the time it ended.
 
     The line shows the mean return in each of up to 50 groups of consecutive episodes. It includes

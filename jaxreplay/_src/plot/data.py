@@ -15,7 +15,7 @@ from jaxreplay._src.stateful.stateful import Stateful, read_state
 from jaxreplay._src.steps import Batch, Index, path_of, show
 
 T = TypeVar("T")
-Source = Buffer | Sharded | Stateful
+Plottable = Buffer | Sharded | Stateful
 
 
 class Slots(NamedTuple):
@@ -38,7 +38,7 @@ class Returns(NamedTuple):
     series: dict[str, np.ndarray]  # [N] for each number in a step's reward, by name.
 
 
-def read(reader: Callable[[Engine, State], T], buffer: Source, state: State | None) -> T:
+def read(reader: Callable[[Engine, State], T], buffer: Plottable, state: State | None) -> T:
     """Checks the arguments of a plot, and calls `reader`. A `Stateful` is read without a copy."""
     if isinstance(buffer, Stateful):
         if state is not None:
@@ -99,12 +99,14 @@ def slots(engine: Engine, state: State) -> Slots:
 @jax.jit
 def _episodes(config: Config, state: State) -> tuple[PyTree, ...]:
     ring = state.unpacked().ring
-    return *summaries.episodes(config, state, None), ring.end, ring.open
+    return *summaries.episodes(config, state, None), ring.end, ring.episode_steps
 
 
 def episode_returns(engine: Engine, state: State) -> Returns:
-    totals, lengths, is_whole, end, open_ = jax.tree.map(np.array, engine.run(_episodes, state))
-    newer = open_[:, None] + np.cumsum(lengths, 1) - lengths
+    totals, lengths, is_whole, end, episode_steps = jax.tree.map(
+        np.array, engine.run(_episodes, state)
+    )
+    newer = episode_steps[:, None] + np.cumsum(lengths, 1) - lengths
     t = (end.astype(np.uint32).astype(np.int64)[:, None] - newer - 1)[is_whole]
     order, series = np.argsort(t, kind="stable"), {}
     for keys, leaf in jax.tree_util.tree_leaves_with_path(totals):

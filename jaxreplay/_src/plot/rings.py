@@ -8,7 +8,7 @@ import numpy as np
 from jaxreplay._src.buffer import State
 from jaxreplay._src.plot import data as plot_data
 from jaxreplay._src.plot.axes import BLACK, BLUE, GREY, ORANGE, RED, axes_or_new
-from jaxreplay._src.plot.data import Slots, Source
+from jaxreplay._src.plot.data import Plottable, Slots
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -20,7 +20,7 @@ _MAX_SEPARATE_ROWS, _MAX_LABELLED_SLOTS, _MAX_ENDS_PER_RING = 32, 32, 150
 
 
 def rings(
-    buffer: Source,
+    buffer: Plottable,
     state: State | None = None,
     *,
     envs: Sequence[int] | None = None,

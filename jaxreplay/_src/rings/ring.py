@@ -37,7 +37,7 @@ class Ring:
     cursor: Array  # The next step's slot.
     size: Array
     episode: Array  # The number of the episode that the next step belongs to.
-    open: Array  # How many steps that unfinished episode has so far.
+    episode_steps: Array  # How many steps that unfinished episode has so far.
     length: int = static()
     platform: Platform = static()
 
@@ -117,7 +117,7 @@ class WritePlan:
     ends: Array  # Whether that episode ends in this row.
     # Whether it ends here although its last step has no flag. None if only flagged steps end any.
     cut: Array | None
-    # Whether a codec has had to evict the first step of the row's episode. None if not worked out.
+    # Whether a codec has had to evict the first step of the row's episode. None if not computed.
     outgrown: Array | None = None
 
     @classmethod
@@ -136,16 +136,20 @@ class WritePlan:
         done = (terminated | truncated) & keep
         closes = done if truncate is None else done | truncate
         added = ring.platform.running_sum(keep)
-        closed_at = jnp.where(closes, added, -ring.open[None])
+        closed_at = jnp.where(closes, added, -ring.episode_steps[None])
         # Delayed first, since a GPU would scan once for each of two slices of the result.
-        episode_length = added - ring.platform.running_max(delayed(closed_at, -ring.open))
+        episode_length = added - ring.platform.running_max(delayed(closed_at, -ring.episode_steps))
         ends = closes & (episode_length > 0)
         ended = ring.platform.running_sum(ends)
 
         # An endless episode must not overflow. Beyond any ring's length, only its length modulo the
         # stride matters.
-        open_ = jnp.where(closes[-1], 0, episode_length[-1])
-        open_ = jnp.where(open_ > LONG_EPISODE, open_ - MAX_LENGTH // stride * stride, open_)
+        episode_steps = jnp.where(closes[-1], 0, episode_length[-1])
+        episode_steps = jnp.where(
+            episode_steps > LONG_EPISODE,
+            episode_steps - MAX_LENGTH // stride * stride,
+            episode_steps,
+        )
         end = ring.end + added[-1]
         after = Ring(
             end=end,
@@ -153,7 +157,7 @@ class WritePlan:
             cursor=lax.rem(ring.cursor + added[-1], jnp.int32(ring.length)),
             size=jnp.minimum(ring.size + added[-1], ring.length),
             episode=ring.episode + ended[-1],
-            open=open_,
+            episode_steps=episode_steps,
             length=ring.length,
             platform=ring.platform,
         )

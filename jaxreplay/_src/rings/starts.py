@@ -88,7 +88,7 @@ class Starts(abc.ABC):
         """Returns the starts that a write completes, whether they are still stored or not."""
 
     @abc.abstractmethod
-    def oldest_waiting(self, ring: Ring) -> Array:
+    def oldest_pending(self, ring: Ring) -> Array:
         """Returns `[E]`, the age of the oldest stored start that isn't complete yet, or 0."""
 
     def youngest(self, ring: Ring) -> Array:
@@ -100,9 +100,9 @@ class Starts(abc.ABC):
         size = steps.ring.size
         return jnp.maximum(size - self.before, 0) if self.before else size
 
-    def is_waiting(self, ring: Ring, at: Position) -> Array:
+    def is_pending(self, ring: Ring, at: Position) -> Array:
         """Whether each of the stored steps `at` is a start that isn't complete yet."""
-        distance = take(self.oldest_waiting(ring), at.env) - at.age
+        distance = take(self.oldest_pending(ring), at.env) - at.age
         return (distance >= 0) & (distance % self.stride == 0)
 
     def steps_needed(self, steps: EpisodeBounds, age: Array) -> Array:
@@ -143,7 +143,7 @@ class CrossingWindows(Starts):
             offset, plan.keep & is_start, _rows(plan), wait, is_run=True, covers_write=not wait
         )
 
-    def oldest_waiting(self, ring: Ring) -> Array:
+    def oldest_pending(self, ring: Ring) -> Array:
         incomplete = jnp.minimum(ring.size, self.length - 1)
         return _on_stride(incomplete, ring.phase(self.stride), self.stride)
 
@@ -158,14 +158,14 @@ class CrossingWindows(Starts):
 class _WindowsInEpisodes(Starts):
     """The stride counts from each episode's first step."""
 
-    def oldest_waiting(self, ring: Ring) -> Array:
-        incomplete = jnp.minimum(jnp.minimum(ring.size, ring.open), self.length - 1)
-        return _on_stride(incomplete, ring.open, self.stride)
+    def oldest_pending(self, ring: Ring) -> Array:
+        incomplete = jnp.minimum(jnp.minimum(ring.size, ring.episode_steps), self.length - 1)
+        return _on_stride(incomplete, ring.episode_steps, self.stride)
 
     def _history(self, steps: EpisodeBounds, age: Array) -> Array:
         ring = steps.ring
         stored = steps.steps_before(ring.each_env(age), self.before)
-        return jnp.where(age > 0, stored, jnp.minimum(ring.open, self.before))
+        return jnp.where(age > 0, stored, jnp.minimum(ring.episode_steps, self.before))
 
 
 class PaddedWindows(_WindowsInEpisodes):
@@ -193,16 +193,18 @@ class PaddedWindows(_WindowsInEpisodes):
 
     def completed(self, plan: WritePlan) -> CompletedStarts:
         wait = self.length - 1
-        open_ = jnp.where(plan.ends, 0, plan.episode_length)
-        complete = plan.added - jnp.minimum(open_, wait)  # Starts before this offset are complete.
+        episode_steps = jnp.where(plan.ends, 0, plan.episode_length)
+        complete = plan.added - jnp.minimum(
+            episode_steps, wait
+        )  # Starts before this offset are complete.
 
         # Of the steps before this write, only those on the stride can be incomplete starts.
-        before, number = plan.before.open[None], -(-wait // self.stride)
+        before, number = plan.before.episode_steps[None], -(-wait // self.stride)
         earlier = arange(1 - number, 1)[:, None] * self.stride - 1 - (before - 1) % self.stride
         offset = jnp.concatenate([earlier, plan.offset])
         is_start = plan.keep & ((plan.episode_length - 1) % self.stride == 0)
-        waited = jnp.concatenate([earlier >= -jnp.minimum(before, wait), is_start])
-        mask = waited & (offset < complete[-1:])
+        was_pending = jnp.concatenate([earlier >= -jnp.minimum(before, wait), is_start])
+        mask = was_pending & (offset < complete[-1:])
 
         row = jnp.zeros_like(offset)
         if plan.num_rows > 1:
@@ -211,7 +213,7 @@ class PaddedWindows(_WindowsInEpisodes):
         return CompletedStarts(offset, mask, row, wait, is_run=self.stride == 1, covers_write=True)
 
     def youngest(self, ring: Ring) -> Array:
-        return jnp.minimum(ring.open, self.length - 1) + 1
+        return jnp.minimum(ring.episode_steps, self.length - 1) + 1
 
 
 class BootstrappedWindows(PaddedWindows):
@@ -260,11 +262,11 @@ class WholeEpisodes(Starts):
             plan.added - plan.episode_length, plan.ends, _rows(plan), look_back=None, is_run=False
         )
 
-    def oldest_waiting(self, ring: Ring) -> Array:
-        return jnp.where(ring.open <= ring.size, ring.open, 0)
+    def oldest_pending(self, ring: Ring) -> Array:
+        return jnp.where(ring.episode_steps <= ring.size, ring.episode_steps, 0)
 
-    def is_waiting(self, ring: Ring, at: Position) -> Array:
-        return at.age == take(self.oldest_waiting(ring), at.env)
+    def is_pending(self, ring: Ring, at: Position) -> Array:
+        return at.age == take(self.oldest_pending(ring), at.env)
 
     @property
     def loses_episodes(self) -> bool:

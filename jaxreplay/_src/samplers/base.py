@@ -96,9 +96,9 @@ class Sampler(Part, abc.ABC):
         return state
 
     def refresh(
-        self, state: PyTree, items: Items, is_waiting: Callable[[Position], Array]
+        self, state: PyTree, items: Items, is_pending: Callable[[Position], Array]
     ) -> PyTree:
-        """Adopts this sampler's settings. `is_waiting` finds the items that aren't complete."""
+        """Adopts this sampler's settings. `is_pending` finds the items that aren't complete."""
         return state
 
     def save_head(self, state: PyTree, ring: Ring) -> Saved:

@@ -1,8 +1,8 @@
 """Turns priorities into the entries of the sum tree's leaves, and back.
 
-The tree holds only masses, since a second array would slow every write. With an `alpha` of 0 all
-masses are 1, which would lose the priorities. The tree has many entries that count as 1, so each
-priority then gets its own, with all but its last 3 bits.
+The tree holds only masses, since a second array would slow every write. With `alpha` 0 every mass
+is 1, which would lose the priorities. So a leaf then stores its priority, less the last 3 bits, in
+the bit patterns above `MAX_MASS`, all of which read as mass 1.
 """
 
 import jax.numpy as jnp

@@ -23,7 +23,7 @@ from jaxreplay._src.samplers.base import Draw, Sampler
 from jaxreplay._src.samplers.mass_rule import MassRule
 from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.sum_tree import SumTree, empty_tree
-from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, to_entry, to_mass
+from jaxreplay._src.samplers.sum_tree.rows import PENDING, to_entry, to_mass
 from jaxreplay._src.steps import Schema
 from jaxreplay._src.storage.part import Saved
 from jaxreplay._src.storage.storage import StoredSteps
@@ -190,7 +190,7 @@ class Prioritized(Sampler):
         if priority is not None:
             accepted = plan.keep & jnp.isfinite(priority)
             rejected = count(plan.keep & ~accepted)
-            given = jnp.where(accepted, state.rule.entry(priority) + HELD_BACK, 0)
+            given = jnp.where(accepted, state.rule.entry(priority) + PENDING, 0)
             largest_given = ring.platform.running_max(state.largest_of(priority, accepted))
             largest = jnp.maximum(largest, largest_given)
         new = _leaf(ring, plan.at(plan.offset))
@@ -198,18 +198,18 @@ class Prioritized(Sampler):
         leaf, mask = _leaf(ring, at), completed.mask
         if completed.covers_write:
             earlier = len(leaf) - plan.num_rows
-            waiting = jnp.concatenate([tree.entries(leaf[:earlier]), given])
+            pending = jnp.concatenate([tree.entries(leaf[:earlier]), given])
             mask = jnp.concatenate([mask[:earlier], plan.stored])
         else:
             tree = tree.set(new, given, plan.stored)
-            waiting = tree.entries(leaf)
+            pending = tree.entries(leaf)
             changed.append(_one_in_each_block(ring, new))
         # Otherwise a GPU might read these in the kernel that writes the leaves, and need a copy.
-        waiting = ring.platform.computed_once(waiting)
+        pending = ring.platform.computed_once(pending)
         if isinstance(self.initial, ReturnPriority):
             oldest = None if completed.look_back is None else completed.look_back + plan.num_rows
             initial = self.initial.of(steps, at, oldest)
-            not_finite = count(completed.mask & (waiting >= 0) & jnp.isnan(initial))
+            not_finite = count(completed.mask & (pending >= 0) & jnp.isnan(initial))
             rejected = not_finite if rejected is None else rejected + not_finite
             entry = state.rule.entry(jnp.where(jnp.isnan(initial), 1.0, initial))
         elif isinstance(self.initial, str):
@@ -217,8 +217,8 @@ class Prioritized(Sampler):
             entry = entry if priority is None else take(entry, completed.row)
         else:
             entry = state.rule.entry(jnp.asarray(self.initial, jnp.float32))
-        entry = jnp.where(waiting < 0, waiting & INT32_MAX, entry)
-        rows = leaf, jnp.where(completed.mask, entry, waiting), mask
+        entry = jnp.where(pending < 0, pending & INT32_MAX, entry)
+        rows = leaf, jnp.where(completed.mask, entry, pending), mask
         # XLA turns a scatter of one value into a slice update, and on a mesh it repeats that on a
         # copy of the leaves. A second, masked-out row prevents it.
         is_alone = state.mesh_axes and leaf.size == 1
@@ -238,19 +238,19 @@ class Prioritized(Sampler):
         return dataclasses.replace(state, tree=tree)
 
     def refresh(
-        self, state: Priorities, items: Items, is_waiting: Callable[[Position], Array]
+        self, state: Priorities, items: Items, is_pending: Callable[[Position], Array]
     ) -> Priorities:
         old, new = state.rule, MassRule.of(self.alpha, self.eps)
         differs = (old.alpha != new.alpha) | (old.eps != new.eps)
         new = select(differs, new, old)  # Under `shard_map`, it must vary as the old one does.
         leaves, (at, is_stored) = state.tree.leaves, _every_slot(items.ring, state.tree)
-        is_held_back, is_item = leaves < 0, is_stored & items.contains(at)
+        has_pending_mass, is_item = leaves < 0, is_stored & items.contains(at)
         priority = old.priority(leaves & INT32_MAX)
-        counts = is_item | (is_stored & is_held_back & is_waiting(at))
+        counts = is_item | (is_stored & has_pending_mass & is_pending(at))
         largest = jnp.maximum(state.largest_of(priority.ravel(), counts.ravel()), 1)
         # Masses that needn't change are left alone, so that they aren't rounded again.
-        changes = (is_item | is_held_back) & differs
-        leaves = jnp.where(changes, new.entry(priority) | (leaves & HELD_BACK), leaves)
+        changes = (is_item | has_pending_mass) & differs
+        leaves = jnp.where(changes, new.entry(priority) | (leaves & PENDING), leaves)
         tree = state.tree.with_leaves(leaves)
         first = select(state.first_rule.alpha < 0, old, state.first_rule)
         return dataclasses.replace(state, tree=tree, largest=largest, rule=new, first_rule=first)
@@ -259,7 +259,7 @@ class Prioritized(Sampler):
         self, state: Priorities, items: Items, at: Position, priority: Array, mask: Array
     ) -> tuple[Priorities, Array]:
         accepted, leaf = mask & jnp.isfinite(priority), _leaf(items.ring, at)
-        entry = state.rule.entry(priority) + int32(~items.contains(at)) * HELD_BACK
+        entry = state.rule.entry(priority) + int32(~items.contains(at)) * PENDING
         tree = state.tree.set_largest(leaf, entry, accepted).refresh(leaf)
         largest = jnp.maximum(state.largest, state.largest_of(priority, accepted))
         return dataclasses.replace(state, tree=tree, largest=largest), count(mask & ~accepted)
@@ -301,9 +301,9 @@ class Prioritized(Sampler):
 
     def save_chunk(self, state: Priorities, ring: Ring, at: Position) -> Saved:
         entry = state.tree.entries(_leaf(ring, at))
-        return {"mass": to_mass(entry & ~HELD_BACK), "mass_is_waiting": entry < 0}
+        return {"mass": to_mass(entry & ~PENDING), "mass_is_waiting": entry < 0}
 
     def load_chunk(self, state: Priorities, saved: Saved, ring: Ring, at: Position) -> Priorities:
-        entry = to_entry(saved["mass"]) + int32(saved["mass_is_waiting"]) * HELD_BACK
+        entry = to_entry(saved["mass"]) + int32(saved["mass_is_waiting"]) * PENDING
         tree = state.tree.set(_leaf(ring, at), entry, ring.holds(at))
         return dataclasses.replace(state, tree=tree.refresh(_leaf(ring, at)))

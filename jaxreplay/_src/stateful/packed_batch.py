@@ -12,7 +12,7 @@ from jaxreplay._src.steps import Batch
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class BatchStructure:
     treedef: PyTree
     places: tuple[Packed | None, ...]  # For each leaf of the batch. None if it is not in the words.
 
@@ -24,14 +24,14 @@ class Contents:
         return self.treedef.unflatten(next(from_small if x else from_large) for x in self.places)
 
 
-class Parcel(NamedTuple):
-    contents: Contents
+class PackedBatch(NamedTuple):
+    structure: BatchStructure
     words: Array
     large: list[Array]
 
     @classmethod
-    def of(cls, batch: Batch) -> "Parcel":
+    def of(cls, batch: Batch) -> "PackedBatch":
         leaves, treedef = jax.tree.flatten(batch)
         leaves, words = pack(leaves)
         places = tuple(leaf if isinstance(leaf, Packed) else None for leaf in leaves)
-        return cls(Contents(treedef, places), words, jax.tree.leaves(leaves))
+        return cls(BatchStructure(treedef, places), words, jax.tree.leaves(leaves))

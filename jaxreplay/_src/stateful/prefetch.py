@@ -13,7 +13,7 @@ from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.stateful.lifetime import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
-from jaxreplay._src.stateful.packed_batch import Parcel
+from jaxreplay._src.stateful.packed_batch import PackedBatch
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
 from jaxreplay._src.steps import Batch
 
@@ -24,7 +24,7 @@ _STOP_SECONDS = 10
 class _Worker(BackgroundThread):
     """Puts batches in `ready` while there is `room`. An error goes there too, and stops it."""
 
-    def __init__(self, owner: Owner, attempt: Callable[[], Batch | Parcel], ahead: int):
+    def __init__(self, owner: Owner, attempt: Callable[[], Batch | PackedBatch], ahead: int):
         super().__init__(
             target=with_current_x64(self._work), name="jaxreplay-prefetch", daemon=True
         )
@@ -36,7 +36,7 @@ class _Worker(BackgroundThread):
         self.handing_over = threading.Lock()  # Keeps `overdue_by` from outliving its batch.
         self._owner, self._attempt, self._deadline = owner, attempt, Deadline(owner, True, None)
 
-    def _produce(self) -> Batch | Parcel | None:
+    def _produce(self) -> Batch | PackedBatch | None:
         try:
             return None if self.is_stopped else self._attempt()
         except NotYet as reason:
@@ -64,7 +64,11 @@ class Prefetched(Generator[Batch, None, None]):
     """
 
     def __init__(
-        self, owner: Owner, attempt: Callable[[], Batch | Parcel], ahead: int, timeout: float | None
+        self,
+        owner: Owner,
+        attempt: Callable[[], Batch | PackedBatch],
+        ahead: int,
+        timeout: float | None,
     ):
         self._owner, self._lock, self._timeout = owner, owner.lock, timeout
         self._worker = _Worker(owner, attempt, ahead)

@@ -17,7 +17,7 @@ from jaxreplay._src.buffer import Config, Request, State, engine_of, writing
 from jaxreplay._src.compute import after
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture.mixture import as_passed, members_of
-from jaxreplay._src.stateful.packed_batch import Parcel
+from jaxreplay._src.stateful.packed_batch import PackedBatch
 from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.steps import Batch, Index, Rows
 
@@ -127,7 +127,7 @@ class Programs:
 
     def _sample(
         self, states: States, source: str | None, request: Request, key_data: Array
-    ) -> tuple[Array, Batch | Parcel, Array]:
+    ) -> tuple[Array, Batch | PackedBatch, Array]:
         """Returns the next key, the batch, and `[*items of each buffer, all rows valid]`."""
         size, replace, beta = request.size, request.replace, request.beta
         view, last = request.pool.view, request.pool.last
@@ -139,7 +139,11 @@ class Programs:
         names = self._sources.needs(source, size, replace)
         stored = (self.engines[name].num_items(states[name], view) for name in names)
         status = jnp.array([*stored, batch.valid.all().astype(jnp.int32)])
-        return jax.random.key_data(key), Parcel.of(batch) if self._makes_parcels else batch, status
+        return (
+            jax.random.key_data(key),
+            PackedBatch.of(batch) if self._makes_parcels else batch,
+            status,
+        )
 
     def _sample_leaves(self, leaves: Leaves, *args: PyTree) -> PyTree:
         return self._sample(self.treedef.unflatten(leaves), *args)

@@ -11,7 +11,7 @@ from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Request, checks
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
-from jaxreplay._src.stateful.packed_batch import Parcel
+from jaxreplay._src.stateful.packed_batch import PackedBatch
 from jaxreplay._src.stateful.waiting import NotYet
 from jaxreplay._src.steps import Batch, inputs
 from jaxreplay._src.views.base import View
@@ -55,7 +55,7 @@ class Reader:
 
     def sampler(
         self, source: str | None, request: Request, min_items: int
-    ) -> Callable[[], Batch | Parcel]:
+    ) -> Callable[[], Batch | PackedBatch]:
         """Checks `min_items`, and returns a function that makes one attempt to sample."""
         size, needs = request.size, self._owner.sources.needs(source, request.size, request.replace)
         view, last = request.pool.view, request.pool.last
@@ -70,7 +70,7 @@ class Reader:
         self._owner.transfers.check_rows("batch_size", size)
         request = self._owner.transfers.to_state(request)
 
-        def draw() -> Batch | Parcel:
+        def draw() -> Batch | PackedBatch:
             self._pace.check_allowance(size)
             key, batch, status = self._owner.sample(source, request, self._key)
             *counts, is_filled = np.asarray(status).tolist()
@@ -90,7 +90,7 @@ class Reader:
             self._pace.note_sample(size)
             return batch
 
-        def attempt() -> Batch | Parcel:
+        def attempt() -> Batch | PackedBatch:
             try:
                 return draw()
             except NotYet:

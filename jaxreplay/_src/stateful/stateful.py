@@ -173,7 +173,7 @@ class Stateful:
                 self._receiver = Receiver(self._owner, self._pace, self._writers)
                 finalize(self, self._receiver.finish)
             self._owner.is_closed = self._owner.refuses_steps
-            return self._receiver.invite(self._sources.one(source), envs)
+            return self._receiver.new_handle(self._sources.one(source), envs)
 
     @property
     @_call

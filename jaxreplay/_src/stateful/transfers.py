@@ -10,7 +10,7 @@ from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import on_one_device
 from jaxreplay._src.compute.platforms import is_host
-from jaxreplay._src.stateful.packed_batch import Contents, Parcel
+from jaxreplay._src.stateful.packed_batch import BatchStructure, PackedBatch
 from jaxreplay._src.stateful.programs import States
 
 
@@ -43,7 +43,7 @@ class Transfers:
         self.wants_parcels = is_on_host and batch_device is not None
         is_device = isinstance(batch_device, jax.Device)
         self._target: Any = on_one_device(batch_device) if is_device else batch_device
-        self._unpack = jax.jit(Contents.small_arrays, out_shardings=self._target)
+        self._unpack = jax.jit(BatchStructure.small_arrays, out_shardings=self._target)
 
     def _is_elsewhere(self, leaf: object) -> bool:
         if type(leaf) is np.ndarray or not isinstance(leaf, Array):
@@ -79,9 +79,9 @@ class Transfers:
 
     def to_learner(self, batch: PyTree) -> PyTree:
         """Returns a batch, or any other arrays with a row for each item, on `batch_device`."""
-        if not isinstance(batch, Parcel):
+        if not isinstance(batch, PackedBatch):
             return batch if self.batch_device is None else jax.device_put(batch, self._target)
         # NumPy views of the host's arrays move faster than the arrays themselves do.
-        small = self._unpack(batch.contents, np.asarray(batch.words))
+        small = self._unpack(batch.structure, np.asarray(batch.words))
         large = [x if is_key(x) else np.asarray(x) for x in batch.large]
-        return batch.contents.batch(small, jax.device_put(large, self._target))
+        return batch.structure.batch(small, jax.device_put(large, self._target))

@@ -17,7 +17,7 @@ from jaxreplay._src.base.display import Row
 from jaxreplay._src.compute import after
 from jaxreplay._src.rings import GridSize, Position, WritePlan
 from jaxreplay._src.storage.part import Part, Saved
-from jaxreplay._src.storage.table import Table
+from jaxreplay._src.storage.table import RecordTable
 
 
 class Usage(NamedTuple):
@@ -149,7 +149,7 @@ class RingHolder(Holder, abc.ABC):
         """An entry is an encoded value, unless `entry` gives other shapes and dtypes."""
         super().__init__(spec, size)
         self.entry = spec if entry is None else entry
-        self.table = Table.of_tree(self.entry, size)
+        self.table = RecordTable.of_tree(self.entry, size)
 
     def _entries_at(self, arrays: RingArrays, env: Array, slot: Array) -> PyTree:
         return self.table.read_tree(arrays.values, self.entry, env, slot)

@@ -18,7 +18,7 @@ from jaxreplay._src.steps.fields import functions_of
 from jaxreplay._src.storage.columns import Column
 from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Usage
 from jaxreplay._src.storage.layout import numbered
-from jaxreplay._src.storage.table import Table
+from jaxreplay._src.storage.table import RecordTable
 
 # The table entry with each step's marks, in one int32: its two flags, whether it is an episode's
 # first step, and the low 29 bits of that episode's number.
@@ -70,7 +70,7 @@ class Storage:
         for i, column in enumerate(columns):
             for role in range(len(column.paths)):
                 specs |= self.entries(i, role, column.holder.record)
-        self.table = Table(specs, size, time_major)
+        self.table = RecordTable(specs, size, time_major)
 
     @staticmethod
     def entries(column: int, role: int, record: PyTree) -> dict[Entry, PyTree]:
@@ -174,7 +174,7 @@ class Storage:
 
     def episode_begins(self, arrays: StorageArrays, ring: Ring) -> list[Array]:
         """For each ring of shared entries, `[E]`: where those of the episode in progress begin."""
-        at = ring.each_env(ring.open)
+        at = ring.each_env(ring.episode_steps)
         return [
             begin
             for i, holder in self._shared()
@@ -184,7 +184,7 @@ class Storage:
     def write(
         self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan, begins: list[Array]
     ) -> tuple[StorageArrays, WritePlan, Array]:
-        """Stores `[T, E]` steps. Given `episode_begins`, it also works out `WritePlan.outgrown`.
+        """Stores `[T, E]` steps. Given `episode_begins`, it also computes `WritePlan.outgrown`.
 
         Returns the new arrays, the plan without the steps evicted early, and the number of steps
         whose observation could not share frames with the one before.
@@ -214,7 +214,7 @@ class Storage:
             pairs = zip(usage, begins, strict=True)
             over = (x.end - plan.at_episode_start(x.begin, begin) > x.room for x, begin in pairs)
             plan = dataclasses.replace(plan, outgrown=functools.reduce(jnp.logical_or, over))
-        return arrays, self._without_early_leavers(arrays, plan), count(unshared)
+        return arrays, self._evict_steps_missing_frames(arrays, plan), count(unshared)
 
     def mark_cuts(self, arrays: StorageArrays, plan: WritePlan) -> StorageArrays:
         """Flags as truncated the last step of each episode that ends without a flag."""
@@ -226,7 +226,7 @@ class Storage:
         records = self.table.write(arrays.records, {MARKS: marks.packed()}, at.env, at.slot, mask)
         return dataclasses.replace(arrays, records=records)
 
-    def _without_early_leavers(self, arrays: StorageArrays, plan: WritePlan) -> WritePlan:
+    def _evict_steps_missing_frames(self, arrays: StorageArrays, plan: WritePlan) -> WritePlan:
         most = self.most_evicted_early(plan.num_rows)
         if not most:
             return plan

@@ -91,14 +91,14 @@ def from_bytes(data: Array, shape: Shape, dtype: np.dtype) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Entry:
+class _Placement:
     dtype: np.dtype
     stored: jax.ShapeDtypeStruct
     array: int
     start: int  # Where it begins within that array's record.
 
 
-class Table:
+class RecordTable:
     """The layout of `[num_envs, length]` records. Their arrays are passed in and out as a list.
 
     On a CPU, sampling is limited by memory, so all 32-bit scalars share one array of uint32 words:
@@ -130,23 +130,23 @@ class Table:
             groups[_GRADIENTS] = floats
 
         self.groups = list(groups.values())  # The entries in each array.
-        self._entries: dict[Key, _Entry] = {}
-        self._gradients: dict[Key, _Entry] = {}
+        self._entries: dict[Key, _Placement] = {}
+        self._gradients: dict[Key, _Placement] = {}
         self._grids: list[Grid] = []
         self._dtypes: list[np.dtype] = []
         for array, (group, keys) in enumerate(groups.items()):
             entries, width = self._gradients if group == _GRADIENTS else self._entries, 0
             for key in keys:
-                entries[key] = _Entry(specs[key].dtype, stored[key], array, width)
+                entries[key] = _Placement(specs[key].dtype, stored[key], array, width)
                 width += stored[key].size
             is_shared = group in (_WORDS, _GRADIENTS)
             self._grids.append(grid_for(size, width, time_major=time_major and not is_shared))
             self._dtypes.append(jnp.dtype(jnp.uint32 if group == _WORDS else stored[keys[0]].dtype))
 
     @staticmethod
-    def of_tree(spec: PyTree, size: GridSize) -> "Table":
+    def of_tree(spec: PyTree, size: GridSize) -> "RecordTable":
         """Returns a table whose records are pytrees, for `read_tree` and `write_tree`."""
-        return Table(dict(enumerate(jax.tree.leaves(spec))), size, time_major=False)
+        return RecordTable(dict(enumerate(jax.tree.leaves(spec))), size, time_major=False)
 
     def init(self) -> list[Array]:
         pairs = zip(self._grids, self._dtypes, strict=True)
@@ -155,7 +155,7 @@ class Table:
     def read(self, arrays: list[Array], key: Key, env: Array, slot: Array) -> Array:
         """Returns one entry of the records at `env` and `slot`, with their leading shape."""
 
-        def value_of(entry: _Entry) -> Array:
+        def value_of(entry: _Placement) -> Array:
             grid, array = self._grids[entry.array], arrays[entry.array]
             flat = grid.read(array, env, slot, entry.start, entry.stored.size)
             stored = flat.reshape(slot.shape + entry.stored.shape)
@@ -188,7 +188,7 @@ class Table:
             stored = stored if stored.dtype == dtype else to_bits(stored)
             return stored.reshape(*slot.shape, self._entries[key].stored.size)
 
-        def written(i: int, entries: dict[Key, _Entry]) -> Array:
+        def written(i: int, entries: dict[Key, _Placement]) -> Array:
             array = arrays[i]
             for is_given, neighbours in itertools.groupby(self.groups[i], values.__contains__):
                 if is_given:

@@ -11,7 +11,7 @@ _WINDOWS_IN_A_RING = 8  # A wider window shares more nodes, but its oldest lap h
 
 
 @dataclasses.dataclass(frozen=True)
-class Budget:
+class NodeBudget:
     """The memory of one env."""
 
     ratio: float

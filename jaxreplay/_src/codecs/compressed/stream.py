@@ -18,7 +18,7 @@ from jaxreplay._src.base.arrays import (
     wrap,
 )
 from jaxreplay._src.base.display import Row, known
-from jaxreplay._src.codecs.compressed.budget import Budget, rounded_down
+from jaxreplay._src.codecs.compressed.budget import NodeBudget, rounded_down
 from jaxreplay._src.codecs.compressed.store import (
     POINTER_RANGE,
     Nodes,
@@ -43,7 +43,7 @@ class CompressedFrames(Frames):
     recent_nodes: Array
     recent_steps: Array
     name: str = static()
-    budget: Budget = static()
+    budget: NodeBudget = static()
     # While a larger buffer's checkpoint is loaded, how far back its pointers may reach.
     saved_window: int | None = static(default=None)
 
@@ -83,7 +83,7 @@ class CompressedStream(FrameStream):
         )
         index_bytes = self.length * nbytes(root) + num_steps * self.num_stacks * nbytes(self.record)
         plain_bytes = self.length * nbytes(self.spec)
-        self._budget = budget = Budget(ratio, tree, num_steps, plain_bytes, index_bytes)
+        self._budget = budget = NodeBudget(ratio, tree, num_steps, plain_bytes, index_bytes)
         if budget.length > _MOST_NODES:
             raise ValueError(
                 f"Compressed({ratio:g}) can hold 2^30 tiles of `{name}` for each env, and this has "

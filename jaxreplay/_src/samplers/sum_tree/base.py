@@ -22,7 +22,7 @@ from jaxreplay._src.base.jax_internals import NO_WRAPPING
 from jaxreplay._src.compute import after
 from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.samplers.sum_tree.beam import Beam
-from jaxreplay._src.samplers.sum_tree.rows import HELD_BACK, leaf_mass, split
+from jaxreplay._src.samplers.sum_tree.rows import PENDING, leaf_mass, split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class SumTree(abc.ABC):
         chex.assert_equal_shape([leaf, entry, mask])
         block, column = self._place(leaf)
         place = jnp.where(after(self.total, mask), block, len(self.leaves)), column
-        cleared = put(self.leaves, place, HELD_BACK)
+        cleared = put(self.leaves, place, PENDING)
         leaves = cleared.at[place].max(entry, mode="drop", **NO_WRAPPING)
         return dataclasses.replace(self, leaves=leaves)
 

@@ -13,7 +13,7 @@ from jaxreplay._src.base import Array
 from jaxreplay._src.base.arrays import INT32_MAX, arange, take
 from jaxreplay._src.compute import draws
 
-HELD_BACK = -INT32_MAX - 1  # The sign bit.
+PENDING = -INT32_MAX - 1  # The sign bit.
 # Even with this mass in each of 2^30 slots, the most that a buffer has, the total is finite.
 MAX_MASS = 2.0**96
 UNIT_MASS = 0x6F800001  # The first entry above that of `MAX_MASS`.

@@ -53,11 +53,11 @@ def aligned_arrays(
     return [np.ndarray(lead + spec.shape, spec.dtype, memory, start) for spec, start in places]
 
 
-class Invitation(NamedTuple):
+class ConnectionInfo(NamedTuple):
     """What an actor needs in order to connect."""
 
     address: str
-    number: int  # The learner finds the invitation again by this.
+    number: int  # By this, the learner finds its own copy.
     source: str
     schema: Schema
     envs: range
@@ -70,16 +70,16 @@ class Channel:
     """One side's view. Row `i` of the actor's stream is at `i % num_rows` in each of `arrays`."""
 
     def __init__(
-        self, invitation: Invitation, lead: Shape, pipe: io.FileIO, memory: Callable[[int], Arena]
+        self, info: ConnectionInfo, lead: Shape, pipe: io.FileIO, memory: Callable[[int], Arena]
     ):
-        self.pipe, self.num_rows, self.sent = pipe, invitation.num_rows, 0
+        self.pipe, self.num_rows, self.sent = pipe, info.num_rows, 0
 
         def allocate(size: int) -> memoryview:
             whole = memoryview(memory(_ALIGNMENT + size).buffer)
             self._numbers = whole[:_ALIGNMENT].cast("q")
             return whole[_ALIGNMENT:]
 
-        specs = row_specs(invitation.schema)
+        specs = row_specs(info.schema)
         self.arrays = aligned_arrays(specs, (self.num_rows, *lead), allocate)
 
     @property
@@ -119,7 +119,7 @@ class Channel:
         return numbers is None  # The pipe is empty, but not at its end.
 
 
-def offer_channel(connection: socket.socket, invitation: Invitation) -> Channel:
+def offer_channel(connection: socket.socket, info: ConnectionInfo) -> Channel:
     """Makes the learner's side, and hands the other to the actor.
 
     Raises:
@@ -138,7 +138,7 @@ def offer_channel(connection: socket.socket, invitation: Invitation) -> Channel:
         reading, writing = map(not_inherited, map(io.FileIO, os.pipe(), "rw"))
     try:
         os.set_blocking(reading.fileno(), False)
-        channel = Channel(invitation, (len(invitation.envs),), reading, reserved)
+        channel = Channel(info, (len(info.envs),), reading, reserved)
         with contextlib.suppress(ConnectionError):  # Then the pipe ends at once.
             socket.send_fds(connection, [ACCEPTED], [writing.fileno(), arenas[0].fd])
     except BaseException:

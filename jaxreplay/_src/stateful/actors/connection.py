@@ -13,7 +13,7 @@ from jaxreplay._src.stateful.actors.channel import (
     LONGEST_MESSAGE,
     NUMBER_BYTES,
     Channel,
-    Invitation,
+    ConnectionInfo,
 )
 from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inherited
 
@@ -26,8 +26,8 @@ class Connection:
     A signal handler may call `close` between any two lines of a send.
     """
 
-    def __init__(self, invitation: Invitation):
-        self._invitation = invitation
+    def __init__(self, info: ConnectionInfo):
+        self._info = info
         self._channel: Channel | None = None
         self._socket: socket.socket | None = None
         self._refusal: str | None = None
@@ -128,8 +128,8 @@ class Connection:
         try:
             # A learner that refuses may hang up before it has read the number.
             with contextlib.suppress(BrokenPipeError):
-                self._socket.connect(self._invitation.address)
-                self._socket.sendall(self._invitation.number.to_bytes(NUMBER_BYTES))
+                self._socket.connect(self._info.address)
+                self._socket.sendall(self._info.number.to_bytes(NUMBER_BYTES))
             while not self._has_message(_LONGEST_POLL_SECONDS):
                 if self._refusal is not None:
                     raise RuntimeError(self._refusal)
@@ -153,9 +153,7 @@ class Connection:
                     "raise the limit (`ulimit -n`)."
                 )
             pipe, memory = files
-            channel = Channel(
-                self._invitation, self._invitation.lead, pipe, lambda n: Arena(n, numbers[1])
-            )
+            channel = Channel(self._info, self._info.lead, pipe, lambda n: Arena(n, numbers[1]))
             files = [memory]
             return channel
         finally:

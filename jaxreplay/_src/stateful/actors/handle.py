@@ -8,7 +8,13 @@ import numpy as np
 
 from jaxreplay._src.base import ArrayLike, PyTree, Shape
 from jaxreplay._src.base.arrays import value_range
-from jaxreplay._src.stateful.actors.channel import HAS_PRIORITY, IS_STEP, KEEP, TRUNCATE, Invitation
+from jaxreplay._src.stateful.actors.channel import (
+    HAS_PRIORITY,
+    IS_STEP,
+    KEEP,
+    TRUNCATE,
+    ConnectionInfo,
+)
 from jaxreplay._src.stateful.actors.connection import Connection
 from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.steps import Rows, inputs
@@ -39,24 +45,24 @@ class WriterHandle:
     Get one from `Stateful.writer`. It connects on its first call, in whichever process makes it.
     """
 
-    def __init__(self, invitation: Invitation):
-        self._invitation, self._schema, self._lead = invitation, invitation.schema, invitation.lead
+    def __init__(self, info: ConnectionInfo):
+        self._info, self._schema, self._lead = info, info.schema, info.lead
         # A signal handler may call `close` between any two lines of a write. Deferring signals
         # would take longer than a write does, so the lock is reentrant, and writes allow for that.
         self._lock, self._is_writing = threading.RLock(), False
-        self._connection = Connection(invitation)
-        self._check = invitation.check and invitation.check.of_envs(invitation.envs)
+        self._connection = Connection(info)
+        self._check = info.check and info.check.of_envs(info.envs)
         self._usual_forms = [
             (shape, leaf.dtype, {} if shape else _scalars_that_fit(leaf.dtype))
             for leaf in self._schema.leaves
             for shape in [self._lead + leaf.shape]
         ]
 
-    def __reduce__(self) -> tuple[type, tuple[Invitation]]:
-        return WriterHandle, (self._invitation,)
+    def __reduce__(self) -> tuple[type, tuple[ConnectionInfo]]:
+        return WriterHandle, (self._info,)
 
     def __repr__(self) -> str:
-        envs = self._invitation.envs
+        envs = self._info.envs
         return f"writer({envs if self._lead else envs[0]})"
 
     def __enter__(self) -> Self:

@@ -41,7 +41,7 @@ class Feed:
     check: StepCheck | None = None  # For steps that the actor can't check itself.
 
     @property
-    def waiting(self) -> int:
+    def pending(self) -> int:
         return self.channel.sent - self.channel.taken
 
     @property
@@ -60,8 +60,8 @@ class Feed:
             self.envs.start, self.envs.stop if self.envs.stop >= 0 else None, self.envs.step
         )
 
-    def waiting_steps(self) -> np.ndarray:
-        """For each of its envs, the number of waiting rows that aren't masked out."""
+    def pending_steps(self) -> np.ndarray:
+        """For each of its envs, the number of pending rows that aren't masked out."""
         rows = np.arange(self.channel.taken, self.channel.sent) % self.channel.num_rows
         return np.count_nonzero(self.channel.arrays[-1][rows] & KEEP, axis=0)
 
@@ -96,8 +96,8 @@ class Intake:
         return max(int(min(most, under_lag)), 2)
 
     def take(self, feeds: list[Feed], rows_allowed: float) -> bool:
-        """Adds some of the waiting rows, and returns whether any could be added."""
-        feeds = [feed for feed in feeds if feed.waiting and not feed.error]
+        """Adds some of the pending rows, and returns whether any could be added."""
+        feeds = [feed for feed in feeds if feed.pending and not feed.error]
         limits = {feed: math.inf if feed.may_finish else rows_allowed for feed in feeds}
         runs = {feed: feed.next_rows() for feed in feeds if limits[feed]}
         has_added = False

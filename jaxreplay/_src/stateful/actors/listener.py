@@ -42,7 +42,7 @@ class Listener:
     def __init__(self) -> None:
         # In a folder that only this user can open.
         self.address = f"{get_temp_dir()}/replay-{secrets.token_hex(4)}"
-        self._callers: list[socket.socket] = []  # Those that have yet to name their invitation.
+        self._callers: list[socket.socket] = []  # Those that have yet to send their number.
         with no_fork:
             self._socket = not_inherited(socket.socket(socket.AF_UNIX))
         # At the limit of descriptors, this is given up to accept a caller and tell it so.
@@ -65,7 +65,7 @@ class Listener:
         return [self._socket, *self._callers]
 
     def arrivals(self) -> Iterator[tuple[socket.socket, int]]:
-        """Yields each new connection with the number of its invitation. It never waits."""
+        """Yields each new connection with its `ConnectionInfo.number`. It never waits."""
         for end in wait(self.sockets, 0):
             if end is self._socket:
                 self._accept()

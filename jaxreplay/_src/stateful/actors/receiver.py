@@ -12,7 +12,7 @@ import numpy as np
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.host import interrupts
-from jaxreplay._src.stateful.actors.channel import LEARNER_IS_GONE, Invitation, offer_channel
+from jaxreplay._src.stateful.actors.channel import LEARNER_IS_GONE, ConnectionInfo, offer_channel
 from jaxreplay._src.stateful.actors.descriptors import close
 from jaxreplay._src.stateful.actors.handle import WriterHandle
 from jaxreplay._src.stateful.actors.intake import Feed, Intake
@@ -33,7 +33,7 @@ _CLOSED_WHEN_FULL = "The `Stateful` was closed while it was full. To keep every 
 @dataclasses.dataclass(eq=False)
 class _Actor:
     connection: socket.socket
-    invitation: Invitation
+    info: ConnectionInfo
     feed: Feed | None = None  # None until its envs are free.
 
 
@@ -58,12 +58,12 @@ def _check_has_no_keys(schema: Schema) -> None:
 
 
 class Receiver:
-    """Hold the owner's lock to call `invite`, `catch_up` or `close`."""
+    """Hold the owner's lock to call `new_handle`, `catch_up` or `close`."""
 
     def __init__(self, owner: Owner, pace: Pace, writers: dict[str, Writer]):
         self._owner, self._pace, self._writers = owner, pace, writers
         self._intakes: dict[str, Intake] = {}
-        self._invitations: list[Invitation] = []
+        self._infos: list[ConnectionInfo] = []
         self._actors: list[_Actor] = []
         self._envs_used: set[tuple[str, int]] = set()  # Each is a source and an env.
         self._listener, self.is_stopped = Listener(), False
@@ -74,7 +74,7 @@ class Receiver:
         self._thread = BackgroundThread(target=run, name="jaxreplay-receiver", daemon=True)
         self._thread.start()
 
-    def invite(self, source: str, envs: object) -> WriterHandle:
+    def new_handle(self, source: str, envs: object) -> WriterHandle:
         schema, num_envs = self._writers[source].schema, self._owner.engines[source].num_envs
         chosen = _checked_envs(envs, num_envs)
         _check_has_no_keys(schema)
@@ -85,12 +85,14 @@ class Receiver:
         if source not in self._intakes:
             self._intakes[source] = Intake(self._owner, self._pace, source, schema)
         lead = (len(chosen),) if isinstance(envs, range) else ()
-        rows, number = self._intakes[source].channel_rows(len(chosen)), len(self._invitations)
+        rows, number = self._intakes[source].channel_rows(len(chosen)), len(self._infos)
         check = self._check_for(source, chosen, in_actor=True)
-        self._invitations.append(
-            Invitation(self._listener.address, number, source, schema, chosen, lead, rows, check)
+        self._infos.append(
+            ConnectionInfo(
+                self._listener.address, number, source, schema, chosen, lead, rows, check
+            )
         )
-        return WriterHandle(self._invitations[-1])
+        return WriterHandle(self._infos[-1])
 
     def catch_up(self, is_last_call: bool = False) -> None:
         """Adds what has been sent so far, unless `max_lag` or a full queue holds it back."""
@@ -104,7 +106,7 @@ class Receiver:
             for feed in self._feeds():
                 feed.channel.refuse_more()
             self.catch_up(is_last_call=True)
-            for actor in [actor for actor in self._actors if actor.feed and actor.feed.waiting]:
+            for actor in [actor for actor in self._actors if actor.feed and actor.feed.pending]:
                 self._drop(actor, _CLOSED_WHEN_FULL)
         finally:
             self._disconnect()
@@ -128,7 +130,7 @@ class Receiver:
         return guard.check.of_envs(envs) if guard and guard.check.needs_jax != in_actor else None
 
     def _feeds(self, source: str | None = None) -> list[Feed]:
-        return [a.feed for a in self._actors if a.feed and source in (None, a.invitation.source)]
+        return [a.feed for a in self._actors if a.feed and source in (None, a.info.source)]
 
     def _conflict(self, source: str, envs: range) -> str | None:
         for feed in self._feeds(source):
@@ -157,15 +159,15 @@ class Receiver:
             if self.is_stopped:
                 return
             self._read_pipes()
-            is_behind = any(f.waiting > f.channel.num_rows // 2 for f in self._feeds())
+            is_behind = any(f.pending > f.channel.num_rows // 2 for f in self._feeds())
             has_added = self._add_rows()
             self._greet_callers()
             feeds = self._feeds()
-            if any(f.waiting for f in feeds) and not (has_added and self._pace.steps_allowed()):
+            if any(f.pending for f in feeds) and not (has_added and self._pace.steps_allowed()):
                 self._wait_for_learner()
                 return
-            is_behind |= any(f.waiting > f.channel.num_rows // 8 or f.has_ended for f in feeds)
-            is_idle = not any(feed.waiting for feed in feeds)
+            is_behind |= any(f.pending > f.channel.num_rows // 8 or f.has_ended for f in feeds)
+            is_idle = not any(feed.pending for feed in feeds)
             sources = [*self._listener.sockets, *(f.channel.pipe for f in feeds)]
         if is_idle:
             wait(sources, interrupts.LONGEST_WAIT)  # type: ignore[arg-type]
@@ -185,7 +187,7 @@ class Receiver:
 
     def _add_rows(self, is_last_call: bool = False) -> bool:
         """Makes one write to each buffer, and lets go of the actors that are done."""
-        num_envs = sum(len(feed.envs) for feed in self._feeds() if feed.waiting)
+        num_envs = sum(len(feed.envs) for feed in self._feeds() if feed.pending)
         # The same for every env, whichever buffer of a mixture it is in.
         rows = self._pace.steps_allowed() / num_envs if num_envs and not is_last_call else math.inf
         has_added = False
@@ -193,29 +195,29 @@ class Receiver:
             try:
                 has_added |= intake.take(self._feeds(source), rows)
             except Exception as error:  # Such as a full disk. The other buffers' writers go on.
-                self._fail([a for a in self._actors if a.invitation.source == source], error)
+                self._fail([a for a in self._actors if a.info.source == source], error)
         for actor in list(self._actors):
-            if (feed := actor.feed) and (feed.error or (feed.has_ended and not feed.waiting)):
+            if (feed := actor.feed) and (feed.error or (feed.has_ended and not feed.pending)):
                 self._drop(actor, feed.error or "")
         return has_added
 
     def _end_episodes(self, actor: _Actor, dropped_steps: np.ndarray | int = 0) -> None:
-        source, owner = actor.invitation.source, self._owner
+        source, owner = actor.info.source, self._owner
         mask = self._mask_of(actor)
         dropped = np.zeros(len(mask), np.int32)
-        dropped[actor.invitation.envs] = dropped_steps
+        dropped[actor.info.envs] = dropped_steps
         mask = mask.reshape(owner.engines[source].env_shape)
         owner.change(owner.programs.interrupt, source, mask, dropped)
 
     def _mask_of(self, actor: _Actor) -> np.ndarray:
-        envs = np.arange(self._owner.engines[actor.invitation.source].num_envs)
-        return np.isin(envs, actor.invitation.envs)
+        envs = np.arange(self._owner.engines[actor.info.source].num_envs)
+        return np.isin(envs, actor.info.envs)
 
     def _greet_callers(self) -> None:
         for connection, number in self._listener.arrivals():
-            self._actors.append(_Actor(connection, self._invitations[number]))
+            self._actors.append(_Actor(connection, self._infos[number]))
         for actor in [actor for actor in self._actors if actor.feed is None]:
-            source, envs = actor.invitation.source, actor.invitation.envs
+            source, envs = actor.info.source, actor.info.envs
             self._read_pipes()  # The writer before it may have ended just now.
             if conflict := self._conflict(source, envs):
                 self._drop(actor, conflict)
@@ -223,29 +225,29 @@ class Receiver:
                 self._let_in(actor)
 
     def _let_in(self, actor: _Actor) -> None:
-        invitation = actor.invitation
+        info = actor.info
         try:
-            channel = offer_channel(actor.connection, invitation)
+            channel = offer_channel(actor.connection, info)
         except OSError as error:
             self._drop(actor, refusal(error))
             return
-        envs = {(invitation.source, env) for env in invitation.envs}
+        envs = {(info.source, env) for env in info.envs}
         is_first = self._envs_used.isdisjoint(envs)
         self._envs_used |= envs
-        actor.feed = Feed(channel, invitation.envs, self._pace.steps_allowed() > 0, is_first)
-        actor.feed.check = self._check_for(invitation.source, invitation.envs, in_actor=False)
+        actor.feed = Feed(channel, info.envs, self._pace.steps_allowed() > 0, is_first)
+        actor.feed.check = self._check_for(info.source, info.envs, in_actor=False)
         self._end_episodes(actor)  # The actor's steps don't continue anyone else's episode.
 
     def _close_feed(self, actor: _Actor) -> int:
         """Ends the actor's episodes, and counts and returns the steps that it sent in vain."""
         self._actors.remove(actor)
-        self._writers[actor.invitation.source].take_back(actor)
+        self._writers[actor.info.source].take_back(actor)
         if (feed := actor.feed) is None:
             return 0
         feed.channel.refuse_more()
         feed.channel.receive()
         close(feed.channel.pipe)
-        dropped = feed.waiting_steps()
+        dropped = feed.pending_steps()
         try:
             self._end_episodes(actor, dropped)
         except Exception as error:  # The actor must be told all the same.

@@ -69,7 +69,7 @@ class Guard:
         state, is_running = self._owner.states[self._source], np.array(False)
         if (words := known(state.small_array)) is not None:  # Or else it spans several hosts.
             ring = unpack(state.ring, words)
-            is_running = np.ravel(ring.open) > 0
+            is_running = np.ravel(ring.episode_steps) > 0
             if self.has_missed_steps and is_running.any():
                 is_running = self._recall(np.ravel(ring.end) - 1, is_running)
         self.check.end_episodes(~is_running)

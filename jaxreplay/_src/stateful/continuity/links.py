@@ -96,8 +96,8 @@ def links_of(storage: Storage, view: View) -> list[Link]:
     obs, next_obs = (
         _leaves(schema, (x or "",)) for x in (schema.fields.obs, schema.fields.next_obs)
     )
-    forms = [[(schema.paths[i][1:], schema.leaves[i]) for i in x] for x in (obs, next_obs)]
-    is_comparable = forms[0] == forms[1] and schema.knows_episodes
+    types = [[(schema.paths[i][1:], schema.leaves[i]) for i in x] for x in (obs, next_obs)]
+    is_comparable = types[0] == types[1] and schema.knows_episodes
     of_obs = list(zip(obs, next_obs, strict=True)) if is_comparable else []
     harms = dict.fromkeys(of_obs, "an item would join the two" if view.joins_steps else None)
     for holder, (own, *ahead) in _streams(storage):
