@@ -123,7 +123,7 @@ def uneven(sampler):
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized(1.0, eps=0.0)])
 def test_weights_undo_uneven_devices(sampler):
     buffer, state, values, mask = uneven(sampler)
-    masses = mask * (values if sampler.takes_priorities else 1)
+    masses = mask * (values if isinstance(sampler, Prioritized) else 1)
     chances = dict(
         zip(values[mask], (masses / np.maximum(masses.sum(0), 1) / 3)[mask], strict=True)
     )

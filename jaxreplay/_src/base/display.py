@@ -59,6 +59,12 @@ class Summarized:
         printer.text(repr(self))
 
 
+def nested(label: str, part: Summarized) -> list[Row]:
+    """Returns the summary of `part` as rows of another's."""
+    title, rows = part._summary()
+    return [(label, title), *((f"  {name}", text) for name, text in rows)]
+
+
 def differences(one: Mapping[str, object], other: Mapping[str, object], template: str) -> str:
     """Fills in `template` with the name and both values of each entry that differs."""
     pairs = {

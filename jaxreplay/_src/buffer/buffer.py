@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,8 @@ from jaxreplay._src.base import static
 from jaxreplay._src.base.display import Row, Summarized, as_data, describe
 from jaxreplay._src.base.settings import boolean, normalize, settings, whole_number
 from jaxreplay._src.buffer import checks
-from jaxreplay._src.buffer.config import Config
 from jaxreplay._src.buffer.engine import Engine
-from jaxreplay._src.buffer.methods import FrontEnd
+from jaxreplay._src.buffer.methods import BufferMethods
 from jaxreplay._src.codecs.base import BaseCodec, parse_codecs
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.samplers.base import Sampler
@@ -25,8 +25,8 @@ MAX_CAPACITY = 2**30
 
 
 @settings
-class Buffer(FrontEnd, Summarized):
-    """A replay buffer: immutable settings, with pure methods that take and return a `State`.
+class Buffer(BufferMethods, Summarized):
+    """A replay buffer: immutable settings, with pure methods. Each write returns a new `State`.
 
     In shapes, `E` is `num_envs`, an axis that is absent when that is `None`, and `B` is the batch
     size. A buffer is a pytree whose float settings are leaves, so `vmap` can sweep them.
@@ -76,28 +76,27 @@ class Buffer(FrontEnd, Summarized):
         if not isinstance(self.fields, Fields):
             raise ValueError(f"`fields` must be a `Fields(...)`, got {self.fields!r}.")
         checks.ring_holds(self.view, self.view.starts(self.fields).longest, length, rings)
-        self.sampler.check_window(self.view.window)
+        self.sampler.check(self.view.window)
         codecs = parse_codecs(self.codecs) or None
         normalize(self, capacity=length * rings, num_envs=num_envs, codecs=codecs)
 
     @functools.cached_property
     def _engine(self) -> Engine:
-        rings, codecs = self.num_envs or 1, parse_codecs(self.codecs)
-        length = self.capacity // rings
-        config = Config(self.view, self.sampler, codecs, self.fields, rings, length, self.overwrite)
         names = (field.name for field in dataclasses.fields(self))
         signature = tuple((name, describe(as_data(getattr(self, name)))) for name in names)
-        env_shape = (rings,) if self.num_envs else ()
-        return Engine(config, signature, env_shape, mesh=None, num_shards=1)
+        parts = self.view, self.sampler, parse_codecs(self.codecs), self.fields
+        env_shape = (self.num_envs,) if self.num_envs else ()
+        length = self.capacity // math.prod(env_shape)
+        return Engine(*parts, env_shape, length, self.overwrite, signature)
 
     def _summary(self) -> tuple[str, list[Row]]:
-        config, title = self._engine.config, f"Buffer: {self.capacity:,} steps"
+        engine, title = self._engine, f"Buffer: {self.capacity:,} steps"
         if self.num_envs:
-            title += f" in {self.num_envs} rings of {config.length:,}"
+            title += f" in {self.num_envs} rings of {engine.length:,}"
         if not self.overwrite:
             title += ", never overwritten"
         rows: list[Row] = [("view", repr(self.view)), ("sampler", repr(self.sampler))]
-        for path, chain in config.codecs:
+        for path, chain in engine.codecs:
             rows.append((f"codecs[{show(path)}]", ", ".join(map(repr, chain))))
         if self.fields != Fields():
             rows.append(("fields", repr(self.fields)))

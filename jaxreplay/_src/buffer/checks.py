@@ -10,16 +10,15 @@ import numpy as np
 
 from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar
 from jaxreplay._src.base.arrays import INT32_MAX, nbytes
-from jaxreplay._src.base.display import differences, known
+from jaxreplay._src.base.display import differences
 from jaxreplay._src.base.jax_internals import values_behind
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
-from jaxreplay._src.buffer.config import Pool
-from jaxreplay._src.buffer.engine import Engine
+from jaxreplay._src.buffer.engine import Engine, Pool
 from jaxreplay._src.buffer.reading import Request
 from jaxreplay._src.buffer.state import State
-from jaxreplay._src.compute.packing import unpack
 from jaxreplay._src.rings.ring import MAX_LENGTH
-from jaxreplay._src.steps import Schema, inputs, show
+from jaxreplay._src.steps import Index, Schema, inputs, show
+from jaxreplay._src.steps.batch import history_of
 from jaxreplay._src.steps.field_names import check_flags
 from jaxreplay._src.storage.holders import SharedHolder
 from jaxreplay._src.views.base import View
@@ -54,9 +53,8 @@ def state(engine: Engine, value: object) -> None:
 
 def sampler_settings(engine: Engine, value: State) -> None:
     """Refuses an `alpha` or `eps` that the state can't take on, if their values can be seen."""
-    sampler = engine.config.sampler
-    if sampler.fixed_by_init and (words := known(value.small_array)) is not None:
-        sampler.check_state(unpack(value.sampler_state, words))
+    if value.has_priorities and (on_host := value.on_host()):
+        engine.sampler.check(engine.view.window, state=on_host.sampler_state)
 
 
 def warn_if_copied(value: State, method: str) -> None:
@@ -72,9 +70,9 @@ def warn_if_copied(value: State, method: str) -> None:
 
 
 def schema_of(engine: Engine, example: PyTree) -> Schema:
-    schema = Schema.of(example, engine.config.fields)
+    schema = Schema.of(example, engine.fields)
     check_flags(schema)
-    engine.config.view.check_intent(schema)
+    engine.view.check_intent(schema)
     return schema
 
 
@@ -88,10 +86,6 @@ def device(engine: Engine, value: object) -> None:
             f"`device` must be one device, such as `jax.devices('cpu')[0]`, got {value!r:.80}. To "
             "split a buffer over several, use `Sharded`."
         )
-
-
-def batch_size(value: object) -> int:
-    return whole_number("batch_size", value, most=INT32_MAX)
 
 
 def key(value: Any) -> Array:
@@ -109,13 +103,14 @@ def key(value: Any) -> Array:
 def request(
     size: object, replace: object, beta: Scalar | None, view: View | None, last: object
 ) -> Request:
+    """Checks the arguments of `sample`. `other_view` checks the view against a buffer."""
     if view is not None:
         is_view(view)
     if beta is not None:
         beta = inputs.scalar("beta", real_number("beta", beta), jnp.float32)
-    return Request(
-        batch_size(size), boolean("replace", replace), beta, Pool(view, last_steps(last))
-    )
+    pool = Pool(view, None if last is None else last_steps(last))
+    size = whole_number("batch_size", size, most=INT32_MAX)
+    return Request(size, boolean("replace", replace), beta, pool)
 
 
 def is_view(value: object) -> None:
@@ -136,14 +131,14 @@ def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bo
     if view is None:
         return
     is_view(view)
-    schema = engine.config.storage(value).schema
+    schema = engine.storage(value).schema
     view.check(schema)
-    if engine.config.has_items_of(view):
+    if engine.has_items_of(view):
         return
     view.check_intent(schema)
     starts = view.starts(schema.fields)
-    ring_holds(view, starts.shortest, engine.config.length, engine.num_envs)
-    for name, stride in engine.config.view.sparse_fields.items():
+    ring_holds(view, starts.shortest, engine.length, engine.num_envs)
+    for name, stride in engine.view.sparse_fields.items():
         is_off_stride = to_sample and starts.stride % stride and name in view.start_names
         if name in view.step_names(schema) or is_off_stride:
             raise ValueError(
@@ -159,27 +154,15 @@ def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bo
         )
 
 
-def has_episodes(engine: Engine, value: State) -> None:
-    engine.config.storage(value).schema.require_flags("`episode_span`")
-
-
 def written_back(
-    engine: Engine,
-    value: State,
-    values: object,
-    mask: object,
-    size: int,
-    history: tuple[int, int] | None,
+    engine: Engine, value: State, index: Index, values: object, mask: object
 ) -> tuple[dict[str, dict[int, AnyArray]], AnyArray | None]:
-    """Returns each field's `[B, L, ...]` leaves by number, and a `[B, 1]` or `[B, L]` mask.
-
-    `history` is `history_of` the index, which may have been read through another view.
-    """
+    """Returns each field's `[B, L, ...]` leaves by number, and a `[B, 1]` or `[B, L]` mask."""
     if not isinstance(values, Mapping):
         raise ValueError(
             f"`values` must be a dict of top-level fields, got {type(values).__name__}."
         )
-    schema, storage = value.schema, engine.config.storage(value)
+    schema, storage, size = value.schema, engine.storage(value), len(index.t)
     fields, widths = {}, set[int]()
     for name, field in values.items():
         positions, treedef = jax.tree.flatten(schema.find((name,), "`write_back`"))
@@ -200,7 +183,8 @@ def written_back(
             widths.update(lead[1:])
         if leaves and 0 not in widths:
             fields[name] = leaves
-    before, width = history or (engine.config.starts.before, engine.config.starts.longest)
+    # The index may have been read through another view.
+    before, width = history_of(index) or (engine.starts.before, engine.starts.longest)
     if before and width in widths:
         raise ValueError(
             f"`write_back` writes from each item's start, which is at position {before} of "
@@ -226,9 +210,7 @@ def min_items(value: Any, most: int, name: str = "min_items") -> Any:
     return int(value)
 
 
-def last_steps(value: object) -> AnyArray | None:
-    if value is None:
-        return None
+def last_steps(value: object) -> AnyArray:
     if not isinstance(value, jax.core.Tracer):
         value = min(whole_number("last", value, minimum=0), MAX_LENGTH)
     elif jnp.issubdtype(value.dtype, jnp.floating):

@@ -1,52 +1,174 @@
-"""Runs a buffer's compiled functions on one device. Its inputs have already been checked."""
+"""A buffer's settings as its kernels take them, and what follows from those for a state."""
 
 import contextlib
+import dataclasses
+import functools
+import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxreplay._src.base import AnyArray, Array, PyTree, Shape, pytree, static
+from jaxreplay._src.base import AnyArray, Array, MeshAxes, PyTree, Shape, pytree, static
+from jaxreplay._src.base.display import as_data
 from jaxreplay._src.base.jax_internals import on_one_device, without_mesh
-from jaxreplay._src.buffer import kernel, reading, summaries, writing
-from jaxreplay._src.buffer.config import Config
-from jaxreplay._src.buffer.state import Signature, State
-from jaxreplay._src.compute.compiling import on_current_mesh, with_nans_unchecked
-from jaxreplay._src.compute.platforms import platform_of
-from jaxreplay._src.steps import Batch, Index, Rows, Schema
+from jaxreplay._src.buffer.state import COUNTERS, Signature, State, pytree_keys
+from jaxreplay._src.compute.compiling import on_current_mesh
+from jaxreplay._src.compute.platforms import Platform, platform_of
+from jaxreplay._src.rings import GridSize, Items, Ring, StartList, Starts
+from jaxreplay._src.rings.items import items_of
+from jaxreplay._src.samplers.base import Sampler
+from jaxreplay._src.samplers.uniform import Uniform
+from jaxreplay._src.steps import Fields, Schema
+from jaxreplay._src.steps.fields import without_functions
 from jaxreplay._src.steps.inputs import detached
+from jaxreplay._src.storage.layout import Codecs, columns_of
+from jaxreplay._src.storage.part import large_arrays
+from jaxreplay._src.storage.storage import Storage, StoredSteps
 from jaxreplay._src.views.base import View
 
-T = TypeVar("T")
 
-# The axis along which a sharded engine splits an argument or a result. None gives each a copy.
-Split = int | None
+@pytree
+class Pool:
+    """The items that `sample` chooses among."""
+
+    view: View | None = None  # One with evenly spaced starts, or with the buffer's own items.
+    last: AnyArray | None = None  # Only so many of each env's newest items.
+
+
+OWN_ITEMS = Pool()
 
 
 @pytree
 class Engine:
-    """The local engine. `ShardedEngine` overrides what differs on several devices."""
+    """Each buffer has one. Unlike the buffer, it has an env axis always, and checks no argument.
 
-    config: Config
+    The methods that read a state's arrays are for kernels, which get it unpacked.
+    """
+
+    view: View
+    sampler: Sampler
+    codecs: Codecs = static()
+    fields: Fields = static()
+    env_shape: Shape = static()  # `(num_envs,)` over all devices, or `()` without an env axis.
+    length: int = static()  # The slots in each env's ring.
+    overwrite: bool = static()
     signature: Signature = static()
-    env_shape: Shape = static()  # `(num_envs,)` of the whole buffer, or `()` without an env axis.
-    mesh: Mesh | None = static()
-    num_shards: int = static()
+    mesh: Mesh | None = static(default=None)
+    mesh_axes: MeshAxes = static(default=None)
+    num_shards: int = static(default=1)
 
     @property
     def num_envs(self) -> int:
-        return self.config.num_envs * self.num_shards
+        return math.prod(self.env_shape)
 
-    def most_items(self, view: View | None = None) -> int:
-        """An upper bound on the number of drawable items, of the buffer's view or of another."""
-        length = self.config.length
-        return self.num_envs * (length if view else self.config.starts.most_items(length))
+    @property
+    def starts(self) -> Starts:
+        return self.view.starts(self.fields)
 
     @property
     def sharding(self) -> jax.sharding.Sharding | None:
         """Where states must be, if that is fixed."""
-        return None
+        return jax.NamedSharding(self.mesh, jax.P(self.mesh_axes)) if self.mesh else None
+
+    def per_device(self, name: str, number: int | None) -> int:
+        """Divides the argument `name` equally among the devices, or raises."""
+        if number is None or number % self.num_shards:
+            raise ValueError(
+                f"`{name}` must be a multiple of {self.num_shards}, the size of the mesh axis "
+                f"{', '.join(map(repr, self.mesh_axes or ()))}, got {number}. "
+                f"Make it {-(-(number or 1) // self.num_shards) * self.num_shards}."
+            )
+        return number // self.num_shards
+
+    def most_items(self, view: View | None = None) -> int:
+        """An upper bound on the number of drawable items, of the buffer's view or of another."""
+        return self.num_envs * (self.length if view else self.starts.most_items(self.length))
+
+    def storage(self, state: State) -> Storage:
+        return self._storage_for(state.schema, state.ring.platform)
+
+    def _storage_for(self, schema: Schema, platform: Platform) -> Storage:
+        sparse, time_major = tuple(self.view.sparse_fields.items()), not self.view.reads_runs
+        size = GridSize(self.num_envs // self.num_shards, self.length, platform)
+        x64 = jax.config.values["jax_enable_x64"]
+        return _storage(schema, self.fields, self.codecs, sparse, size, time_major, x64)
+
+    def check(self, state: State) -> None:
+        """Checks what shows only inside `jit`, and so after any `vmap` has taken its axes."""
+        for keys, leaf in jax.tree_util.tree_leaves_with_path(self):
+            if jnp.ndim(leaf):
+                raise ValueError(
+                    f"`{jax.tree_util.keystr(keys)[1:]}` must be a scalar, got shape "
+                    f"{jnp.shape(leaf)}. To sweep a setting, `vmap` over it or over the buffer."
+                )
+        self.storage(state).check(state.arrays)
+
+    def steps(self, state: State) -> StoredSteps:
+        hidden = frozenset(self.view.sparse_fields)
+        return StoredSteps(self.storage(state), state.arrays, state.ring, hidden)
+
+    def has_items_of(self, view: View | None) -> bool:
+        """Whether `view` is the buffer's own, apart from floats such as its discount."""
+        return view is None or as_data(view) == as_data(self.view)
+
+    def items(self, state: State, pool: Pool = OWN_ITEMS) -> Items:
+        listed = state.listed if self.has_items_of(pool.view) else None
+        items = items_of((pool.view or self.view).starts(self.fields), self.steps(state), listed)
+        return items if pool.last is None else items.newest(jnp.asarray(pool.last))
+
+    def sampler_for(self, pool: Pool) -> Sampler:
+        """Priorities cover all the buffer's own items, so any other pool is drawn uniformly."""
+        return self.sampler if self.has_items_of(pool.view) and pool.last is None else Uniform()
+
+    def total(self, state: State, pool: Pool = OWN_ITEMS) -> Array:
+        """Returns the mass that this device draws from, a float32 scalar."""
+        return self.sampler_for(pool).total(state.sampler_state, self.items(state, pool))
+
+    def run(
+        self,
+        function: Callable[..., PyTree],
+        static: object,
+        splits_args: bool,
+        splits_result: bool,
+        state: State,
+        *args: PyTree,
+    ) -> PyTree:
+        """Calls a kernel's compiled function, once. `ShardedEngine` calls it on every device."""
+        return function(static, self, state, *args)
+
+    def init(self, schema: Schema, device: jax.Device | None) -> State:
+        placed: PyTree = {"out_shardings": on_one_device(device)} if device else {}
+        create = jax.jit(Engine.empty_state, static_argnums=(1, 2), **placed)
+        with without_mesh() if device else contextlib.nullcontext():
+            state = create(self, schema, platform_of(device))
+        return state if device else on_current_mesh(state)
+
+    def empty_state(self, schema: Schema, platform: Platform) -> State:
+        """Returns one device's part of a new state."""
+        self.view.check(schema)
+        self.sampler.check(self.view.window, schema=schema)
+        storage = self._storage_for(schema, platform)
+        for column in storage.columns:
+            column.holder.check_holds(min(max(self.starts.longest, self.view.window), self.length))
+        ring = Ring.empty(self.num_envs // self.num_shards, self.length, platform)
+        listed = StartList.empty(ring) if self.starts.needs_list else None
+        arrays, of_sampler = storage.init(), self.sampler.init(ring, self.mesh_axes)
+        counters = {name: jnp.zeros((), jnp.int32) for name in COUNTERS}
+        schema = dataclasses.replace(schema, fields=without_functions(self.fields))
+        keys = pytree_keys(schema, self.signature, platform, arrays.encodings)
+        state = State(
+            ring, arrays, listed, of_sampler, counters, None, schema, self.signature, keys
+        )
+        self.check(state)
+
+        names = {id(array): name for name, array in storage.large_arrays(arrays)}
+        names |= {id(array): "priorities" for array in large_arrays(of_sampler)}
+        names |= {id(array): "starts" for array in large_arrays(listed)}
+        leaves = jax.tree_util.tree_leaves_with_path(state)
+        large = ((jax.tree_util.keystr(keys), names[id(x)]) for keys, x in leaves if id(x) in names)
+        return dataclasses.replace(state, large_names=tuple(large)).packed()
 
     def placed(self, state: State) -> State:
         """Moves any NumPy arrays, as from `jax.device_get`, to where `init` would put them."""
@@ -55,106 +177,16 @@ class Engine:
             state,
         )
 
-    def run(
-        self,
-        function: Callable[..., T],
-        state: State,
-        *args: tuple[PyTree, Split],
-        static: tuple[object, ...] = (),
-        out: Split = 0,
-    ) -> T:
-        """Calls `function(config, state, *args, *static)` on each device's part of the state.
 
-        Each argument comes with the axis that has its envs or rows, and `out` is the result's.
-        """
-        return function(self.config, state, *(tree for tree, _ in args), *static)
-
-    def split_of(self, index: Index) -> Split:
-        """How `index`, and the arrays with a row for each of its rows, reach the devices."""
-        return None
-
-    def noted(self, state: State, read: T) -> T:
-        """Makes the state's next write wait for `read`, which every device has. Returns `read`."""
-        return kernel.noted(state, read)
-
-    def init(self, schema: Schema, device: jax.Device | None) -> State:
-        placed: PyTree = {"out_shardings": on_one_device(device)} if device else {}
-        create = jax.jit(Config.empty_state, static_argnums=(1, 2, 3), **placed)
-        with without_mesh() if device else contextlib.nullcontext():
-            state = create(self.config, schema, self.signature, platform_of(device))
-        return state if device else on_current_mesh(state)
-
-    def add(self, state: State, rows: Rows) -> State:
-        """Serves `extend` too."""
-        lead, reads = rows.leading_shape(state.schema), kernel.all_reads(state)
-        if 0 in lead:
-            return state
-        added = self.run(writing.extend, state, (reads, 0), (rows, len(lead) - 1))
-        return kernel.written(self.config, added, None)
-
-    def truncate(self, state: State, mask: AnyArray | None) -> State:
-        ended = self.run(writing.truncate, state, (kernel.all_reads(state), 0), (mask, 0))
-        return kernel.written(self.config, ended, state)
-
-    def clear(self, state: State, mask: AnyArray | None) -> State:
-        rest = self.run(writing.clear, state, (kernel.sampler_reads(state), 0), (mask, 0))
-        return kernel.written(self.config, rest, state)
-
-    def refresh_priorities(self, state: State) -> State:
-        if not self.config.sampler.takes_priorities:
-            return state
-        fresh = self.run(writing.refresh_priorities, state, (kernel.sampler_reads(state), 0))
-        return kernel.written(self.config, fresh, state)
-
-    def update_priorities(
-        self, state: State, index: Index, priority: AnyArray, mask: AnyArray | None
-    ) -> State:
-        if not self.config.sampler.takes_priorities:
-            return state
-        reads = kernel.sampler_reads(state)
-        return self._write_at(writing.update_priorities, state, reads, index, priority, mask)
-
-    def write_back(
-        self, state: State, index: Index, values: PyTree, mask: AnyArray | None
-    ) -> State:
-        reads = kernel.all_reads(state)
-        return self._write_at(writing.write_back, state, reads, index, values, mask)
-
-    def _write_at(
-        self, write: Callable[..., State], state: State, reads: PyTree, index: Index, *rest: PyTree
-    ) -> State:
-        args = ((arg, self.split_of(index)) for arg in (index, *rest))
-        return kernel.written(self.config, self.run(write, state, (reads, 0), *args), state)
-
-    def pop(self, state: State) -> tuple[State, Batch]:
-        rest, batch = writing.pop(self.config, state, kernel.sampler_reads(state))
-        return kernel.written(self.config, rest, state), self.noted(rest, batch)
-
-    def sample(self, state: State, key: Array, request: reading.Request) -> Batch:
-        return self.noted(state, reading.sample(self.config, state, key, request))
-
-    def get(self, state: State, index: Index, view: View | None) -> Batch:
-        return self.noted(state, reading.get(self.config, state, index, view))
-
-    def epoch(self, state: State, key: Array, i: AnyArray, size: int) -> Batch:
-        return self.noted(state, reading.epoch(self.config, state, key, i, size))
-
-    def episode_span(self, state: State, index: Index) -> reading.EpisodeSpan:
-        return self.noted(state, reading.episode_span(self.config, state, index))
-
-    def span(self, state: State) -> tuple[Array, Array]:
-        return self.run(summaries.span, state, static=(bool(self.env_shape),))
-
-    def num_items(self, state: State, view: View | None = None) -> Array:
-        return self.run(summaries.num_items, state, (view, None), out=None)
-
-    def num_to_sample(self, state: State, on_every_device: bool = True) -> Array:
-        return self.run(summaries.num_to_sample, state, static=(on_every_device,), out=None)
-
-    def stats(self, state: State) -> dict[str, Array]:
-        return self.run(summaries.stats, state, out=None)
-
-    def episode_stats(self, state: State, last: AnyArray | None) -> dict[str, PyTree]:
-        args = summaries.episode_stats, state, (last, None)
-        found = with_nans_unchecked(lambda: self.run(*args, out=None))
-        return self.noted(state, found)
+@functools.lru_cache(maxsize=64)
+def _storage(
+    schema: Schema,
+    fields: Fields,
+    codecs: Codecs,
+    sparse: tuple[tuple[str, int], ...],
+    size: GridSize,
+    time_major: bool,
+    x64: bool,  # Part of the cache's key, since it changes the dtypes that codecs return.
+) -> Storage:
+    schema = dataclasses.replace(schema, fields=fields)
+    return Storage(schema, columns_of(schema, codecs, dict(sparse), size), size, time_major)

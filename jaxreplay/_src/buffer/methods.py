@@ -1,4 +1,6 @@
-"""The methods that `Buffer` and `Sharded` share. They check arguments, then call an engine."""
+"""The methods that `Buffer` and `Sharded` share. They check arguments, then call a kernel."""
+
+from __future__ import annotations
 
 import abc
 from collections.abc import Mapping
@@ -7,18 +9,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, ArrayLike, PyTree, Scalar
-from jaxreplay._src.base.arrays import nbytes, with_axes
-from jaxreplay._src.buffer import checks
+from jaxreplay._src.base.arrays import INT32_MAX, nbytes, with_axes
+from jaxreplay._src.base.settings import whole_number
+from jaxreplay._src.buffer import checks, reading, summaries, writing
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.buffer.summaries import Spec, stored_specs
+from jaxreplay._src.compute.compiling import with_nans_unchecked
 from jaxreplay._src.steps import Batch, Index, inputs
-from jaxreplay._src.steps.batch import history_of
 from jaxreplay._src.views.base import View
 
 
-class FrontEnd(abc.ABC):
-    """Every method is pure, and works under `jit`, `scan` and `vmap`."""
+class BufferMethods(abc.ABC):
+    """Every method is pure, and works under `jit`, `scan` and `vmap`. A write returns a state."""
 
     @property
     @abc.abstractmethod
@@ -32,9 +35,6 @@ class FrontEnd(abc.ABC):
             `jax.ShapeDtypeStruct`s.
           device: where the state is created and stays, in the memory layout that suits that kind
             of device. By default, JAX's default device. `Sharded` uses its mesh, and takes none.
-
-        Returns:
-          A state with no steps in it.
         """
         checks.device(self._engine, device)
         return self._engine.init(checks.schema_of(self._engine, example), device)
@@ -51,7 +51,6 @@ class FrontEnd(abc.ABC):
         """Adds one step for each env. Call it inside `jit`, with the state donated.
 
         Args:
-          state: the buffer's state.
           step: a pytree like the example, whose leaves have leading shape `[E]`.
           mask: `[E]`. Where false, the step isn't stored. If it has an episode flag set, the
             episode in progress ends as truncated.
@@ -59,15 +58,12 @@ class FrontEnd(abc.ABC):
             the step is stored or masked out.
           priority: `[E]`, for the item that starts at this step. It takes effect once that item
             is drawable.
-
-        Returns:
-          The new state.
         """
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
         checks.warn_if_copied(state, "add")
         rows = inputs.rows(state.schema, step, engine.env_shape, mask, truncate, priority)
-        return engine.add(state, rows)
+        return writing.extend(engine, state, rows)
 
     def extend(
         self,
@@ -81,36 +77,29 @@ class FrontEnd(abc.ABC):
         """Adds `T` steps for each env, as `T` calls of `add` would, but vectorized.
 
         Args:
-          state: the buffer's state.
           steps: a pytree like the example, whose leaves have leading shape `[T, E]`. `T` may be
             0, or more than a ring holds.
           mask: `[T, E]`, as in `add`.
           truncate: `[T, E]`, as in `add`.
           priority: `[T, E]`, as in `add`.
-
-        Returns:
-          The new state.
         """
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
         checks.warn_if_copied(state, "extend")
         lead = (inputs.num_steps(state.schema, steps), *engine.env_shape)
-        return engine.add(state, inputs.rows(state.schema, steps, lead, mask, truncate, priority))
+        rows = inputs.rows(state.schema, steps, lead, mask, truncate, priority)
+        return writing.extend(engine, state, rows) if lead[0] else state
 
     def truncate(self, state: State, mask: ArrayLike | None = None) -> State:
         """Ends unfinished episodes now, as truncated. Use it when you reset envs early.
 
         Args:
-          state: the buffer's state.
           mask: `[E]` or one flag, true for the envs whose episode ends. By default, all of them.
-
-        Returns:
-          The new state.
         """
         engine = engine_of(self, state)
-        mask = inputs.optional_flag("mask", mask, engine.env_shape, or_scalar=True)
+        mask = inputs.any_mask(mask, engine.env_shape)
         checks.warn_if_copied(state, "truncate")
-        return engine.truncate(state, mask)
+        return writing.truncate(engine, state, mask)
 
     def clear(self, state: State, mask: ArrayLike | None = None) -> State:
         """Empties envs, and ends their episodes.
@@ -119,16 +108,12 @@ class FrontEnd(abc.ABC):
         so far are kept. With `Prioritized`, this takes one pass over the capacity.
 
         Args:
-          state: the buffer's state.
           mask: `[E]` or one flag, true for the envs to empty. By default, all of them.
-
-        Returns:
-          The new state.
         """
         engine = engine_of(self, state)
-        mask = inputs.optional_flag("mask", mask, engine.env_shape, or_scalar=True)
+        mask = inputs.any_mask(mask, engine.env_shape)
         checks.warn_if_copied(state, "clear")
-        return engine.clear(state, mask)
+        return writing.clear(engine, state, mask)
 
     def sample(
         self,
@@ -144,7 +129,6 @@ class FrontEnd(abc.ABC):
         """Samples a batch of items.
 
         Args:
-          state: the buffer's state.
           key: a random key.
           batch_size: `B`, a Python int.
           beta: the exponent of the importance weights, in place of the sampler's. It may be
@@ -164,13 +148,12 @@ class FrontEnd(abc.ABC):
         checks.sampler_settings(engine, state)
         request = checks.request(batch_size, replace, beta, view, last)
         checks.other_view(engine, state, view, to_sample=True)
-        return engine.sample(state, checks.key(key), request)
+        return reading.sample(engine, state, checks.key(key), request)
 
     def get(self, state: State, index: Index, *, view: View | None = None) -> Batch:
         """Reads the items at an index.
 
         Args:
-          state: the buffer's state.
           index: `B` items, such as `batch.index` or `Index(env=0, t=[0, 1])`.
           view: any other view, to read at any stored step, whatever its stride. A row is then
             valid if all the steps that it needs are stored, and its `probability` is 0.
@@ -181,7 +164,7 @@ class FrontEnd(abc.ABC):
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
         checks.other_view(engine, state, view, to_sample=False)
-        return engine.get(state, inputs.index(index), view)
+        return reading.get(engine, state, inputs.index(index), view)
 
     def update_priorities(
         self, state: State, index: Index, priority: ArrayLike, *, mask: ArrayLike | None = None
@@ -192,20 +175,18 @@ class FrontEnd(abc.ABC):
         in `stats`.
 
         Args:
-          state: the buffer's state.
           index: `B` items, usually `batch.index`.
           priority: `[B]`, such as TD errors. The sign is ignored. If an item appears twice, the
             larger priority wins.
           mask: `[B]` or one flag. Rows are skipped where it is false.
-
-        Returns:
-          The new state.
         """
         engine, index = engine_of(self, state), inputs.index(index)
+        update = inputs.update(index, priority, mask)
+        if not state.has_priorities:
+            return state
         checks.sampler_settings(engine, state)
-        if engine.config.sampler.takes_priorities:
-            checks.warn_if_copied(state, "update_priorities")
-        return engine.update_priorities(state, index, *inputs.update(index, priority, mask))
+        checks.warn_if_copied(state, "update_priorities")
+        return writing.update_priorities(engine, state, index, *update)
 
     def refresh_priorities(self, state: State) -> State:
         """Recomputes sampling probabilities with this buffer's `alpha` and `eps`.
@@ -214,17 +195,12 @@ class FrontEnd(abc.ABC):
         The `"max"` for new items becomes the largest priority now stored, and at least 1. With
         `Uniform`, nothing changes. Priorities are recovered from the old masses, to about
         `1e-7 / alpha`. An `alpha` below 1e-5 counts as 0, and keeps them.
-
-        Args:
-          state: the buffer's state.
-
-        Returns:
-          The new state.
         """
-        checks.state(self._engine, state)
-        if self._engine.config.sampler.takes_priorities:
-            checks.warn_if_copied(state, "refresh_priorities")
-        return self._engine.refresh_priorities(state)
+        engine = engine_of(self, state)
+        if not state.has_priorities:
+            return state
+        checks.warn_if_copied(state, "refresh_priorities")
+        return writing.refresh_priorities(engine, state)
 
     def write_back(
         self,
@@ -240,29 +216,22 @@ class FrontEnd(abc.ABC):
         counted in `stats`.
 
         Args:
-          state: the buffer's state.
           index: `B` items.
           values: top-level fields by name. Leading shape `[B]` writes each item's start, and
             `[B, L]` writes `L` steps from there. That stops at the episode's end, unless the view
             is `Steps` or `Sequences(boundary="cross")`. The episode flags, and fields under
             `FrameStack`, `SharedNext` or `Compressed`, can't be written.
           mask: one flag, `[B]` or `[B, L]`. Nothing is written where it is false.
-
-        Returns:
-          The new state.
         """
         engine, index = engine_of(self, state), inputs.index(index)
-        checked = checks.written_back(engine, state, values, mask, len(index.t), history_of(index))
+        checked = checks.written_back(engine, state, index, values, mask)
         checks.warn_if_copied(state, "write_back")
-        return engine.write_back(state, index, *checked)
+        return writing.write_back(engine, state, index, *checked)
 
     def pop(self, state: State) -> tuple[State, Batch]:
         """Removes each env's oldest item, and frees the steps before its next item.
 
         With `overwrite=False`, this makes the buffer a queue that never overwrites unread steps.
-
-        Args:
-          state: the buffer's state.
 
         Returns:
           The new state, and a `Batch` with one row for each env, invalid if that has no item.
@@ -270,13 +239,12 @@ class FrontEnd(abc.ABC):
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
         checks.warn_if_copied(state, "pop")
-        return engine.pop(state)
+        return writing.pop(engine, state)
 
     def epoch(self, state: State, key: Array, batch_size: int, i: Scalar) -> Batch:
         """Reads one minibatch of a shuffled pass over all the items. Priorities play no part.
 
         Args:
-          state: the buffer's state.
           key: fixes the shuffle, so use the same key for the whole pass.
           batch_size: `B`, a Python int.
           i: which minibatch, from 0. It may be traced.
@@ -284,25 +252,25 @@ class FrontEnd(abc.ABC):
         Returns:
           A `Batch`. Rows past the last item are invalid.
         """
-        engine, size = engine_of(self, state), checks.batch_size(batch_size)
-        return engine.epoch(state, checks.key(key), inputs.scalar("i", i, jnp.int32), size)
+        engine, size = (
+            engine_of(self, state),
+            whole_number("batch_size", batch_size, most=INT32_MAX),
+        )
+        i = inputs.scalar("i", i, jnp.int32)
+        return reading.epoch(engine, state, checks.key(key), i, size=size)
 
     def span(self, state: State) -> tuple[Array, Array]:
         """Finds the range of time steps that each env has stored.
 
-        Args:
-          state: the buffer's state.
-
         Returns:
           `(oldest, end)`, both int32 `[E]`: the `t` of the oldest stored step, and of the next one.
         """
-        return engine_of(self, state).span(state)
+        return summaries.span(engine_of(self, state), state)
 
     def episode_span(self, state: State, index: Index) -> tuple[Array, Array, Array]:
         """Finds the stored part of the episode that each step is in.
 
         Args:
-          state: the buffer's state.
           index: any `B` steps, such as `batch.index`.
 
         Returns:
@@ -310,26 +278,16 @@ class FrontEnd(abc.ABC):
             step, and whether the newest ends it. For a step that isn't stored, `last < first` and
             `ended` is false.
         """
-        engine = engine_of(self, state)
-        checks.has_episodes(engine, state)
-        return engine.episode_span(state, inputs.index(index))
+        return reading.episode_span(engine_of(self, state), state, inputs.index(index))
 
     def num_items(self, state: State) -> Array:
-        """Counts the drawable items.
-
-        Args:
-          state: the buffer's state.
-
-        Returns:
-          An int32 scalar.
-        """
-        return engine_of(self, state).num_items(state)
+        """Counts the drawable items, as an int32 scalar."""
+        return summaries.num_items(engine_of(self, state), state)
 
     def can_sample(self, state: State, min_items: Scalar = 1) -> Array:
         """Tests whether enough items are drawable, as at the end of a warm-up.
 
         Args:
-          state: the buffer's state.
           min_items: how many are enough. It may be traced.
 
         Returns:
@@ -337,13 +295,11 @@ class FrontEnd(abc.ABC):
             is zero, or a device of a `Sharded` buffer has nothing to draw.
         """
         engine = engine_of(self, state)
-        return engine.num_to_sample(state) >= checks.min_items(min_items, engine.most_items())
+        least = checks.min_items(min_items, engine.most_items())
+        return summaries.num_to_sample(engine, state) >= least
 
     def stats(self, state: State) -> dict[str, Array]:
         """Counts what the buffer holds, and what has gone wrong.
-
-        Args:
-          state: the buffer's state.
 
         Returns:
           A dict of int32 scalars, which stop at 2^31 - 1. `num_items` and `num_steps` are what is
@@ -354,7 +310,7 @@ class FrontEnd(abc.ABC):
             `lost_episodes`, evicted in part before they ended; and `alpha_mismatches`, writes
             inside `jit` by a buffer whose `alpha` or `eps` the state doesn't have.
         """
-        return engine_of(self, state).stats(state)
+        return summaries.stats(engine_of(self, state), state)
 
     def episode_stats(self, state: State, last: Scalar | None = None) -> dict[str, PyTree]:
         """Summarizes the returns and lengths of the finished episodes that are fully stored.
@@ -362,21 +318,17 @@ class FrontEnd(abc.ABC):
         This reads every step, so call it when logging and not in each update.
 
         Args:
-          state: the buffer's state.
           last: counts only the episodes within each env's newest `last` steps.
 
         Returns:
           A dict with `count`; `return_mean`, `return_std`, `return_min` and `return_max`, without
             discounting; and the same four for `length`. These are NaN while `count` is 0.
         """
-        return engine_of(self, state).episode_stats(state, checks.last_steps(last))
+        engine, last = engine_of(self, state), None if last is None else checks.last_steps(last)
+        return with_nans_unchecked(lambda: summaries.episode_stats(engine, state, last))
 
     def spec(self, example: PyTree, batch_size: int) -> Spec:
-        """Works out shapes, dtypes and memory use, without allocating anything.
-
-        Args:
-          example: as in `init`.
-          batch_size: as in `sample`.
+        """Computes shapes, dtypes and memory use for `init` and `sample`, without allocating.
 
         Returns:
           An object with the shapes and dtypes as `added`, `stored` and `sampled`, and `nbytes`,
@@ -385,7 +337,7 @@ class FrontEnd(abc.ABC):
         engine, state = self._engine, jax.eval_shape(lambda: self.init(example))
         batch = jax.eval_shape(lambda s: self.sample(s, jax.random.key(0), batch_size), state)
         added = with_axes(engine.env_shape, state.schema.leaves)
-        stored = stored_specs(engine.config.storage(state), engine.env_shape)
+        stored = stored_specs(engine.storage(state), engine.env_shape)
         # Without shardings, so that the shapes compare equal however the buffer is split.
         sampled = with_axes((), batch)
         return Spec(state.schema.treedef.unflatten(added), stored, sampled, nbytes(state))
@@ -393,7 +345,7 @@ class FrontEnd(abc.ABC):
 
 def engine_of(buffer: object, *states: object) -> Engine:
     """Returns the engine of a `Buffer` or a `Sharded`, after checking that `states` are its own."""
-    if not isinstance(buffer, FrontEnd):
+    if not isinstance(buffer, BufferMethods):
         raise ValueError(f"`buffer` must be a `Buffer` or a `Sharded` one, got {buffer!r:.80}.")
     for state in states:
         checks.state(buffer._engine, state)

@@ -1,16 +1,19 @@
-"""The compiled functions that read items from a state. Their inputs have been checked."""
+"""The kernels that read items from a state."""
 
 import dataclasses
 
 import chex
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar, pytree, static
 from jaxreplay._src.base.arrays import arange, zeroed
-from jaxreplay._src.buffer.config import Config, Pool
+from jaxreplay._src.buffer.engine import Engine, Pool
+from jaxreplay._src.buffer.kernels import kernel
+from jaxreplay._src.buffer.mesh import added_up, globalized
 from jaxreplay._src.buffer.state import State
-from jaxreplay._src.compute import compiled, draws
+from jaxreplay._src.compute import draws
 from jaxreplay._src.rings import Position
 from jaxreplay._src.samplers.base import Draw
 from jaxreplay._src.steps import Batch, Index
@@ -67,49 +70,50 @@ def batch_at(
     return Batch(index=index, valid=valid, weight=weight, _before=before, **attributes)
 
 
-def _draw(config: Config, state: State, key: Array, request: Request) -> tuple[Draw, Array]:
+def _draw(engine: Engine, state: State, key: Array, request: Request) -> tuple[Draw, Array]:
     """Also returns the key that it used. On a mesh, each device has its own."""
-    if config.mesh_axes:
-        key = jax.random.fold_in(key, jax.lax.axis_index(config.mesh_axes))
-    sampler, items = config.sampler_for(request.pool), config.items(state, request.pool)
+    if engine.mesh_axes:
+        key = jax.random.fold_in(key, lax.axis_index(engine.mesh_axes))
+    sampler, items = engine.sampler_for(request.pool), engine.items(state, request.pool)
     return sampler.draw(state.sampler_state, items, key, request.size, request.replace), key
 
 
-@compiled()
-def arrivals(config: Config, state: State, key: Array, request: Request) -> PyTree:
+@kernel()
+def arrivals(engine: Engine, state: State, key: Array, request: Request) -> PyTree:
     """Returns `Draw.arrival` for the rows that `sample` draws with the same arguments."""
-    return _draw(config, state.unpacked(), key, request)[0].arrival
+    return _draw(engine, state, key, request)[0].arrival
 
 
-@compiled()
-def sample(config: Config, state: State, key: Array, request: Request) -> Batch:
-    state, view = state.unpacked(), request.pool.view or config.view
-    (at, valid, probability, _), key = _draw(config, state, key, request)
-    batch = batch_at(config.steps(state), view, at, valid, probability, key=key)
-    sampler = config.sampler_for(request.pool)
+@kernel(is_read=True)
+def sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
+    pool, size = request.pool, engine.per_device("batch_size", request.size)
+    (at, valid, chance, _), key = _draw(engine, state, key, dataclasses.replace(request, size=size))
+    batch = batch_at(engine.steps(state), pool.view or engine.view, at, valid, chance, key=key)
     # On a mesh, even uniform draws need weights, since devices may hold unequal numbers of items.
-    if not (sampler.needs_weights or config.mesh_axes):
-        return batch
-    beta = sampler.default_beta if request.beta is None else request.beta
-    weight = importance_weights(probability, valid, beta, config.mesh_axes)
-    return dataclasses.replace(batch, weight=weight)
+    if (beta := engine.sampler_for(pool).beta) is not None or engine.mesh:
+        beta = next(x for x in (request.beta, beta, 1.0) if x is not None)
+        weight = importance_weights(chance, valid, beta, engine.mesh_axes)
+        batch = dataclasses.replace(batch, weight=weight)
+    return globalized(engine, state, batch, pool)
 
 
-@compiled()
-def get(config: Config, state: State, index: Index, view: View | None) -> Batch:
-    state = state.unpacked()
-    steps, (at, stored) = config.steps(state), state.ring.locate(index.env, index.t)
-    if view is not None:
+@kernel(is_read=True)
+def get(engine: Engine, state: State, index: Index, view: View | None) -> Batch:
+    steps, (at, stored) = engine.steps(state), state.ring.locate(index.env, index.t)
+    if view is None:
+        items = engine.items(state)
+        probability = engine.sampler.probability(state.sampler_state, items, at)
+        batch = batch_at(steps, engine.view, at, stored & items.contains(at), probability)
+    else:
         start, zero = view.start_of(steps, at), jnp.zeros(stored.shape, jnp.float32)
-        return batch_at(steps, view, start, stored, zero, check_complete=True)
-    items = config.items(state)
-    probability = config.sampler.probability(state.sampler_state, items, at)
-    return batch_at(steps, config.view, at, stored & items.contains(at), probability)
+        batch = batch_at(steps, view, start, stored, zero, check_complete=True)
+    return globalized(engine, state, batch)
 
 
-@compiled()
-def episode_span(config: Config, state: State, index: Index) -> EpisodeSpan:
-    steps = config.steps(state)
+@kernel(is_read=True)
+def episode_span(engine: Engine, state: State, index: Index) -> EpisodeSpan:
+    state.schema.require_flags("`episode_span`")
+    steps = engine.steps(state)
     ring, (at, stored) = steps.ring, steps.ring.locate(index.env, index.t)
     last = ring.later(at, steps.run_length(at, ring.length) - 1)
     first = jnp.where(stored, ring.t(steps.earliest_of_episode(at)), 0)
@@ -117,18 +121,15 @@ def episode_span(config: Config, state: State, index: Index) -> EpisodeSpan:
     return ring.platform.computed_once(found)
 
 
-@compiled(4)
-def epoch(
-    config: Config,
-    state: State,
-    key: Array,
-    i: AnyArray,
-    size: int,
-    among: tuple[Array, Array] | None = None,
-) -> Batch:
-    """If the pass covers other devices too, `among` counts the items before these, and in all."""
-    items = config.items(state)
-    before, total = among or (0, items.total)
+@kernel(is_read=True, on_mesh="any rows")
+def epoch(engine: Engine, state: State, key: Array, i: AnyArray, *, size: int) -> Batch:
+    items = engine.items(state)
+    before, total = jnp.int32(0), items.total
+    if engine.mesh:  # Every device shuffles the items of all, and reads those that it stores.
+        engine.per_device("batch_size", size)
+        counts = lax.all_gather(total, engine.mesh_axes)
+        before = (jnp.cumsum(counts, dtype=jnp.int32) - counts)[lax.axis_index(engine.mesh_axes)]
+        total = counts.sum(dtype=jnp.int32)
     # Clipped first, so that a batch far past the end can't overflow into range.
     position = jnp.clip(i, -1, total // size + 1) * size + arange(size)
     valid = (position >= 0) & (position < total)
@@ -137,4 +138,6 @@ def epoch(
     at = items.nth(jnp.where(valid, rank, 0))
     probability = jnp.full(size, 1 / jnp.maximum(total, 1).astype(jnp.float32))
     view_key = jax.random.fold_in(key, i)
-    return batch_at(config.steps(state), config.view, at, valid, probability, key=view_key)
+    batch = batch_at(engine.steps(state), engine.view, at, valid, probability, key=view_key)
+    batch = globalized(engine, state, batch, None)
+    return added_up(engine, batch, scatter=True) if engine.mesh else batch

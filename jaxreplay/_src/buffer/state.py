@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -44,7 +44,7 @@ class State(Summarized):
     """
 
     # On an accelerator, and inside a `Stateful`, the small arrays of all the other attributes are
-    # packed into `words`. Compiled code begins with `unpacked`, and ends with `packed`.
+    # packed into `words`. Kernels get them unpacked.
 
     ring: Ring
     arrays: StorageArrays
@@ -88,6 +88,15 @@ class State(Summarized):
             for x in (self.small_array, *self.arrays.records[:1])
         )
 
+    @property
+    def has_priorities(self) -> bool:
+        return self.sampler_state is not None
+
+    def on_host(self) -> "State | None":
+        """Returns it with readable small arrays, or None if it is traced, donated or remote."""
+        words = known(self.small_array)
+        return None if words is None else self if self.words is None else unpack(self, words)
+
     def unpacked(self) -> "State":
         if self.words is None:
             return self
@@ -101,8 +110,7 @@ class State(Summarized):
         return dataclasses.replace(rest, words=platform.computed_once(words))
 
     def _summary(self) -> tuple[str, list[Row]]:
-        words = known(self.words)
-        on_host = self if words is None else unpack(self, words)
+        on_host = self.on_host() or self
         built, size = dict(self.signature), known(on_host.ring.size)
         title = f"State of {built['capacity']} steps"
         if size is not None:
@@ -131,6 +139,13 @@ class State(Summarized):
         """Returns the state with these amounts added to its counters."""
         sums = {k: saturating_add(self.counters[k], n) for k, n in more.items() if n is not None}
         return dataclasses.replace(self, counters=self.counters | sums)
+
+
+def map_states(function: Callable[[State], State], result: PyTree) -> PyTree:
+    """Applies `function` to a kernel's result if that is a state, or to each state in a tuple."""
+    if type(result) is tuple:
+        return tuple(map_states(function, part) for part in result)
+    return function(result) if isinstance(result, State) else result
 
 
 def pytree_keys(

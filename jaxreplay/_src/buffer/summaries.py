@@ -18,9 +18,9 @@ from jaxreplay._src.base.arrays import (
     structure,
     with_axes,
 )
-from jaxreplay._src.buffer.config import Config, Pool
+from jaxreplay._src.buffer.engine import Engine, Pool
+from jaxreplay._src.buffer.kernels import kernel
 from jaxreplay._src.buffer.state import State
-from jaxreplay._src.compute import compiled
 from jaxreplay._src.steps import Batch, path_of, show
 from jaxreplay._src.steps.returns import return_dtype
 from jaxreplay._src.storage.storage import Storage
@@ -53,41 +53,41 @@ def stored_specs(storage: Storage, env_shape: Shape) -> dict[str, jax.ShapeDtype
     }
 
 
-@compiled()
-def num_items(config: Config, state: State, view: View | None) -> Array:
-    total = config.items(state, Pool(view)).total
-    return lax.psum(total, config.mesh_axes) if config.mesh_axes else total
+@kernel(on_mesh="replicated")
+def num_items(engine: Engine, state: State, view: View | None = None) -> Array:
+    total = engine.items(state, Pool(view)).total
+    return lax.psum(total, engine.mesh_axes) if engine.mesh_axes else total
 
 
-@compiled(2)
-def num_to_sample(config: Config, state: State, on_every_device: bool) -> Array:
+@kernel(on_mesh="replicated")
+def num_to_sample(engine: Engine, state: State, *, on_every_device: bool = True) -> Array:
     """The number of items, or 0 unless there is some mass to draw from."""
-    has_mass = int32(config.total(state) > 0)
-    if config.mesh_axes:
-        has_mass = (lax.pmin if on_every_device else lax.pmax)(has_mass, config.mesh_axes)
-    return num_items(config, state, None) * has_mass
+    total, has_mass = engine.items(state).total, int32(engine.total(state) > 0)
+    if engine.mesh_axes:
+        total = lax.psum(total, engine.mesh_axes)
+        has_mass = (lax.pmin if on_every_device else lax.pmax)(has_mass, engine.mesh_axes)
+    return total * has_mass
 
 
-@compiled()
-def total_mass(config: Config, state: State, pool: Pool) -> Array:
+@kernel()
+def total_mass(engine: Engine, state: State, pool: Pool) -> Array:
     """`[1]`, so that on a mesh the result has one entry for each device."""
-    return config.total(state, pool)[None]
+    return engine.total(state, pool)[None]
 
 
-@compiled(2)
-def span(config: Config, state: State, has_env_axis: bool) -> tuple[Array, Array]:
-    ring, shape = state.unpacked().ring, (-1,) if has_env_axis else ()
+@kernel()
+def span(engine: Engine, state: State) -> tuple[Array, Array]:
+    ring, shape = state.ring, (-1,) if engine.env_shape else ()
     return (ring.end - ring.size).reshape(shape), jnp.copy(ring.end).reshape(shape)
 
 
-@compiled()
-def stats(config: Config, state: State) -> dict[str, Array]:
-    state = state.unpacked()
-    sizes = {"num_items": config.items(state).total, "num_steps": count(state.ring.size)}
-    add_up = functools.partial(lax.psum, axis_name=config.mesh_axes)
+@kernel(on_mesh="replicated")
+def stats(engine: Engine, state: State) -> dict[str, Array]:
+    sizes = {"num_items": engine.items(state).total, "num_steps": count(state.ring.size)}
+    add_up = functools.partial(lax.psum, axis_name=engine.mesh_axes)
     # The results are new arrays, so that they outlive a donation of the state.
     return {
-        name: saturating_sum(number, add_up) if config.mesh_axes else jnp.copy(number)
+        name: saturating_sum(number, add_up) if engine.mesh_axes else jnp.copy(number)
         for name, number in (sizes | state.counters).items()
     }
 
@@ -116,11 +116,11 @@ def _moments(values: Array, whole: Array, mesh_axes: MeshAxes) -> dict[str, Arra
     return found | {"count": number}
 
 
-def episodes(config: Config, state: State, last: AnyArray | None) -> tuple[PyTree, Array, Array]:
+def episodes(engine: Engine, state: State, last: AnyArray | None) -> tuple[PyTree, Array, Array]:
     """Finds each env's episodes, newest first: returns, lengths, and which are fully stored."""
     state.schema.require("reward", "An episode's return")
     state.schema.require_flags("An episode's return")
-    steps = config.steps(state)
+    steps = engine.steps(state)
     ring = steps.ring
     shape = (ring.num_envs, ring.length)
     env = jnp.broadcast_to(arange(ring.num_envs)[:, None], shape)
@@ -143,12 +143,12 @@ def episodes(config: Config, state: State, last: AnyArray | None) -> tuple[PyTre
     )
 
 
-@compiled()
-def episode_stats(config: Config, state: State, last: AnyArray | None) -> dict[str, PyTree]:
-    returns, lengths, whole = episodes(config, state, last)
+@kernel(is_read=True, on_mesh="replicated")
+def episode_stats(engine: Engine, state: State, last: AnyArray | None) -> dict[str, PyTree]:
+    returns, lengths, whole = episodes(engine, state, last)
     leaves, treedef = jax.tree.leaves(returns), structure(returns)
-    of_returns = [_moments(leaf, whole, config.mesh_axes) for leaf in leaves]
-    of_lengths = _moments(lengths.astype(jnp.float32), whole, config.mesh_axes)
+    of_returns = [_moments(leaf, whole, engine.mesh_axes) for leaf in leaves]
+    of_lengths = _moments(lengths.astype(jnp.float32), whole, engine.mesh_axes)
     found = {"count": of_lengths.pop("count")}
     for name, value in of_lengths.items():
         found[f"return_{name}"] = treedef.unflatten([each[name] for each in of_returns])

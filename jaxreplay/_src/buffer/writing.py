@@ -1,4 +1,4 @@
-"""The compiled functions that change a state. Their inputs have been checked.
+"""The kernels that change a state.
 
 Each takes `reads`, the earlier reads of the state that its writes must wait for.
 """
@@ -14,153 +14,151 @@ from jax import lax
 
 from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, int32, put_distinct, take
-from jaxreplay._src.buffer.config import Config
+from jaxreplay._src.buffer.engine import Engine
+from jaxreplay._src.buffer.kernels import all_reads, kernel, sampler_reads
+from jaxreplay._src.buffer.mesh import globalized
 from jaxreplay._src.buffer.reading import batch_at
 from jaxreplay._src.buffer.state import State
-from jaxreplay._src.compute import after, compiled
-from jaxreplay._src.compute.compiling import REPLICATED
+from jaxreplay._src.compute import after
 from jaxreplay._src.rings import Position, WritePlan
 from jaxreplay._src.steps import FLAGS, Batch, Index, Rows
 from jaxreplay._src.steps.fields import functions_of
+from jaxreplay._src.storage.part import results_of_write
 
-_compiled_write = compiled(out_specs=lambda config, state, *_: state)
 
-
-def _after_storing(config: Config, state: State, plan: WritePlan, priority: Array | None) -> State:
+def _after_storing(engine: Engine, state: State, plan: WritePlan, priority: Array | None) -> State:
     """Updates the cursors, the list of starts and the sampler, once the steps are stored."""
-    starts = config.starts
+    starts = engine.starts
     state = dataclasses.replace(state, ring=plan.after)
-    steps = config.steps(state)
+    steps = engine.steps(state)
     completed, oldest = starts.completed(plan), starts.oldest(steps)
     is_stored = plan.at(completed.offset).age <= oldest[None]
     completed = completed._replace(mask=completed.mask & is_stored)
     evicted_early = steps.storage.most_evicted_early(plan.num_rows)
-    if number := min(evicted_early + starts.before, config.length):
+    if number := min(evicted_early + starts.before, engine.length):
         expired = plan.after.each_env(oldest[None] + arange(1, number + 1)[:, None])
         completed = completed._replace(expired=expired)
     listed = state.listed
     if listed is not None:
         most_expired = max(plan.num_rows, evicted_early) + starts.before
-        listed = listed.updated(plan, completed, oldest, min(most_expired, config.length))
-    sampler_state, rejected = config.sampler.add(
+        listed = listed.updated(plan, completed, oldest, min(most_expired, engine.length))
+    sampler_state, counts = engine.sampler.add(
         state.sampler_state, steps, plan, completed, priority
     )
     state = dataclasses.replace(state, listed=listed, sampler_state=sampler_state)
     lost = count(plan.lost) if starts.loses_episodes else None
-    overruled = config.sampler.is_overruled(sampler_state)
-    state = state.counted(rejected_priorities=rejected, lost_episodes=lost)
-    return state.counted(alpha_mismatches=overruled).packed()
+    return state.counted(lost_episodes=lost, **counts or {})
 
 
-def _with_both_axes(config: Config, state: State, rows: Rows) -> PyTree:
+def _with_both_axes(state: State, rows: Rows) -> PyTree:
     """Reshapes the rows of `add` or `extend`, which may lack either axis, to `[T, E, ...]`."""
     lead = rows.leading_shape(state.schema)
     chex.assert_tree_shape_prefix(rows, lead)
-    both = math.prod(lead) // config.num_envs, config.num_envs
+    both = math.prod(lead) // state.ring.num_envs, state.ring.num_envs
     return jax.tree.map(lambda leaf: leaf.reshape(both + leaf.shape[len(lead) :]), rows)
 
 
-def _refused(config: Config, state: State, leaves: list[Array], keep: Array) -> Array:
+def _refused(engine: Engine, state: State, leaves: list[Array], keep: Array) -> Array:
     never = jnp.zeros_like(keep)
-    plan = WritePlan.plan(state.ring, keep, config.starts.stride, never, never)
-    return keep & ~config.storage(state).has_room(state.arrays, leaves, plan)
+    plan = WritePlan.plan(state.ring, keep, engine.starts.stride, never, never)
+    return keep & ~engine.storage(state).has_room(state.arrays, leaves, plan)
 
 
-@compiled()
-def refused(config: Config, state: State, rows: Rows) -> tuple[Array, Array]:
+@kernel()
+def refused(engine: Engine, state: State, rows: Rows) -> tuple[Array, Array]:
     """For a buffer that doesn't overwrite, finds the steps that don't fit.
 
-    Returns those as `[T, E]` flags, and `[1, E]` flags for the envs where `pop` can't make room.
+    Returns those as `[E, T]` flags, and `[E]` flags for the envs where `pop` can't make room.
     """
-    state, rows = state.unpacked(), _with_both_axes(config, state, rows)
-    starts, ring = config.starts, state.ring
-    needs_all = starts.steps_needed(config.steps(state), starts.oldest_pending(ring)) == ring.size
-    is_stuck = needs_all & (config.items(state).counts == 0)
-    return _refused(config, state, rows.leaves, rows.mask), is_stuck[None]
+    rows, starts, ring = _with_both_axes(state, rows), engine.starts, state.ring
+    needs_all = starts.steps_needed(engine.steps(state), starts.oldest_pending(ring)) == ring.size
+    is_stuck = needs_all & (engine.items(state).counts == 0)
+    return _refused(engine, state, rows.leaves, rows.mask).T, is_stuck
 
 
-@_compiled_write
-def extend(config: Config, state: State, reads: PyTree, rows: Rows) -> State:
-    rows, state = _with_both_axes(config, state, rows), state.unpacked()
-    leaves, truncate, storage = rows.leaves, rows.truncate, config.steps(state).storage
+@kernel(waits_for=all_reads, ends_reads=True)
+def extend(engine: Engine, state: State, reads: PyTree, rows: Rows) -> State:
+    rows = _with_both_axes(state, rows)
+    leaves, truncate, storage = rows.leaves, rows.truncate, engine.storage(state)
     keep = jnp.ones(leaves[0].shape[:2], bool) if rows.mask is None else rows.mask
     # After several rows, the rings alone no longer show which episodes fitted when they ended.
-    needs_begins = config.starts.loses_episodes and len(keep) > 1
+    needs_begins = engine.starts.loses_episodes and len(keep) > 1
     begins = storage.episode_begins(state.arrays, state.ring) if needs_begins else []
     keep = after((reads, begins), keep)
     terminated, truncated = (storage.flag(leaves, role, keep) for role in FLAGS)
-    if rows.mask is not None and (storage.schema.flags or functions_of(config.fields)):
+    if rows.mask is not None and (storage.schema.flags or functions_of(engine.fields)):
         # The next step can't follow on from a last step, whether that is stored or not.
         skips_end = (terminated | truncated) & ~keep & ~storage.is_zero_padding(leaves, keep)
         skips_end = skips_end if rows.is_step is None else skips_end & rows.is_step
         truncate = skips_end if truncate is None else truncate | skips_end
-    if not config.overwrite:
-        no_room = _refused(config, state, leaves, keep)
+    if not engine.overwrite:
+        no_room = _refused(engine, state, leaves, keep)
         keep, truncate = keep & ~no_room, no_room if truncate is None else truncate | no_room
         state = state.counted(dropped_steps=count(no_room))
-    stride = config.starts.stride
+    stride = engine.starts.stride
     plan = WritePlan.plan(state.ring, keep, stride, terminated, truncated, truncate=truncate)
     arrays, plan, unshared = storage.write(state.arrays, leaves, plan, begins)
     state = dataclasses.replace(state, arrays=arrays).counted(unshared_steps=unshared)
-    return _after_storing(config, state, plan, rows.priority)
+    return _after_storing(engine, state, plan, rows.priority)
 
 
 def _plan_to_end_episodes(
-    config: Config, state: State, reads: PyTree, mask: AnyArray | None
+    engine: Engine, state: State, reads: PyTree, mask: AnyArray | None
 ) -> tuple[WritePlan, Array]:
     """Plans a write without steps. Also returns `[E]`, true for the envs that `mask` names."""
-    cut = after(reads, jnp.broadcast_to(True if mask is None else mask, (1, config.num_envs)))
+    cut = after(reads, jnp.broadcast_to(True if mask is None else mask, (1, state.ring.num_envs)))
     no_step = after(reads, jnp.zeros_like(cut))
-    plan = WritePlan.plan(state.ring, no_step, config.starts.stride, no_step, no_step, truncate=cut)
+    plan = WritePlan.plan(state.ring, no_step, engine.starts.stride, no_step, no_step, truncate=cut)
     return plan, cut[0]
 
 
-@_compiled_write
-def truncate(config: Config, state: State, reads: PyTree, mask: AnyArray | None) -> State:
-    state = state.unpacked()
-    plan, _ = _plan_to_end_episodes(config, state, reads, mask)
-    arrays = config.storage(state).mark_cuts(state.arrays, plan)
-    return _after_storing(config, dataclasses.replace(state, arrays=arrays), plan, None)
+@kernel(waits_for=all_reads)
+def truncate(
+    engine: Engine, state: State, reads: PyTree, mask: AnyArray | None, dropped: Array | None = None
+) -> State:
+    """`dropped` is `[E]`, the steps that were lost on their way, which it counts."""
+    plan, _ = _plan_to_end_episodes(engine, state, reads, mask)
+    state = dataclasses.replace(state, arrays=engine.storage(state).mark_cuts(state.arrays, plan))
+    state = state if dropped is None else state.counted(dropped_steps=count(dropped))
+    return _after_storing(engine, state, plan, None)
 
 
-def with_newest(config: Config, state: State, size: Array) -> State:
-    """Keeps only each env's newest `size` steps of an unpacked state, and the items in them."""
+def with_newest(engine: Engine, state: State, size: Array) -> State:
+    """Keeps only each env's newest `size` steps, and the items in them."""
     ring = dataclasses.replace(state.ring, size=size)
     state = dataclasses.replace(state, ring=ring)
-    oldest = config.starts.oldest(config.steps(state))
+    oldest = engine.starts.oldest(engine.steps(state))
     return dataclasses.replace(
         state,
         listed=state.listed and state.listed.up_to_age(ring, oldest),
-        sampler_state=config.sampler.forget(state.sampler_state, ring, oldest),
+        sampler_state=engine.sampler.forget(state.sampler_state, ring, oldest),
     )
 
 
-@_compiled_write
-def clear(config: Config, state: State, reads: PyTree, mask: AnyArray | None) -> State:
-    state = state.unpacked()
-    plan, cleared = _plan_to_end_episodes(config, state, reads, mask)
+@kernel(waits_for=sampler_reads)
+def clear(engine: Engine, state: State, reads: PyTree, mask: AnyArray | None) -> State:
+    plan, cleared = _plan_to_end_episodes(engine, state, reads, mask)
     size = jnp.where(cleared, 0, plan.after.size)
-    return with_newest(config, dataclasses.replace(state, ring=plan.after), size).packed()
+    return with_newest(engine, dataclasses.replace(state, ring=plan.after), size)
 
 
-@_compiled_write
-def refresh_priorities(config: Config, state: State, reads: PyTree) -> State:
-    state = state.unpacked()
+@kernel(waits_for=sampler_reads)
+def refresh_priorities(engine: Engine, state: State, reads: PyTree) -> State:
     # Every new priority depends on its ring's size, and so waits for the reads.
-    size = after((reads, config.sampler.results_of_write(state.sampler_state)), state.ring.size)
+    size = after((reads, results_of_write(state.sampler_state)), state.ring.size)
     state = dataclasses.replace(state, ring=dataclasses.replace(state.ring, size=size))
-    items, oldest = config.items(state), config.starts.oldest(config.steps(state))
+    items, oldest = engine.items(state), engine.starts.oldest(engine.steps(state))
 
     def is_pending(at: Position) -> Array:
-        return config.starts.is_pending(state.ring, at) & (at.age <= take(oldest, at.env))
+        return engine.starts.is_pending(state.ring, at) & (at.age <= take(oldest, at.env))
 
-    sampler_state = config.sampler.refresh(state.sampler_state, items, is_pending)
-    return dataclasses.replace(state, sampler_state=sampler_state).packed()
+    sampler_state = engine.sampler.refresh(state.sampler_state, items, is_pending)
+    return dataclasses.replace(state, sampler_state=sampler_state)
 
 
-@_compiled_write
+@kernel(waits_for=sampler_reads)
 def update_priorities(
-    config: Config,
+    engine: Engine,
     state: State,
     reads: PyTree,
     index: Index,
@@ -168,16 +166,15 @@ def update_priorities(
     mask: AnyArray | None,
 ) -> State:
     chex.assert_equal_shape([index.env, index.t, priority])
-    state = state.unpacked()
     at, stored = state.ring.locate(index.env, index.t)
     wanted = after(reads, index.env != -1 if mask is None else (index.env != -1) & mask)
-    items = config.items(state)
-    sampler_state, rejected = config.sampler.update(
+    items = engine.items(state)
+    sampler_state, rejected = engine.sampler.update(
         state.sampler_state, items, at, priority, wanted & stored
     )
     state = dataclasses.replace(state, sampler_state=sampler_state)
     stale = count(wanted & ~stored)
-    return state.counted(stale_updates=stale, rejected_priorities=rejected).packed()
+    return state.counted(stale_updates=stale, rejected_priorities=rejected)
 
 
 def _last_at_each_place(at: Position, mask: Array, length: int) -> Array:
@@ -188,9 +185,9 @@ def _last_at_each_place(at: Position, mask: Array, length: int) -> Array:
     return mask & put_distinct(mask.ravel(), (order,), is_last, np.True_).reshape(mask.shape)
 
 
-@_compiled_write
+@kernel(waits_for=all_reads)
 def write_back(
-    config: Config,
+    engine: Engine,
     state: State,
     reads: PyTree,
     index: Index,
@@ -198,40 +195,38 @@ def write_back(
     mask: AnyArray | None,
 ) -> State:
     """`values` has each field's `[B, L, ...]` leaves by number. `mask` is `[B, 1]` or `[B, L]`."""
-    state = state.unpacked()
-    steps, arrays = config.steps(state), state.arrays
+    steps, arrays = engine.steps(state), state.arrays
     at, stored = state.ring.locate(index.env, index.t)
     wanted = after(reads, (index.env != -1)[:, None] & (True if mask is None else mask))
     for name, leaves in values.items():
         width = next(iter(leaves.values())).shape[1]
-        length = at.age if config.view.crosses_episodes else steps.run_length(at, width)
+        length = at.age if engine.view.crosses_episodes else steps.run_length(at, width)
         window = state.ring.window(at, width)
         writes = wanted[:, :width] & stored[:, None] & (arange(width)[None] < length[:, None])
-        writes = _last_at_each_place(window, writes, config.length)
+        writes = _last_at_each_place(window, writes, engine.length)
         arrays = steps.storage.rewrite(arrays, name, leaves, window, writes)
     stale = count(wanted.any(1) & ~stored)
-    return dataclasses.replace(state, arrays=arrays).counted(stale_updates=stale).packed()
+    return dataclasses.replace(state, arrays=arrays).counted(stale_updates=stale)
 
 
-@compiled(out_specs=lambda config, state, _: (state, REPLICATED))
-def pop(config: Config, state: State, reads: PyTree) -> tuple[State, Batch]:
-    state = state.unpacked()
-    ring, items, steps = state.ring, config.items(state), config.steps(state)
-    env, has_item = arange(config.num_envs), items.counts > 0
+@kernel(waits_for=sampler_reads, is_read=True)
+def pop(engine: Engine, state: State, reads: PyTree) -> tuple[State, Batch]:
+    ring, items, steps = state.ring, engine.items(state), engine.steps(state)
+    env, has_item = arange(ring.num_envs), items.counts > 0
     at = ring.at(env, items.age(env, jnp.zeros_like(env)))
-    probability = config.sampler.probability(state.sampler_state, items, at)
-    batch = batch_at(steps, config.view, at, has_item, probability)
+    probability = engine.sampler.probability(state.sampler_state, items, at)
+    batch = globalized(engine, state, batch_at(steps, engine.view, at, has_item, probability))
 
     # Even if there was no item, steps that can no longer start one are freed. Otherwise they could
     # fill a queue for good.
     next_start = items.age(env, jnp.ones_like(env))
-    next_start = jnp.where(items.counts > 1, next_start, config.starts.oldest_pending(ring))
-    size = config.starts.steps_needed(steps, next_start)
-    removed = after((reads, probability), has_item)
+    next_start = jnp.where(items.counts > 1, next_start, engine.starts.oldest_pending(ring))
+    size = engine.starts.steps_needed(steps, next_start)
+    oldest = at.age - int32(after((reads, probability), has_item))
     state = dataclasses.replace(
         state,
         ring=dataclasses.replace(ring, size=size),
         listed=state.listed and state.listed.without_oldest(ring, int32(has_item)),
-        sampler_state=config.sampler.remove(state.sampler_state, ring, at, removed),
+        sampler_state=engine.sampler.forget(state.sampler_state, ring, oldest, only=at),
     )
-    return state.packed(), batch
+    return state, batch

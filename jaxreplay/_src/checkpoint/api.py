@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, overload
 
@@ -14,7 +14,7 @@ from jaxreplay._src.base import Array, Json, PathLike, PyTree
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import boolean
-from jaxreplay._src.buffer import Buffer, Engine, State, checks, engine_of
+from jaxreplay._src.buffer import Buffer, Engine, State, checks, engine_of, writing
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, probes, version_1
 from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.host.progress import progress_bar
@@ -36,39 +36,29 @@ class _RestoreOptions(NamedTuple):
 @jax.jit
 def _head(engine: Engine, state: State) -> tuple[logical.Arrays, Array]:
     """Returns the head, and the greatest age that any env stores."""
-    head = engine.run(logical.head_of, state)
+    head = logical.head_of(engine, state)
     ages = (x.max() for name, x in head.items() if name.startswith(("num_steps", "num_entries")))
     return head, functools.reduce(jax.numpy.maximum, ages)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _chunk_of(engine: Engine, state: State, chunk: Array, width: int) -> logical.Arrays:
-    return engine.run(logical.chunk_of, state, (chunk, None), static=(width,))
-
-
-@functools.partial(jax.jit, donate_argnums=1)
-def _with_head(engine: Engine, state: State, arrays: logical.Arrays) -> State:
-    return engine.run(logical.with_head, state, (arrays, 0))
-
-
-@functools.partial(jax.jit, donate_argnums=1)
-def _with_chunk(engine: Engine, state: State, chunk: Array, arrays: logical.Arrays) -> State:
-    return engine.run(logical.with_chunk, state, (chunk, None), (arrays, 0))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 3), donate_argnums=2)
-def _changed(
-    change: Callable[..., State], engine: Engine, state: State, static: tuple[int, ...] = ()
-) -> tuple[State, list[Array]]:
+@functools.partial(jax.jit, static_argnums=2, donate_argnums=1)
+def _shrinking(engine: Engine, state: State, saved_steps: int | None) -> tuple[State, list[Array]]:
     """Also returns the arrays that were resized, or JAX would warn that it can't reuse them."""
-    changed = engine.run(change, state, static=static)
+    changed = logical.shrinking(engine, state, saved_steps=saved_steps)
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(changed), strict=True)
     return changed, [old for old, new in pairs if old.shape != new.shape]
 
 
-@functools.partial(jax.jit, donate_argnums=1)
-def _truncated(engine: Engine, state: State) -> State:
-    return engine.truncate(state, None)
+_with_head, _with_chunk, _truncated = (
+    jax.jit(function, donate_argnums=1)
+    for function in (logical.with_head, logical.with_chunk, writing.truncate)
+)
+
+
+def _chunk_specs(engine: Engine, state: State, width: int) -> logical.Arrays:
+    return jax.eval_shape(
+        functools.partial(logical.chunk_of, width=width), engine, state, np.int32(0)
+    )
 
 
 def _sharding(engine: Engine, state: State) -> Sharding:
@@ -96,21 +86,23 @@ def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state
     # If a program has failed, converting its output to NumPy can hang, but this raises.
     head, oldest = jax.block_until_ready(_head(engine, state))
     sharding, oldest = _sharding(engine, state), int(oldest)
-    per_age = nbytes(_chunk_of.eval_shape(engine, state, np.int32(0), 1))
+    per_age = nbytes(_chunk_specs(engine, state, 1))
     width = max(-(-oldest // _NUM_CHUNKS), min(oldest, _SMALLEST_CHUNK // per_age), 1)
     num_chunks = -(-oldest // width)
     with progress_bar("Saving", num_chunks * width * per_age) as advance:
         hosts.on_all(_write_group, generation / f"{prefix}head", head, sharding)
         for chunk in range(num_chunks):
-            arrays = jax.block_until_ready(_chunk_of(engine, state, np.int32(chunk), width))
+            arrays = jax.block_until_ready(
+                logical.chunk_of(engine, state, np.int32(chunk), width=width)
+            )
             hosts.on_all(_write_group, generation / f"{prefix}chunk-{chunk}", arrays, sharding)
             del arrays
             advance(width * per_age)
     ranges = groups.env_ranges(sharding, engine.num_envs).values()
     return matching.description(_unsharded(buffer), state.schema, head) | {
-        "probes": probes.taken(engine.config, state, sharding),
+        "probes": probes.taken(engine, state, sharding),
         "head": groups.array_types(head),
-        "chunk": groups.array_types(_chunk_of.eval_shape(engine, state, np.int32(0), width)),
+        "chunk": groups.array_types(_chunk_specs(engine, state, width)),
         "chunk_width": width,
         "num_chunks": num_chunks,
         "env_ranges": sorted({(envs.start, envs.stop) for envs in ranges}),
@@ -156,20 +148,18 @@ def _read_buffer(
     path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, options: _RestoreOptions
 ) -> State:
     engine, files, prefix = engine_of(buffer), path / manifest["generation"], manifest["prefix"]
-    schema = Schema.of(example, engine.config.fields)
+    schema = Schema.of(example, engine.fields)
     matching.check_buffer(path, manifest, _unsharded(buffer), schema, options.keep_newest)
     checks.device(engine, options.device)
     # Not `buffer.init`, which refuses some `Fields` that an earlier release saved.
     state = engine.init(schema, options.device)
-    specs = _chunk_of.eval_shape(engine, state, np.int32(0), manifest["chunk_width"])
-    matching.check_state(path, manifest, engine.config.sampler, _head(engine, state)[0], specs)
+    specs = _chunk_specs(engine, state, manifest["chunk_width"])
+    matching.check_state(path, manifest, engine.sampler, _head(engine, state)[0], specs)
     sharding = _sharding(engine, state)
-    matching.check_functions(
-        path, manifest, probes.changes(manifest, engine.config, state, sharding)
-    )
+    matching.check_functions(path, manifest, probes.changes(manifest, engine, state, sharding))
     if shrinks := _unsharded(buffer).capacity < manifest["settings"]["capacity"]:
         saved_steps = -(-manifest["settings"]["capacity"] // engine.num_envs)
-        state = _changed(logical.begin_shrinking, engine, state, (saved_steps,))[0]
+        state = _shrinking(engine, state, saved_steps)[0]
 
     head = hosts.on_all(_read_group, files / f"{prefix}head", manifest, "head", sharding)
     state = _with_head(engine, state, head)
@@ -179,8 +169,8 @@ def _read_buffer(
             arrays = hosts.on_all(_read_group, group, manifest, "chunk", sharding)
             state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
             advance(nbytes(specs))
-    state = _changed(logical.end_shrinking, engine, state)[0] if shrinks else state
-    return state if options.continue_episodes else _truncated(engine, state)
+    state = _shrinking(engine, state, None)[0] if shrinks else state
+    return state if options.continue_episodes else _truncated(engine, state, None)
 
 
 def _read(

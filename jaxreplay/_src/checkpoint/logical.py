@@ -6,18 +6,16 @@ first, so it can be split over any number of devices. Samplers and holders choos
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, saturating_sum, zeroed
-from jaxreplay._src.buffer import Config, State, writing
+from jaxreplay._src.buffer import Engine, State, kernel, writing
 from jaxreplay._src.buffer.state import COUNTERS
 from jaxreplay._src.rings import Position, Ring
 from jaxreplay._src.steps import Path, path_of
-from jaxreplay._src.storage.holders import Holder
 from jaxreplay._src.storage.part import Saved
 from jaxreplay._src.storage.storage import MARKS, Marks
 
@@ -57,11 +55,11 @@ def _positions(ring: Ring, chunk: Array, width: int) -> Position:
     return ring.at(env, jnp.broadcast_to((chunk + 1) * width - arange(width)[None], shape))
 
 
-def _head(config: Config, state: State) -> ByPath:
-    ring, storage = state.ring, config.storage(state)
+def _head(engine: Engine, state: State) -> ByPath:
+    ring, storage = state.ring, engine.storage(state)
     own = {name: getattr(ring, attribute) for name, attribute in _CURSORS.items()}
     own |= {name: jnp.where(arange(ring.num_envs) == 0, n, 0) for name, n in state.counters.items()}
-    saved: ByPath = {(): own | config.sampler.save_head(state.sampler_state, ring)}
+    saved: ByPath = {(): own | engine.sampler.save_head(state.sampler_state, ring)}
     for i, column in enumerate(storage.columns):
         oldest = storage.record(state.arrays, i, 0, ring.each_env(ring.size))
         of_holder = column.holder.save_head(state.arrays.held[i], oldest, ring.size)
@@ -69,10 +67,10 @@ def _head(config: Config, state: State) -> ByPath:
     return saved
 
 
-def _chunk(config: Config, state: State, at: Position) -> ByPath:
-    steps, head = config.steps(state), _head(config, state)
-    own = dict(zip(_MARKS, steps.marks(at), strict=True), drawable=config.items(state).contains(at))
-    saved: ByPath = {(): own | config.sampler.save_chunk(state.sampler_state, state.ring, at)}
+def _chunk(engine: Engine, state: State, at: Position) -> ByPath:
+    steps, head = engine.steps(state), _head(engine, state)
+    own = dict(zip(_MARKS, steps.marks(at), strict=True), drawable=engine.items(state).contains(at))
+    saved: ByPath = {(): own | engine.sampler.save_chunk(state.sampler_state, state.ring, at)}
     columns = list(zip(steps.storage.columns, state.arrays.held, strict=True))
     for i, (column, held) in enumerate(columns):
         for role, path in enumerate(column.paths):
@@ -84,59 +82,56 @@ def _chunk(config: Config, state: State, at: Position) -> ByPath:
     return saved
 
 
-def head_of(config: Config, state: State) -> Arrays:
-    return _named(_head(config, state.unpacked()))
+@kernel()
+def head_of(engine: Engine, state: State) -> Arrays:
+    return _named(_head(engine, state))
 
 
-def chunk_of(config: Config, state: State, chunk: Array, width: int) -> Arrays:
-    state = state.unpacked()
-    return _named(_chunk(config, state, _positions(state.ring, chunk, width)))
+@kernel()
+def chunk_of(engine: Engine, state: State, chunk: Array, *, width: int) -> Arrays:
+    return _named(_chunk(engine, state, _positions(state.ring, chunk, width)))
 
 
-def _with_held(config: Config, state: State, change: Callable[[Holder, PyTree], PyTree]) -> State:
-    columns = zip(config.storage(state).columns, state.arrays.held, strict=True)
-    held = [change(column.holder, arrays) for column, arrays in columns]
-    return dataclasses.replace(state, arrays=dataclasses.replace(state.arrays, held=held))
+@kernel()
+def shrinking(engine: Engine, state: State, *, saved_steps: int | None) -> State:
+    """Prepares an empty state for the head and chunks of longer rings, of `saved_steps`.
+
+    Once those are loaded, None drops the steps whose shared frames didn't fit, and their items.
+    """
+    storage = engine.storage(state)
+    columns = zip(storage.columns, state.arrays.held, strict=True)
+    held = [column.holder.shrinking(arrays, saved_steps) for column, arrays in columns]
+    state = dataclasses.replace(state, arrays=dataclasses.replace(state.arrays, held=held))
+    if saved_steps is not None:
+        return state
+    return writing.with_newest(engine, state, storage.num_retained(state.arrays, state.ring))
 
 
-def begin_shrinking(config: Config, state: State, saved_steps: int) -> State:
-    """Prepares an empty state for the head and chunks of longer rings, of `saved_steps`."""
-    state = state.unpacked()
-    return _with_held(config, state, lambda h, x: h.begin_shrinking(x, saved_steps)).packed()
-
-
-def end_shrinking(config: Config, state: State) -> State:
-    """Drops the steps whose shared frames didn't fit, and the items that needed lost steps."""
-    state = _with_held(config, state.unpacked(), lambda h, x: h.end_shrinking(x))
-    size = config.storage(state).num_retained(state.arrays, state.ring)
-    return writing.with_newest(config, state, size).packed()
-
-
-def with_head(config: Config, state: State, arrays: Arrays) -> State:
+@kernel()
+def with_head(engine: Engine, state: State, arrays: Arrays) -> State:
     """Sets the cursors and counters of an empty state, which is then ready for the chunks."""
-    state = state.unpacked()
-    saved = _filled(_head(config, state), arrays)
+    saved = _filled(_head(engine, state), arrays)
     ring = dataclasses.replace(state.ring, **{to: saved[()][name] for name, to in _CURSORS.items()})
     ring = dataclasses.replace(ring, size=jnp.minimum(ring.size, ring.length))
-    columns = zip(config.storage(state).columns, state.arrays.held, strict=True)
+    columns = zip(engine.storage(state).columns, state.arrays.held, strict=True)
     held = [column.holder.load_head(each, saved[column.paths[0]]) for column, each in columns]
     return dataclasses.replace(
         state,
         # The same slots as in an unbroken run, so that the same keys draw the same items.
         ring=dataclasses.replace(ring, cursor=ring.phase(ring.length)),
         arrays=dataclasses.replace(state.arrays, held=held),
-        sampler_state=config.sampler.load_head(state.sampler_state, saved[()]),
+        sampler_state=engine.sampler.load_head(state.sampler_state, saved[()]),
         # Each device's counts are in its first env's row, and this device may take over several.
         counters={name: saturating_sum(saved[()][name], count) for name in COUNTERS},
-    ).packed()
+    )
 
 
-def with_chunk(config: Config, state: State, chunk: Array, arrays: Arrays) -> State:
+@kernel()
+def with_chunk(engine: Engine, state: State, chunk: Array, arrays: Arrays) -> State:
     """Loads one more chunk. Chunks must come oldest first."""
-    state = state.unpacked()
-    ring, storage, held = state.ring, config.storage(state), list(state.arrays.held)
+    ring, storage, held = state.ring, engine.storage(state), list(state.arrays.held)
     at = _positions(ring, chunk, arrays["first"].shape[1])
-    saved = _filled(jax.tree.map(jnp.zeros_like, _chunk(config, state, at)), arrays)
+    saved = _filled(jax.tree.map(jnp.zeros_like, _chunk(engine, state, at)), arrays)
 
     entries = {MARKS: Marks(*(saved[()][name] for name in _MARKS)).packed()}
     for i, column in enumerate(storage.columns):
@@ -149,5 +144,5 @@ def with_chunk(config: Config, state: State, chunk: Array, arrays: Arrays) -> St
         state,
         arrays=dataclasses.replace(state.arrays, records=records, held=held),
         listed=state.listed and state.listed.appended(ring, by_time, drawable.T),
-        sampler_state=config.sampler.load_chunk(state.sampler_state, saved[()], ring, at),
-    ).packed()
+        sampler_state=engine.sampler.load_chunk(state.sampler_state, saved[()], ring, at),
+    )

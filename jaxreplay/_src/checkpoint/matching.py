@@ -60,7 +60,9 @@ def _as_written(number: object) -> float:
 
 
 def _fixed_by_init(sampler: Sampler, head: Arrays) -> dict[str, float]:
-    return {name: _as_written(head[name].addressable_data(0)) for name in sampler.fixed_by_init}
+    return {
+        name: _as_written(head[name].addressable_data(0)) for name in vars(sampler) if name in head
+    }
 
 
 def description(buffer: Buffer, schema: Schema, head: Arrays) -> Json:

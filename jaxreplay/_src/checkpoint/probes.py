@@ -19,7 +19,8 @@ from jax.sharding import Sharding
 from jaxreplay._src.base import Array, Json, PyTree
 from jaxreplay._src.base.arrays import from_bits, is_key, to_bits, with_axes
 from jaxreplay._src.base.jax_internals import without_mesh
-from jaxreplay._src.buffer import Config, State
+from jaxreplay._src.buffer import Engine, State
+from jaxreplay._src.codecs.frame_stream import FrameStream
 from jaxreplay._src.codecs.general import Codec
 from jaxreplay._src.steps import Schema, path_of, show
 from jaxreplay._src.steps.fields import functions_of
@@ -49,10 +50,10 @@ def _name(keys: PyTree) -> str:
     return ".".join(path_of(keys))
 
 
-def _columns(config: Config, state: State) -> dict[str, Column]:
+def _columns(engine: Engine, state: State) -> dict[str, Column]:
     """The columns that have a `Codec`. A `next_obs` has the same one as its `obs`."""
-    paths = {path for path, chain in config.codecs if any(isinstance(x, Codec) for x in chain)}
-    return {show(x.paths[0]): x for x in config.storage(state).columns if x.paths[0] in paths}
+    paths = {path for path, chain in engine.codecs if any(isinstance(x, Codec) for x in chain)}
+    return {show(x.paths[0]): x for x in engine.storage(state).columns if x.paths[0] in paths}
 
 
 def _made_up(spec: jax.ShapeDtypeStruct) -> Array:
@@ -71,7 +72,9 @@ def _probe(column: Column) -> PyTree:
     spec = column.schema.spec(numbered(column.schema, column.paths[0]))
     rows = max(_MOST_VALUES // max(1, *(leaf.size for leaf in jax.tree.leaves(spec))), 1)
     values = column.transform.encode(jax.tree.map(_made_up, with_axes((rows,), spec)), 1)
-    return jax.vmap(column.holder.encode)(values)
+    return (
+        jax.vmap(column.holder.encode)(values) if isinstance(column.holder, FrameStream) else values
+    )
 
 
 def _decoded(column: Column, probe: PyTree) -> dict[str, np.ndarray]:
@@ -79,8 +82,9 @@ def _decoded(column: Column, probe: PyTree) -> dict[str, np.ndarray]:
 
     There is no `jit`, since what a compiler fuses, and so how it rounds, differs between versions.
     """
-    values = jax.vmap(lambda x: column.transform.decode(column.holder.decode(x), 0))(probe)
-    found = {}
+    if isinstance(column.holder, FrameStream):
+        probe = jax.vmap(column.holder.decode)(probe)
+    values, found = column.transform.decode(probe, 1), {}
     for keys, leaf in jax.tree_util.tree_leaves_with_path(values):
         flat = np.asarray(to_bits(leaf) if is_key(leaf) else leaf).ravel()
         flat = np.concatenate([flat.real, flat.imag]) if np.iscomplexobj(flat) else flat
@@ -115,11 +119,11 @@ def _flags(schema: Schema, role: str) -> str:
     return np.packbits(np.asarray(flag(leaves))).tobytes().hex()
 
 
-def taken(config: Config, state: State, sharding: Sharding) -> Json:
+def taken(engine: Engine, state: State, sharding: Sharding) -> Json:
     """Returns the manifest's `probes`."""
-    codecs, schema = {}, config.storage(state).schema
+    codecs, schema = {}, engine.storage(state).schema
     with _beside(sharding):
-        for name, column in _columns(config, state).items():
+        for name, column in _columns(engine, state).items():
             probe = _probe(column)
             stored, decoded = jax.tree_util.tree_leaves_with_path(probe), _decoded(column, probe)
             codecs[name] = {
@@ -163,12 +167,12 @@ def _codec_change(column: Column, saved: Json) -> str | None:
     return next(filter(None, each), None)
 
 
-def changes(manifest: Json, config: Config, state: State, sharding: Sharding) -> list[str]:
+def changes(manifest: Json, engine: Engine, state: State, sharding: Sharding) -> list[str]:
     """Describes each function that differs from the saved one. All else must already match."""
-    saved, schema, found = manifest.get("probes", {}), config.storage(state).schema, []
+    saved, schema, found = manifest.get("probes", {}), engine.storage(state).schema, []
     with _beside(sharding):
         for name, probe in saved.get("codecs", {}).items():
-            if change := _codec_change(_columns(config, state)[name], probe):
+            if change := _codec_change(_columns(engine, state)[name], probe):
                 found.append(f"the `Codec` of `{name}` {change}")
         for role, flags in saved.get("flags", {}).items():
             if flags != _flags(schema, role):

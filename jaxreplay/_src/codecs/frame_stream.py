@@ -116,7 +116,7 @@ class FrameStream(SharedHolder):
     @classmethod
     def on(cls, column: Column, stacking: Stacking, episode_length: int) -> Column:
         """Moves `column` into a stream with room for a full ring of episodes of this length."""
-        if isinstance(column.holder, SharedHolder):
+        if isinstance(column.holder, FrameStream):
             column.holder.check_takes_codecs()
             raise ValueError(
                 f"`{show(column.paths[0])}` has two codecs that share frames. Keep one: "
@@ -132,11 +132,16 @@ class FrameStream(SharedHolder):
         holder = cls(spec, stacking, Transform(frame), len(column.paths), size)
         return dataclasses.replace(column, holder=holder)
 
+    def check_takes_codecs(self) -> None:
+        """Raises if no codec may follow."""
+
     def then(self, encode: Function, decode: Function) -> "FrameStream":
+        self.check_takes_codecs()
         after = self.after.then(encode, decode)
         return FrameStream(self.added, self.stacking, after, self.num_stacks, self.size)
 
     def encode(self, value: PyTree) -> PyTree:
+        """Applies the codecs that follow this one to a single value."""
         return self.after.encode(_each(self.stacking.split, value, 0), 1)
 
     def decode(self, encoded: PyTree) -> PyTree:
@@ -249,11 +254,8 @@ class FrameStream(SharedHolder):
         frames = self._to_frames(arrays, self._entries_at(arrays, envs, slot), envs)
         return _each(self.stacking.join, self.after.decode(frames, slot.ndim), env.ndim)
 
-    def begins(self, arrays: Frames, record: Array, env: Array) -> list[Array]:
-        return [record]
-
-    def retains(self, arrays: Frames, record: Array, env: Array) -> Array:
-        return self.age(arrays, record, env) <= self.length
+    def usage(self, arrays: Frames, record: Array, env: Array) -> list[Usage]:
+        return [Usage(record, take(arrays.end, env), self.length)]
 
     def _oldest_after(
         self, arrays: Frames, appends: Appends, plan: WritePlan, oldest: Array

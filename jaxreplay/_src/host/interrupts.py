@@ -144,7 +144,7 @@ def held(function: Callable[P, T]) -> Callable[P, T]:
                 raise
             finally:
                 _hold.depth = depth
-                if not depth:
+                if not depth and _hold.pending:
                     deliver()
 
     return holding

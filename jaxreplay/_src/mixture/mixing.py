@@ -6,20 +6,21 @@ needs automatic mesh axes, and a sharded engine needs its mesh as it is.
 
 import dataclasses
 import functools
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, pytree, static
+from jaxreplay._src.base import Array, Scalar, pytree, static
 from jaxreplay._src.base.arrays import arange, count, structure, take
 from jaxreplay._src.base.display import array_type, differences
 from jaxreplay._src.buffer import Engine, Pool, Request, State, reading, summaries
 from jaxreplay._src.compute import compiled, draws
 from jaxreplay._src.mixture.shares import divide, most_rows
 from jaxreplay._src.steps import Batch, Index, path_of, show
-from jaxreplay._src.steps.batch import ABSENT, importance_weights
+from jaxreplay._src.steps.batch import ABSENT, importance_weights, with_notes_of
 from jaxreplay._src.views.base import View
 
 T = TypeVar("T")
@@ -34,14 +35,22 @@ class Member:
     engine: Engine
     state: State
 
-    def total_mass(self, pool: Pool) -> Array:
-        """One entry for each of its devices."""
-        return self.engine.run(summaries.total_mass, self.state, (pool, None))
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.name, self.engine, self.state))
 
 
 def index_of(index: Index, source: int) -> Index:
     """Returns an index into one buffer, in which the rows of the others are invalid."""
-    return Index(jnp.where(index.source == source, index.env, -1), index.t)
+    return with_notes_of(index, Index(jnp.where(index.source == source, index.env, -1), index.t))
+
+
+def betas_of(members: list[Member], pool: Pool) -> list[Scalar]:
+    """The default `beta` of each buffer that draws from `pool` by priority."""
+    return [beta for m in members if (beta := m.engine.sampler_for(pool).beta) is not None]
+
+
+def _totals(members: list[Member], pool: Pool) -> list[Array]:
+    return [summaries.total_mass(member.engine, member.state, pool) for member in members]
 
 
 def _alike(members: list[Member], batches: list[Batch]) -> list[Batch]:
@@ -70,9 +79,10 @@ def _rescaled(
     """Gives the rows their `source`, and their probability within the whole mixture."""
     pooled, rescaled = sum(total.sum() for total in totals), []
     for i, batch in enumerate(_alike(members, batches)):
+        engine = members[i].engine
         # A sharded buffer has divided its probabilities by its number of devices with items.
         on_device = batch.probability * count(totals[i] > 0).astype(jnp.float32)
-        device = jnp.maximum(batch.index.env, 0) // members[i].engine.config.num_envs
+        device = jnp.maximum(batch.index.env, 0) // (engine.num_envs // engine.num_shards)
         in_pool = take(totals[i], device) / jnp.where(pooled > 0, pooled, 1)
         of_device = shares[i] / sum(shares) / len(totals[i]) if shares else in_pool
         probability = on_device * of_device
@@ -134,14 +144,12 @@ def sample(members: list[Member], shares: Shares, key: Array, request: Request) 
         # A buffer with no share draws a spare row, so that its shapes are checked all the same.
         rows = -(-max(most_rows(shares, size)[i], 1) // engine.num_shards) if shares else size
         of_buffer = dataclasses.replace(request, size=rows * engine.num_shards)
-        batches.append(engine.sample(state, key, of_buffer))
+        batches.append(reading.sample(engine, state, key, of_buffer))
         if not (shares or request.replace):
-            arrivals.append(engine.run(reading.arrivals, state, (key, None), (request, None)))
-    args = members, (batches, [member.total_mass(pool) for member in members], arrivals), own_key
+            arrivals.append(reading.arrivals(engine, state, key, request))
+    args = members, (batches, _totals(members, pool), arrivals), own_key
     batch = _by_shares(*args, shares, size) if shares else _from_pool(*args)
-    if beta is None:
-        samplers = (member.engine.config.sampler_for(pool) for member in members)
-        beta = next((sampler.default_beta for sampler in samplers if sampler.needs_weights), 0.0)
+    beta = next(iter(betas_of(members, pool)), 0.0) if beta is None else beta
     weight = compiled()(importance_weights)(batch.probability, batch.valid, beta)
     return dataclasses.replace(batch, weight=weight)
 
@@ -153,12 +161,16 @@ def get(members: list[Member], shares: Shares, index: Index, view: View | None) 
         return _from_own_source(_rescaled(members, shares, batches, totals), source)
 
     assert index.source is not None
-    batches = [m.engine.get(m.state, index_of(index, i), view) for i, m in enumerate(members)]
-    return join(batches, [member.total_mass(Pool()) for member in members], index.source)
+    batches = [
+        reading.get(m.engine, m.state, index_of(index, i), view) for i, m in enumerate(members)
+    ]
+    return join(batches, _totals(members, Pool()), index.source)
 
 
 @jax.jit
 def episode_span(members: list[Member], index: Index) -> reading.EpisodeSpan:
     assert index.source is not None
-    spans = [m.engine.episode_span(m.state, index_of(index, i)) for i, m in enumerate(members)]
+    spans = [
+        reading.episode_span(m.engine, m.state, index_of(index, i)) for i, m in enumerate(members)
+    ]
     return compiled()(_from_own_source)(spans, index.source)

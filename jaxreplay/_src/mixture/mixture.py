@@ -1,6 +1,10 @@
 """Several buffers that are sampled as one."""
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,24 +12,27 @@ import numpy as np
 
 from jaxreplay._src.base import Array, ArrayLike, PyTree, Scalar, static
 from jaxreplay._src.base.arrays import count
+from jaxreplay._src.base.display import Row, Summarized, nested
 from jaxreplay._src.base.settings import normalize, real_number, settings
-from jaxreplay._src.buffer import Buffer, Pool, State, checks, engine_of
+from jaxreplay._src.buffer import Buffer, Request, State, checks, engine_of, summaries, writing
+from jaxreplay._src.buffer.kernels import record_read
 from jaxreplay._src.mixture import mixing
 from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.steps import Batch, Index, inputs
 from jaxreplay._src.views.base import View
 
 States = Mapping[str, State]
+T = TypeVar("T")
 
 
 @settings
-class Mixture:
+class Mixture(Summarized):
     """Samples from several buffers as one, such as demonstrations and online experience.
 
-    Its methods take a dict of the buffers' states. Add steps to each buffer directly. A row's
-    `index.source` is the position of its buffer in `buffers`, and its `probability` and `weight`
-    are over the whole mixture. Half-and-half sampling is as in RLPD
-    ([Ball et al., 2023](https://arxiv.org/abs/2302.02948)).
+    Its methods are like `Buffer`'s, but take a dict of the buffers' states, which a write returns
+    anew. Add steps to each buffer directly. A row's `index.source` is the position of its buffer in
+    `buffers`, and its `probability` and `weight` are over the whole mixture. Half-and-half sampling
+    is as in RLPD ([Ball et al., 2023](https://arxiv.org/abs/2302.02948)).
 
     Attributes:
       buffers: a dict of `Buffer`s, or of `Sharded` ones on one mesh, or of both. Their batches
@@ -58,7 +65,7 @@ class Mixture:
             )
         normalize(self, buffers=dict(buffers), _names=tuple(buffers))
         engines = {name: engine_of(buffer) for name, buffer in buffers.items()}
-        kinds = {name: engine.config.view.batch_kind for name, engine in engines.items()}
+        kinds = {name: engine.view.batch_kind for name, engine in engines.items()}
         if len(set(kinds.values())) > 1:
             raise ValueError(
                 f"{', and '.join(f'`{name}` gives {kind}' for name, kind in kinds.items())}. One "
@@ -68,7 +75,7 @@ class Mixture:
             raise ValueError("`buffers` are on different meshes. Give each `Sharded` the same one.")
         if self.shares is not None:
             normalize(self, shares=self._parsed_shares())
-        elif len({engine.config.sampler.needs_weights for engine in engines.values()}) > 1:
+        elif len({engine.sampler.beta is None for engine in engines.values()}) > 1:
             raise ValueError(
                 "One pool can't weigh the item count of a `Uniform` buffer against the priorities "
                 "of a `Prioritized` one. Give all buffers the same kind of sampler, or pass "
@@ -91,9 +98,11 @@ class Mixture:
             raise ValueError("`shares` are all zero. Give at least one buffer a share.")
         return parsed
 
-    @property
-    def _shares(self) -> mixing.Shares:
-        return tuple(dict(self.shares).values()) if self.shares else None
+    def _summary(self) -> tuple[str, list[Row]]:
+        shares, rows = dict(self.shares or ()), []
+        for name, buffer in buffers_of(self).items():
+            rows += nested(f"{name} (share {shares[name]:g})" if shares else str(name), buffer)
+        return f"Mixture: {'fixed shares' if shares else 'one pool'}", rows
 
     def sample(
         self,
@@ -106,124 +115,105 @@ class Mixture:
         view: View | None = None,
         last: Scalar | None = None,
     ) -> Batch:
-        """Samples one batch from all the buffers.
+        """Samples one batch from all the buffers. `last` applies to the envs of each.
 
-        Args:
-          states: each buffer's state, under its key.
-          key: a random key.
-          batch_size: `B`, a Python int.
-          beta: the exponent of the importance weights. It defaults to that of the
-            `Prioritized` buffers. If all are `Uniform` it defaults to 0, for weights of 1, since
-            fixed shares are usually meant to bias the batch.
-          replace: as in `Buffer.sample`.
-          view: as in `Buffer.sample`.
-          last: as in `Buffer.sample`, for the envs of every buffer.
-
-        Returns:
-          A `Batch` whose index has a `source`.
+        `beta` defaults to that of the `Prioritized` buffers. If all are `Uniform` it defaults to 0,
+        for weights of 1, since fixed shares are usually meant to bias the batch.
         """
         members = members_of(self, states)
         request = checks.request(batch_size, replace, beta, view, last)
         for member in members:
             checks.sampler_settings(member.engine, member.state)
-            checks.other_view(member.engine, member.state, view, to_sample=True)
-        if beta is None:
-            _check_one_beta(members, request.pool)
-        return _noted(members, mixing.sample(members, self._shares, checks.key(key), request))
+        check_request(members, request)
+        return _recorded(members, mixing.sample(members, shares_of(self), checks.key(key), request))
 
     def get(self, states: States, index: Index, *, view: View | None = None) -> Batch:
-        """Reads the items at an index.
-
-        Args:
-          states: each buffer's state, under its key.
-          index: `B` items, with a `source`.
-          view: as in `Buffer.get`.
-
-        Returns:
-          A `Batch`. Its `probability` uses the exact `shares`, which a sampled batch may round.
-        """
+        """Reads items. Their `probability` uses the exact `shares`, which `sample` may round."""
         members, index = members_of(self, states), inputs.index(index, of_mixture=True)
         for member in members:
             checks.sampler_settings(member.engine, member.state)
             checks.other_view(member.engine, member.state, view, to_sample=False)
-        return _noted(members, mixing.get(members, self._shares, index, view))
+        return _recorded(members, mixing.get(members, shares_of(self), index, view))
 
     def update_priorities(
         self, states: States, index: Index, priority: ArrayLike, *, mask: ArrayLike | None = None
     ) -> dict[str, State]:
-        """Sets the priority of each row in the buffer that it came from.
+        """Sets the priority of each row in the buffer that it came from."""
+        members, index = members_of(self, states), inputs.index(index, of_mixture=True)
+        update, changed = inputs.update(index, priority, mask), dict(states)
+        for source, (name, engine, state) in enumerate(members):
+            if state.has_priorities:
+                checks.sampler_settings(engine, state)
+                checks.warn_if_copied(state, "update_priorities")
+                rows = mixing.index_of(index, source)
+                changed[name] = writing.update_priorities(engine, state, rows, *update)
+        return changed
 
-        Args:
-          states: each buffer's state, under its key.
-          index: `B` items, with a `source`.
-          priority: `[B]`, as in `Buffer.update_priorities`.
-          mask: `[B]` or one flag. Rows are skipped where it is false.
-
-        Returns:
-          A new dict of states.
-        """
-        index = inputs.index(index, of_mixture=True)
-        members, update = members_of(self, states), inputs.update(index, priority, mask)
-        for member in members:
-            checks.sampler_settings(member.engine, member.state)
-            if member.engine.config.sampler.takes_priorities:
-                checks.warn_if_copied(member.state, "update_priorities")
-        return {
-            member.name: member.engine.update_priorities(
-                member.state, mixing.index_of(index, source), *update
-            )
-            for source, member in enumerate(members)
-        }
+    def write_back(
+        self,
+        states: States,
+        index: Index,
+        values: Mapping[str, PyTree],
+        *,
+        mask: ArrayLike | None = None,
+    ) -> dict[str, State]:
+        """Overwrites fields of each row's steps, in the buffer that it came from."""
+        members, index = members_of(self, states), inputs.index(index, of_mixture=True)
+        changed = {}
+        for source, (name, engine, state) in enumerate(members):
+            rows = mixing.index_of(index, source)
+            checked = checks.written_back(engine, state, rows, values, mask)
+            checks.warn_if_copied(state, "write_back")
+            changed[name] = writing.write_back(engine, state, rows, *checked)
+        return changed
 
     def episode_span(self, states: States, index: Index) -> tuple[Array, Array, Array]:
-        """Finds the stored part of the episode that each step is in, in its own buffer.
-
-        Args:
-          states: each buffer's state, under its key.
-          index: `B` steps, with a `source`.
-
-        Returns:
-          `(first, last, ended)`, as from `Buffer.episode_span`.
-        """
+        """Finds the stored part of the episode that each step is in, in its own buffer."""
         members, index = members_of(self, states), inputs.index(index, of_mixture=True)
-        for member in members:
-            checks.has_episodes(member.engine, member.state)
-        return _noted(members, mixing.episode_span(members, index))
+        return _recorded(members, mixing.episode_span(members, index))
 
     def num_items(self, states: States) -> Array:
-        """Counts the drawable items in all the buffers.
+        """Counts the drawable items in all the buffers, as an int32 scalar."""
+        members = members_of(self, states)
+        return count(jnp.stack([summaries.num_items(m.engine, m.state) for m in members]))
 
-        Args:
-          states: each buffer's state, under its key.
+    def can_sample(self, states: States, min_items: Scalar = 1) -> Array:
+        """Tests whether the buffers have `min_items` drawable items between them.
 
-        Returns:
-          An int32 scalar.
+        With `shares`, only those that have a share count, and each must be able to fill its rows.
         """
-        return count(jnp.stack([m.engine.num_items(m.state) for m in members_of(self, states)]))
+        shares = dict(self.shares or ())
+        members = [member for member in members_of(self, states) if shares.get(member.name, 1)]
+        least = checks.min_items(min_items, sum(member.engine.most_items() for member in members))
+        # A pool draws from whichever devices have items.
+        number = functools.partial(summaries.num_to_sample, on_every_device=bool(shares))
+        counts = jnp.stack([number(member.engine, member.state) for member in members])
+        return (count(counts) >= least) & (counts > 0).all() if shares else count(counts) >= least
 
 
-def _check_one_beta(members: list[mixing.Member], pool: Pool) -> None:
-    samplers = (member.engine.config.sampler_for(pool) for member in members)
-    betas = [sampler.default_beta for sampler in samplers if sampler.needs_weights]
-    if (
-        len(
-            {
-                np.asarray(x, np.float32).tobytes()
-                for x in betas
-                if not isinstance(x, jax.core.Tracer)
-            }
-        )
-        > 1
-    ):
+def shares_of(replay: Replay) -> mixing.Shares:
+    return tuple(dict(getattr(replay, "shares", None) or ()).values()) or None
+
+
+def check_request(members: list[mixing.Member], request: Request) -> None:
+    """Checks that these buffers can fill one batch as `request` asks."""
+    for member in members:
+        checks.other_view(member.engine, member.state, request.pool.view, to_sample=True)
+    betas = mixing.betas_of(members, request.pool) if request.beta is None else []
+    known = {
+        np.asarray(x, np.float32).tobytes() for x in betas if not isinstance(x, jax.core.Tracer)
+    }
+    if len(known) > 1:
         raise ValueError(
             f"One batch has one `beta`, but the buffers have {betas}. Give them the same, or pass "
             "`beta=` to `sample`."
         )
 
 
-def _noted(members: list[mixing.Member], read: PyTree) -> PyTree:
+def _recorded(members: list[mixing.Member], read: T) -> T:
+    """The reads that the buffers' own kernels record are lost with the mixture's `jit`."""
     for member in members:
-        member.engine.noted(member.state, read)
+        record_read(member.engine, member.state, read)
     return read
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange
-from jaxreplay._src.buffer import Buffer, Config, Engine, State, engine_of, summaries
+from jaxreplay._src.buffer import Buffer, Engine, State, engine_of, kernel, reading, summaries
 from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.stateful.stateful import Stateful, read_state
 from jaxreplay._src.steps import Batch, Index, path_of, show
@@ -70,12 +70,12 @@ def check_batch(batch: object) -> None:
     _check_concrete(batch)
 
 
-@jax.jit
-def _marks(config: Config, state: State) -> tuple[Array, ...]:
-    ring = state.unpacked().ring
+@kernel()
+def _marks(engine: Engine, state: State) -> tuple[Array, ...]:
+    ring = state.ring
     env, slot = jnp.meshgrid(arange(ring.num_envs), arange(ring.length), indexing="ij")
     at = ring.at_slot(env, slot)
-    marks, stored = config.steps(state).marks(at), ring.holds(at)
+    marks, stored = engine.steps(state).marks(at), ring.holds(at)
     flags = stored & marks.terminated, stored & marks.done & ~marks.terminated
     return ring.cursor, ring.end, at.age, stored, *flags
 
@@ -83,29 +83,27 @@ def _marks(config: Config, state: State) -> tuple[Array, ...]:
 @jax.jit
 def _chances(engine: Engine, state: State, index: Index) -> tuple[Array, Array]:
     # The compiler drops the reads of the data, which is unused.
-    batch = engine.get(state, index, None)
+    batch = reading.get(engine, state, index, None)
     return batch.valid, batch.probability
 
 
 def slots(engine: Engine, state: State) -> Slots:
     # `np.array` copies, so nothing here keeps a later write from reusing the state's memory.
-    cursor, end, age, stored, terminated, truncated = map(np.array, engine.run(_marks, state))
+    cursor, end, age, stored, terminated, truncated = map(np.array, _marks(engine, state))
     env = np.repeat(np.arange(len(age), dtype=np.int32), age.shape[1])
     index = Index(jnp.asarray(env), jnp.asarray((end[:, None] - age).ravel()))
     drawable, chance = (np.asarray(x).reshape(age.shape) for x in _chances(engine, state, index))
     return Slots(cursor, end, age, stored, terminated, truncated, drawable, chance)
 
 
-@jax.jit
-def _episodes(config: Config, state: State) -> tuple[PyTree, ...]:
-    ring = state.unpacked().ring
-    return *summaries.episodes(config, state, None), ring.end, ring.episode_steps
+@kernel()
+def _episodes(engine: Engine, state: State) -> tuple[PyTree, ...]:
+    ring = state.ring
+    return *summaries.episodes(engine, state, None), ring.end, ring.episode_steps
 
 
 def episode_returns(engine: Engine, state: State) -> Returns:
-    totals, lengths, is_whole, end, episode_steps = jax.tree.map(
-        np.array, engine.run(_episodes, state)
-    )
+    totals, lengths, is_whole, end, episode_steps = jax.tree.map(np.array, _episodes(engine, state))
     newer = episode_steps[:, None] + np.cumsum(lengths, 1) - lengths
     t = (end.astype(np.uint32).astype(np.int64)[:, None] - newer - 1)[is_whole]
     order, series = np.argsort(t, kind="stable"), {}

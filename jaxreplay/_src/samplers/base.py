@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from jaxreplay._src.base import Array, MeshAxes, PyTree, Scalar
 from jaxreplay._src.rings import CompletedStarts, Items, Position, Ring, WritePlan
 from jaxreplay._src.steps import Schema
-from jaxreplay._src.storage.part import Part, Saved
+from jaxreplay._src.storage.part import Saved, nothing_to_save
 from jaxreplay._src.storage.storage import StoredSteps
 
 
@@ -22,34 +22,18 @@ class Draw(NamedTuple):
     arrival: Array | None = None
 
 
-class Sampler(Part, abc.ABC):
+class Sampler(abc.ABC):
     """Chooses among the drawable items. Subclassing is not part of the API.
 
     Each item has a mass, and is drawn in proportion to it. A sampler needs `total`, `probability`
     and `draw`. The other methods are for one that has a state.
     """
 
-    takes_priorities: ClassVar[bool] = False  # Whether `update_priorities` does anything.
-    needs_weights: ClassVar[bool] = True  # Whether some items can be more likely than others.
-    # The settings that a state keeps, by their names in `save_head`. `restore` compares them.
-    fixed_by_init: ClassVar[tuple[str, ...]] = ()
+    # The default exponent of the importance weights. None if all items are always equally likely.
+    beta: Scalar | None = 1.0
 
-    @property
-    def default_beta(self) -> Scalar:
-        return 1.0
-
-    def check(self, schema: Schema) -> None:
-        """Raises unless the steps have every field that the sampler reads."""
-
-    def check_window(self, window: int) -> None:
-        """Raises unless the sampler can work on items of at most `window` steps."""
-
-    def check_state(self, state: PyTree) -> None:
-        """Raises if `state` can't take on these settings, as far as their values can be seen."""
-
-    def is_overruled(self, state: PyTree) -> Array | None:
-        """1 if `check_state` would raise and otherwise 0, for counting that inside `jit`."""
-        return None
+    def check(self, window: int, *, schema: Schema | None = None, state: PyTree = None) -> None:
+        """Raises unless it can work on items of `window` steps, and any given schema or state."""
 
     @abc.abstractmethod
     def total(self, state: PyTree, items: Items) -> Array:
@@ -74,25 +58,26 @@ class Sampler(Part, abc.ABC):
         plan: WritePlan,
         completed: CompletedStarts,
         priority: Array | None,
-    ) -> tuple[PyTree, Array | None]:
+    ) -> tuple[PyTree, dict[str, Array | None] | None]:
         """Gives priorities to the items that new steps complete. `priority` is `[T, E]`.
 
-        Returns the new state, and how many priorities were rejected, if any can be.
+        Returns the new state, and any amounts to add to the buffer's counters.
         """
         return state, None
 
     def update(
         self, state: PyTree, items: Items, at: Position, priority: Array, mask: Array
     ) -> tuple[PyTree, Array | None]:
-        """Sets the `[B]` priorities of stored steps where `mask` is true. Returns as `add` does."""
+        """Sets `[B]` priorities where `mask` is true. Also returns how many it rejected."""
         return state, None
 
-    def remove(self, state: PyTree, ring: Ring, at: Position, mask: Array) -> PyTree:
-        """Forgets the items that `pop` takes."""
-        return state
+    def forget(
+        self, state: PyTree, ring: Ring, oldest: Array, *, only: Position | None = None
+    ) -> PyTree:
+        """Forgets every step past the `[E]` age `oldest`.
 
-    def forget(self, state: PyTree, ring: Ring, oldest: Array) -> PyTree:
-        """Forgets every step past the `[E]` age `oldest`. It may pass over the capacity."""
+        It may pass over the capacity, unless it is given the `only` step of each env that can be.
+        """
         return state
 
     def refresh(
@@ -102,7 +87,10 @@ class Sampler(Part, abc.ABC):
         return state
 
     def save_head(self, state: PyTree, ring: Ring) -> Saved:
-        """What a checkpoint keeps once for each env, as `[E, ...]` arrays."""
+        """What a checkpoint keeps once for each env, as `[E, ...]` arrays.
+
+        An array with the name of one of the sampler's settings is compared with it by `restore`.
+        """
         return {}
 
     def load_head(self, state: PyTree, saved: Saved) -> PyTree:
@@ -110,7 +98,7 @@ class Sampler(Part, abc.ABC):
 
     def save_chunk(self, state: PyTree, ring: Ring, at: Position) -> Saved:
         """What a checkpoint keeps for each of the `[E, width]` steps `at`."""
-        return self.nothing_to_save(state)
+        return nothing_to_save(self, state)
 
     def load_chunk(self, state: PyTree, saved: Saved, ring: Ring, at: Position) -> PyTree:
         """The inverse of `save_chunk`. It must skip the steps that `ring` doesn't hold."""

@@ -41,6 +41,14 @@ class Priorities:
     first_rule: MassRule
     mesh_axes: MeshAxes = static()  # The mesh axes over which `largest` is shared, if any.
 
+    @property
+    def large_arrays(self) -> list[Array]:
+        return self.tree.large_arrays
+
+    @property
+    def results_of_write(self) -> Array:
+        return self.tree.total
+
     def largest_of(self, priority: Array, accepted: Array) -> Array:
         """Returns the largest accepted priority along the last axis, over all devices."""
         largest = jnp.where(accepted, jnp.abs(priority), 0).max(-1)
@@ -114,8 +122,6 @@ class Prioritized(Sampler):
     initial: Literal["max"] | Scalar | ReturnPriority = "max"
     stratified: bool = static(boolean, default=False)
 
-    takes_priorities = True
-    fixed_by_init = ("alpha", "eps")
     saved_as = ("Prioritized", "initial", "stratified")
 
     def __post_init__(self) -> None:
@@ -126,28 +132,15 @@ class Prioritized(Sampler):
                 f'`initial` must be "max", a number or a `ReturnPriority`, got {self.initial!r}.'
             )
 
-    @property
-    def default_beta(self) -> Scalar:
-        return self.beta
-
-    def check(self, schema: Schema) -> None:
-        if isinstance(self.initial, ReturnPriority):
-            self.initial.check(schema)
-
-    def check_window(self, window: int) -> None:
-        if isinstance(self.initial, ReturnPriority) and self.initial.n_step > window:
-            raise ValueError(
-                f"ReturnPriority sums {self.initial.n_step} steps, but the view's window has "
-                f"{window}. Lower its `n_step`, or use a view with a longer window."
-            )
-
     def init(self, ring: Ring, mesh_axes: MeshAxes) -> Priorities:
         tree = empty_tree(ring.num_envs * ring.length, ring.platform)
         rule = MassRule.of(self.alpha, self.eps)
         return Priorities(tree, jnp.float32(1), rule, MassRule.unset(), mesh_axes)
 
-    def check_state(self, state: Priorities) -> None:
-        for name in self.fixed_by_init:
+    def check(self, window: int, *, schema: Schema | None = None, state: PyTree = None) -> None:
+        if isinstance(self.initial, ReturnPriority):
+            self.initial.check(window, schema)
+        for name in () if state is None else ("alpha", "eps"):
             own = values_behind(getattr(self, name))
             of_state = getattr(state.rule, name), getattr(state.first_rule, name)
             if any(isinstance(x, jax.core.Tracer) for x in (own, *of_state)):
@@ -160,7 +153,8 @@ class Prioritized(Sampler):
                     "`state = buffer.refresh_priorities(state)`."
                 )
 
-    def is_overruled(self, state: Priorities) -> Array:
+    def _is_overruled(self, state: Priorities) -> Array:
+        """1 if `check` would refuse the state and otherwise 0, for counting that inside `jit`."""
         own, rule, first = MassRule.of(self.alpha, self.eps), state.rule, state.first_rule
         differs = jax.tree.map(_is_neither, own, rule, first)
         return int32(differs.alpha | differs.eps)
@@ -178,7 +172,7 @@ class Prioritized(Sampler):
         plan: WritePlan,
         completed: CompletedStarts,
         priority: Array | None,
-    ) -> tuple[Priorities, Array | None]:
+    ) -> tuple[Priorities, dict[str, Array | None]]:
         ring, tree, changed, state = plan.after, state.tree, [], self._claimed(state)
         if (expired := completed.expired) is not None:
             tree = tree.set(_leaf(ring, expired), 0, expired.age <= ring.length)
@@ -225,13 +219,16 @@ class Prioritized(Sampler):
         tree = tree.set(*(jnp.pad(x, ((0, 1), (0, 0))) if is_alone else x for x in rows))
         changed.append(_one_in_each_block(ring, leaf) if completed.is_run else leaf)
         tree = tree.refresh(jnp.concatenate(changed))
-        return dataclasses.replace(state, tree=tree, largest=largest[-1]), rejected
+        counts = {"rejected_priorities": rejected, "alpha_mismatches": self._is_overruled(state)}
+        return dataclasses.replace(state, tree=tree, largest=largest[-1]), counts
 
-    def remove(self, state: Priorities, ring: Ring, at: Position, mask: Array) -> Priorities:
-        leaf = _leaf(ring, at)
-        return dataclasses.replace(state, tree=state.tree.set(leaf, 0, mask).refresh(leaf))
-
-    def forget(self, state: Priorities, ring: Ring, oldest: Array) -> Priorities:
+    def forget(
+        self, state: Priorities, ring: Ring, oldest: Array, *, only: Position | None = None
+    ) -> Priorities:
+        if only is not None:
+            leaf = _leaf(ring, only)
+            tree = state.tree.set(leaf, 0, only.age > oldest).refresh(leaf)
+            return dataclasses.replace(state, tree=tree)
         tree, (at, is_stored) = state.tree, _every_slot(ring, state.tree)
         stays = is_stored & (at.age <= take(after(tree.total, oldest), at.env))
         tree = tree.with_leaves(jnp.where(stays, tree.leaves, 0))
@@ -282,12 +279,6 @@ class Prioritized(Sampler):
         length = jnp.int32(items.ring.length)
         at = items.ring.at_slot(jax.lax.div(leaf, length), jax.lax.rem(leaf, length))
         return Draw(at, mass > 0, _share(mass, state.tree), arrival)
-
-    def large_arrays(self, state: Priorities) -> list[Array]:
-        return state.tree.large_arrays
-
-    def results_of_write(self, state: Priorities) -> Array:
-        return state.tree.total
 
     def save_head(self, state: Priorities, ring: Ring) -> Saved:
         rule = self._claimed(state).rule

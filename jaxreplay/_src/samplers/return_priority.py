@@ -40,9 +40,15 @@ class ReturnPriority:
 
     saved_as = ("ReturnPriority", "n_step")
 
-    def check(self, schema: Schema) -> None:
-        schema.require("reward", "ReturnPriority")
-        schema.require_flags("ReturnPriority")
+    def check(self, window: int, schema: Schema | None) -> None:
+        if self.n_step > window:
+            raise ValueError(
+                f"ReturnPriority sums {self.n_step} steps, but the view's window has {window}. "
+                "Lower its `n_step`, or use a view with a longer window."
+            )
+        if schema is not None:
+            schema.require("reward", "ReturnPriority")
+            schema.require_flags("ReturnPriority")
 
     def of(self, steps: StoredSteps, at: Position, oldest: int | None) -> Array:
         """Returns float32 priorities for the `[K, E]` items `at`, of ages up to `oldest`."""

@@ -18,7 +18,7 @@ class Uniform(Sampler):
     ignores `priority` and `beta`, so that you can swap samplers without other changes.
     """
 
-    needs_weights = False
+    beta = None
     saved_as = ("Uniform",)
 
     def total(self, state: None, items: Items) -> Array:

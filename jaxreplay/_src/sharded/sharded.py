@@ -1,21 +1,21 @@
 """A buffer whose envs are split over the devices of a mesh."""
 
-import dataclasses
 import functools
 import math
 
 from jax.sharding import Mesh
 
-from jaxreplay._src.base import static
+from jaxreplay._src.base import PyTree, static
+from jaxreplay._src.base.display import Row, Summarized
 from jaxreplay._src.base.jax_internals import require_meshes
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.buffer import Buffer, engine_of
-from jaxreplay._src.buffer.methods import FrontEnd
+from jaxreplay._src.buffer.methods import BufferMethods
 from jaxreplay._src.sharded.engine import ShardedEngine
 
 
 @settings
-class Sharded(FrontEnd):
+class Sharded(BufferMethods, Summarized):
     """A `Buffer` whose envs are split over a mesh axis. It has the same methods.
 
     Indices, counts, `probability` and `weight` are those of the whole buffer. Each device adds
@@ -66,7 +66,10 @@ class Sharded(FrontEnd):
     @functools.cached_property
     def _engine(self) -> ShardedEngine:
         local, size = engine_of(self.buffer), math.prod(self.mesh.shape[n] for n in self._axes)
-        num_envs = local.num_envs // size
-        config = dataclasses.replace(local.config, num_envs=num_envs, mesh_axes=self._axes)
         signature = *local.signature, ("shards", f"{size} on {self._axes}")
-        return ShardedEngine(config, signature, local.env_shape, self.mesh, size)
+        own: PyTree = {"mesh": self.mesh, "mesh_axes": self._axes, "num_shards": size}
+        return ShardedEngine(**vars(local) | own | {"signature": signature})
+
+    def _summary(self) -> tuple[str, list[Row]]:
+        title, rows = self.buffer._summary()
+        return f"Sharded {title}", [*rows, ("axis", f"{self.axis!r} of {dict(self.mesh.shape)}")]

@@ -11,9 +11,11 @@ from typing import Any
 
 from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.host import interrupts
-from jaxreplay._src.stateful.lifetime import BackgroundThread
+from jaxreplay._src.host.finalizers import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.packed_batch import PackedBatch
+from jaxreplay._src.stateful.sampling import Attempt
+from jaxreplay._src.stateful.transfers import Transfers
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
 from jaxreplay._src.steps import Batch
 
@@ -24,7 +26,7 @@ _STOP_SECONDS = 10
 class _Worker(BackgroundThread):
     """Puts batches in `ready` while there is `room`. An error goes there too, and stops it."""
 
-    def __init__(self, owner: Owner, attempt: Callable[[], Batch | PackedBatch], ahead: int):
+    def __init__(self, owner: Owner, transfers: Transfers, attempt: Attempt, ahead: int):
         super().__init__(
             target=with_current_x64(self._work), name="jaxreplay-prefetch", daemon=True
         )
@@ -34,7 +36,8 @@ class _Worker(BackgroundThread):
         # Set to the timeout once the consumer has waited that long.
         self.overdue_by: float | None = None
         self.handing_over = threading.Lock()  # Keeps `overdue_by` from outliving its batch.
-        self._owner, self._attempt, self._deadline = owner, attempt, Deadline(owner, True, None)
+        self._owner, self._transfers, self._attempt = owner, transfers, attempt
+        self._deadline = Deadline(owner, True, None)
 
     def _produce(self) -> Batch | PackedBatch | None:
         try:
@@ -47,8 +50,10 @@ class _Worker(BackgroundThread):
     def _work(self) -> None:
         try:
             while self.room.acquire() and not self.is_stopped:
-                if (drawn := self._deadline.retry(self._produce)) is not None:
-                    batch = self._owner.transfers.to_learner(drawn)  # While others may write.
+                with self._owner:
+                    drawn = self._deadline.retry(self._produce)
+                if drawn is not None:
+                    batch = self._transfers.to_learner(drawn)  # While others may write.
                     with self.handing_over:
                         self.ready.put(batch)
                         self.overdue_by = None
@@ -66,12 +71,13 @@ class Prefetched(Generator[Batch, None, None]):
     def __init__(
         self,
         owner: Owner,
-        attempt: Callable[[], Batch | PackedBatch],
+        transfers: Transfers,
+        attempt: Attempt,
         ahead: int,
         timeout: float | None,
     ):
         self._owner, self._lock, self._timeout = owner, owner.lock, timeout
-        self._worker = _Worker(owner, attempt, ahead)
+        self._worker = _Worker(owner, transfers, attempt, ahead)
 
     @interrupts.held
     def send(self, value: None) -> Batch:

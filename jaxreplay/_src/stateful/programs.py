@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import AnyArray, Array, PyTree
-from jaxreplay._src.base.arrays import count, nbytes, structure
-from jaxreplay._src.buffer import Config, Request, State, engine_of, writing
+from jaxreplay._src.base.arrays import int32, nbytes, structure
+from jaxreplay._src.buffer import Request, State, reading, summaries, writing
 from jaxreplay._src.compute import after
 from jaxreplay._src.host import interrupts
-from jaxreplay._src.mixture.mixture import as_passed, members_of
+from jaxreplay._src.mixture import mixing
+from jaxreplay._src.mixture.mixture import States, as_passed, members_of, shares_of
 from jaxreplay._src.stateful.packed_batch import PackedBatch
 from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.steps import Batch, Index, Rows
 
 Leaves = list[Array]
-States = dict[str, State]
 
 _SMALL_BATCH = 2**17  # Bytes.
 
@@ -33,6 +33,16 @@ class Writes(NamedTuple):
     # Each update is `(env, t, priority, mask)`.
     updates: dict[str, tuple[AnyArray, AnyArray, AnyArray, AnyArray | None]]
     rows: dict[str, Rows]
+
+
+@dataclasses.dataclass(eq=False)
+class SamplePlan:
+    """What is the same in all calls of `sample` that share a compiled program."""
+
+    source: str | None  # None for a whole mixture.
+    needs: dict[str, int]  # The buffers that it draws from, and the fewest items each must have.
+    most_items: int
+    can_follow_writes: bool | None = None  # In one program. Unknown until a draw has succeeded.
 
 
 def as_given(states: States) -> States:
@@ -55,10 +65,6 @@ def _as_one_kernel(step: Callable[[States], tuple[States, PyTree]], states: Stat
     return jax.lax.fori_loop(0, trips, lambda _, carry: step(carry[0]), start)
 
 
-def _count_dropped(config: Config, state: State, dropped: Array) -> State:
-    return state.unpacked().counted(dropped_steps=count(dropped)).packed()
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Structure:
@@ -76,25 +82,22 @@ class Programs:
     The buffers are closed over, since passing their floats would cost a transfer in each call.
     """
 
-    def __init__(self, sources: Sources, states: States, makes_parcels: bool):
-        self._sources, self._replay, self._makes_parcels = sources, sources.replay, makes_parcels
-        self.engines = {name: engine_of(buffer) for name, buffer in sources.buffers.items()}
+    def __init__(self, sources: Sources, states: States, packs_batches: bool):
+        self._sources, self._engines, self._packs_batches = sources, sources.engines, packs_batches
         self.treedef = structure(jax.eval_shape(self.as_held, states))
         self.write = self._donating(lambda *args: (self._written(*args), None))
         self.write_and_sample = self._donating(self._write_and_sample, 2)
         self.apply = self._donating(self._apply, 1, is_users=True)
         self.edit = self._donating(self._edit, 1, 2)
-        self.pop = self._donating(self._pop, 1)
-        self.interrupt = self._donating(self._interrupt, 1)
         self.sample = jax.jit(self._sample_leaves, static_argnums=1)
         # Every host of a mesh reads all of the result.
-        mesh = next((engine.mesh for engine in self.engines.values() if engine.mesh), None)
+        mesh = next((engine.mesh for engine in self._engines.values() if engine.mesh), None)
         copied: PyTree = {"out_shardings": jax.NamedSharding(mesh, jax.P())} if mesh else {}
         self.refused = jax.jit(self._refused, static_argnums=0, **copied)
 
     def as_held(self, states: States) -> States:
         """Packs the small arrays together, since each array takes time to pass to a program."""
-        return {n: s.packed(even_on_cpu=self.engines[n].mesh is None) for n, s in states.items()}
+        return {n: s.packed(even_on_cpu=self._engines[n].mesh is None) for n, s in states.items()}
 
     def _donating(
         self, function: Callable[..., tuple[States, PyTree]], *static: int, is_users: bool = False
@@ -120,30 +123,30 @@ class Programs:
 
     def _written(self, states: States, writes: Writes) -> States:
         states = dict(states)
-        for name, (env, t, priority, mask) in writes.updates.items():
-            engine = self.engines[name]
-            states[name] = engine.update_priorities(states[name], Index(env, t), priority, mask)
-        return states | {n: self.engines[n].add(states[n], x) for n, x in writes.rows.items()}
+        for name, (env, t, *update) in writes.updates.items():
+            index = Index(env, t)
+            states[name] = writing.update_priorities(
+                self._engines[name], states[name], index, *update
+            )
+        for name, rows in writes.rows.items():
+            states[name] = writing.extend(self._engines[name], states[name], rows)
+        return states
 
     def _sample(
-        self, states: States, source: str | None, request: Request, key_data: Array
+        self, states: States, plan: SamplePlan, request: Request, key_data: Array
     ) -> tuple[Array, Batch | PackedBatch, Array]:
         """Returns the next key, the batch, and `[*items of each buffer, all rows valid]`."""
-        size, replace, beta = request.size, request.replace, request.beta
-        view, last = request.pool.view, request.pool.last
-        key, batch_key = jax.random.split(jax.random.wrap_key_data(key_data))
-        replay, state = self._sources.choose(source, states)
-        batch = replay.sample(
-            state, batch_key, size, beta=beta, replace=replace, view=view, last=last
-        )
-        names = self._sources.needs(source, size, replace)
-        stored = (self.engines[name].num_items(states[name], view) for name in names)
-        status = jnp.array([*stored, batch.valid.all().astype(jnp.int32)])
-        return (
-            jax.random.key_data(key),
-            PackedBatch.of(batch) if self._makes_parcels else batch,
-            status,
-        )
+        next_key, key = jax.random.split(jax.random.wrap_key_data(key_data))
+        members = self._sources.members(plan.source, states)
+        if plan.source is None:
+            batch = mixing.sample(members, shares_of(self._sources.replay), key, request)
+        else:
+            batch = reading.sample(members[0].engine, members[0].state, key, request)
+        view = request.pool.view
+        stored = (summaries.num_items(self._engines[n], states[n], view) for n in plan.needs)
+        status = jnp.array([*stored, int32(batch.valid.all())])
+        out = PackedBatch.of(batch) if self._packs_batches else batch
+        return jax.random.key_data(next_key), out, status
 
     def _sample_leaves(self, leaves: Leaves, *args: PyTree) -> PyTree:
         return self._sample(self.treedef.unflatten(leaves), *args)
@@ -153,28 +156,21 @@ class Programs:
             states = self._written(states, writes)
             return states, self._sample(states, *args)
 
-        if any(self.engines[n].mesh or s.ring.platform.saves_kernels for n, s in states.items()):
+        if any(self._engines[n].mesh or s.ring.platform.saves_kernels for n, s in states.items()):
             return step(states)
         return _as_one_kernel(step, states)
 
-    def _edit(self, states: States, source: str, method: str, *args: PyTree) -> tuple[States, None]:
-        """Calls a method of one engine that returns only the new state."""
-        return states | {source: getattr(self.engines[source], method)(states[source], *args)}, None
-
-    def _interrupt(
-        self, states: States, source: str, mask: Array, dropped: Array
-    ) -> tuple[States, None]:
-        """Truncates the envs in `mask`, and adds `[E]` counts to `dropped_steps`."""
-        engine = self.engines[source]
-        state = engine.run(_count_dropped, engine.truncate(states[source], mask), (dropped, 0))
-        return states | {source: state}, None
-
-    def _pop(self, states: States, source: str) -> tuple[States, Batch]:
-        rest, batch = self.engines[source].pop(states[source])
-        return states | {source: rest}, batch
+    def _edit(
+        self, states: States, source: str, write: Callable[..., PyTree], *args: PyTree
+    ) -> tuple[States, PyTree]:
+        result = write(self._engines[source], states[source], *args)
+        state, out = (result, None) if isinstance(result, State) else result
+        return {**states, source: state}, out
 
     def _apply(self, states: States, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-        result = interrupts.allowing_ctrl_c(fn, as_passed(self._replay, dict(states)), *args)
+        result = interrupts.allowing_ctrl_c(
+            fn, as_passed(self._sources.replay, dict(states)), *args
+        )
         if not (
             isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], State | dict)
         ):
@@ -182,7 +178,9 @@ class Programs:
                 f"`fn` must return `(state, out)`, got {type(result).__name__}. Return "
                 "`state, None` if there is no output."
             )
-        changed = {member.name: member.state for member in members_of(self._replay, result[0])}
+        changed = {
+            member.name: member.state for member in members_of(self._sources.replay, result[0])
+        }
         if structure(changed) != structure(states):
             raise ValueError(
                 "`fn` returned a state with other fields. Return the one it was given."
@@ -190,5 +188,4 @@ class Programs:
         return changed, result[1]
 
     def _refused(self, source: str, state: State, rows: Rows) -> tuple[Array, Array]:
-        env_axis = len(rows.leading_shape(state.schema)) - 1
-        return self.engines[source].run(writing.refused, state, (rows, env_axis), out=1)
+        return writing.refused(self._engines[source], state, rows)

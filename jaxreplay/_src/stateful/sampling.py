@@ -1,6 +1,7 @@
 """Samples for any number of threads. It keeps the random key."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,18 @@ import numpy as np
 from jaxreplay._src.base import Array, Json
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Request, checks
+from jaxreplay._src.mixture.mixture import check_request, shares_of
+from jaxreplay._src.mixture.shares import most_rows
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.packed_batch import PackedBatch
+from jaxreplay._src.stateful.programs import SamplePlan
+from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.stateful.transfers import Transfers
 from jaxreplay._src.stateful.waiting import NotYet
-from jaxreplay._src.steps import Batch, inputs
-from jaxreplay._src.views.base import View
+from jaxreplay._src.steps import Batch
+
+Attempt = Callable[[], Batch | PackedBatch]
 
 
 def _key(seed: int) -> Array:
@@ -25,86 +32,85 @@ def _key(seed: int) -> Array:
     return key
 
 
-class Reader:
-    """Hold the owner's lock to call `can_sample`, `epoch`, `progress` or a `sampler`."""
+class Sampling:
+    """Hold the owner's lock to call `epoch`, `progress` or an attempt."""
 
-    def __init__(self, owner: Owner, pace: Pace, seed: int):
-        self._owner, self._pace = owner, pace
+    def __init__(self, owner: Owner, sources: Sources, transfers: Transfers, pace: Pace, seed: int):
+        self._owner, self._sources, self._transfers, self._pace = owner, sources, transfers, pace
+        self._plans: dict[object, SamplePlan] = {}
         self._seed = whole_number("seed", seed, 0)
         keys = jax.random.split(_key(self._seed))
         # As plain arrays, which are faster to pass than keys.
         self._key, self._epoch_key = jax.random.key_data(keys)
 
-    def most_items(self, names: Iterable[str], view: View | None = None) -> int:
-        return sum(self._owner.engines[name].most_items(view) for name in names)
-
-    def can_sample(self, needs: dict[str, int], min_items: int, is_pool: bool) -> Array:
-        """A pool draws from whichever devices have items. Otherwise each must fill its own rows."""
-        engines, states = self._owner.engines, self._owner.states
-        counts = jnp.stack([engines[n].num_to_sample(states[n], not is_pool) for n in needs])
-        return (counts.sum() >= min_items) & (counts >= np.array([*needs.values()], np.int32)).all()
+    def _plan(self, source: str | None, request: Request) -> SamplePlan:
+        """Checks what depends only on the static arguments of `sample`."""
+        sources, size, view = self._sources, request.size, request.pool.view
+        members = sources.members(source, sources.abstract_states)
+        check_request(members, request)
+        needs = {member.name: 0 for member in members}
+        if source is None and (shares := shares_of(sources.replay)):
+            rows = zip(needs, most_rows(shares, size), strict=True)
+            needs = {name: 1 if request.replace else number for name, number in rows if number}
+        most = {name: sources.engines[name].most_items(view) for name in needs}
+        for name, number in needs.items():
+            checks.min_items(number, most[name], f"{name}'s share")
+        checks.min_items(1 if request.replace else size, sum(most.values()), "batch_size")
+        self._transfers.check_rows("batch_size", size)
+        return SamplePlan(source, needs, sum(most.values()))
 
     def _check_last(self, last: int, needs: dict[str, int], distinct: int) -> None:
         """Raises if no number of steps could fill the batch, so that `wait` would never end."""
-        envs = {name: self._owner.engines[name].num_envs for name in needs}
+        envs = {name: self._sources.engines[name].num_envs for name in needs}
         of_shares = (-(-needs[name] // envs[name]) for name in needs)
         if last < (least := max(-(-distinct // sum(envs.values())), *of_shares)):
             raise ValueError(
                 f"`last={last}` leaves too few items for this batch. Raise it to at least {least}."
             )
 
-    def sampler(
-        self, source: str | None, request: Request, min_items: int
-    ) -> Callable[[], Batch | PackedBatch]:
-        """Checks `min_items`, and returns a function that makes one attempt to sample."""
-        size, needs = request.size, self._owner.sources.needs(source, request.size, request.replace)
-        view, last = request.pool.view, request.pool.last
-        for name, number in needs.items():
-            checks.min_items(number, self.most_items([name], view), f"{name}'s share")
-        most = self.most_items(needs, view)
-        distinct = 1 if request.replace else checks.min_items(size, most, "batch_size")
-        needed = max(checks.min_items(min_items, most), distinct)
-        if last is not None:
-            self._check_last(int(last), needs, distinct)
+    def attempt(self, source: str | None, request: Request, min_items: int) -> Attempt:
+        """Checks `source` and `min_items`, and returns a function that tries once to sample."""
+        if source is not None or not self._sources.is_mixture:
+            source = self._sources.one(source)
+        values, kind = jax.tree.flatten(request)
+        if (plan := self._plans.get((source, kind))) is None:
+            plan = self._plans[source, kind] = self._plan(source, request)
+        distinct = 1 if request.replace else request.size
+        needed = max(checks.min_items(min_items, plan.most_items), distinct)
+        if request.pool.last is not None:
+            self._check_last(int(request.pool.last), plan.needs, distinct)
+        request = self._transfers.to_state(request) if values else request
+        return functools.partial(self._draw, plan, request, needed)
 
-        self._owner.transfers.check_rows("batch_size", size)
-        request = self._owner.transfers.to_state(request)
-
-        def draw() -> Batch | PackedBatch:
-            self._pace.check_allowance(size)
-            key, batch, status = self._owner.sample(source, request, self._key)
+    def _draw(self, plan: SamplePlan, request: Request, needed: int) -> Batch | PackedBatch:
+        try:
+            self._pace.check_allowance(request.size)
+            key, batch, status = self._owner.sample(plan, request, self._key)
             *counts, is_filled = np.asarray(status).tolist()
-            for (name, number), found in zip(needs.items(), counts, strict=True):
+            for (name, number), found in zip(plan.needs.items(), counts, strict=True):
                 if found < number:
                     raise NotYet(f"`{name}` holds {found} items, and its share needs {number}.")
             if (stored := sum(counts)) < needed:
                 raise NotYet(f"The buffer holds {stored} drawable items, and {needed} are needed.")
             if not is_filled:
                 cause = "too many have a priority mass of zero"
-                cause = cause if last is None else "`last` leaves too few"
+                cause = cause if request.pool.last is None else "`last` leaves too few"
                 raise NotYet(
                     f"The buffer's {stored} items can't fill this batch: {cause}, or a device has "
                     "too few."
                 )
-            self._key = key
-            self._pace.note_sample(size)
-            return batch
-
-        def attempt() -> Batch | PackedBatch:
-            try:
-                return draw()
-            except NotYet:
-                self._pace.note_too_few_steps()
-                raise
-
-        return attempt
+        except NotYet:
+            self._pace.note_too_few_steps()
+            raise
+        self._key = key
+        self._pace.note_sample(request.size)
+        return batch
 
     def epoch(self, source: str, size: int, i: int) -> Batch:
         key = jax.random.wrap_key_data(self._epoch_key)
         key = jax.random.split(key)[0] if whole_number("i", i, 0) == 0 else key
-        checked = inputs.scalar("i", i, np.int32), checks.batch_size(size)
-        self._owner.transfers.check_rows("batch_size", size)
-        batch = self._owner.engines[source].epoch(self._owner.states[source], key, *checked)
+        batch = self._sources.buffers[source].epoch(self._owner.states[source], key, size, i)
+        self._transfers.check_rows("batch_size", len(batch.valid))
         self._epoch_key = jax.random.key_data(key)
         return batch
 

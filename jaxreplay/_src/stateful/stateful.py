@@ -1,5 +1,7 @@
 """A buffer that keeps its own state and random key, for Python loops and threads."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Mapping
@@ -11,30 +13,39 @@ import numpy as np
 
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.base import Array, ArrayLike, PathLike, PyTree, Scalar
-from jaxreplay._src.base.jax_internals import without_mesh
+from jaxreplay._src.base.display import Row, Summarized, nested
+from jaxreplay._src.base.jax_internals import is_inside_transform, without_mesh
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
-from jaxreplay._src.buffer import Engine, Spec, State, checks
+from jaxreplay._src.buffer import Engine, Spec, State, checks, writing
 from jaxreplay._src.checkpoint import api as checkpoint
 from jaxreplay._src.host import interrupts
-from jaxreplay._src.mixture.mixture import Mixture, Replay, States, as_passed, members_of
+from jaxreplay._src.host.finalizers import finalize
+from jaxreplay._src.mixture.mixture import Replay, States, as_passed, members_of, placed_together
 from jaxreplay._src.stateful.actors.handle import WriterHandle
 from jaxreplay._src.stateful.actors.receiver import Receiver
-from jaxreplay._src.stateful.lifetime import finalize
-from jaxreplay._src.stateful.owner import Owner, refuse_transforms
+from jaxreplay._src.stateful.archiver import Archiver
+from jaxreplay._src.stateful.lifetime import Lifetime
+from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.prefetch import Prefetched
 from jaxreplay._src.stateful.programs import Writes, as_given
-from jaxreplay._src.stateful.sampling import Reader
+from jaxreplay._src.stateful.sampling import Sampling
 from jaxreplay._src.stateful.sources import Sources
-from jaxreplay._src.stateful.transfers import check_batch_device
+from jaxreplay._src.stateful.transfers import Transfers, check_batch_device, pinned
 from jaxreplay._src.stateful.waiting import Deadline
 from jaxreplay._src.stateful.writer import Writer
 from jaxreplay._src.steps import Batch, Index, inputs
-from jaxreplay._src.steps.batch import history_of
 from jaxreplay._src.views.base import View
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+# A call made while tracing would run once, and not each time that the compiled code does.
+_IS_TRACED = (
+    "A `Stateful` can't be called inside `jit`, `scan` or another transform. Call the buffer's own "
+    "methods there, in a function that you pass to `Stateful.apply`."
+)
 
 
 def _mesh_for(batch_device: object) -> contextlib.AbstractContextManager[None]:
@@ -43,28 +54,36 @@ def _mesh_for(batch_device: object) -> contextlib.AbstractContextManager[None]:
 
 
 def _call(
-    method: Callable[Concatenate["Stateful", P], T],
-) -> Callable[Concatenate["Stateful", P], T]:
+    method: Callable[Concatenate[Stateful, P], T],
+) -> Callable[Concatenate[Stateful, P], T]:
     """Defers signals until the method returns, and runs it on the state's own devices."""
 
     @functools.wraps(method)
-    def call(self: "Stateful", /, *args: P.args, **options: P.kwargs) -> T:
-        with _mesh_for(self._transfers.batch_device):
+    def call(self: Stateful, /, *args: P.args, **options: P.kwargs) -> T:
+        if is_inside_transform():
+            raise ValueError(_IS_TRACED)
+        if self._transfers.batch_device is None:
+            return method(self, *args, **options)
+        with without_mesh():
             return method(self, *args, **options)
 
     return interrupts.held(call)
 
 
-class Stateful:
+class Stateful(Summarized):
     """Owns a state and a random key, and has the buffer's methods without those two arguments.
 
     Every write is in place, and any number of threads may call it. An error or a Ctrl-C leaves the
     state intact. It is lost only if a write fails on the device, as when a host callback raises,
     and every later call then says so. NumPy arguments may be changed as soon as a call returns.
 
+    A method that can `wait` for other threads also takes a `timeout` in seconds, which implies
+    `wait`, and then raises `TimeoutError`.
+
     Args:
-      buffer: a `Buffer`, a `Sharded` or a `Mixture`. With a mixture, a method that works on one
-        buffer takes that buffer's key as `source`.
+      buffer: a `Buffer`, a `Sharded` or a `Mixture`. With a mixture, `source` is the key of the
+        buffer that a call is for. Without it, the methods that `Mixture` has work on the whole, as
+        do `batches` and `refresh_priorities`.
       state: its state, or the mixture's dict of states. It is donated, so don't use it again.
       seed: the seed of all sampling.
       samples_per_step: a limit on the replay ratio: the most rows that `sample` may return for
@@ -103,32 +122,44 @@ class Stateful:
     ):
         check_batch_device(batch_device)
         check_steps = boolean("check_steps", check_steps)
-        self._sources = Sources(buffer)
-        members, archives = members_of(buffer, state), self._sources.archives(archive)
+        members = members_of(buffer, state)
+        self._sources = sources = Sources(buffer, members)
+        archives = sources.archives(archive)
+        if is_inside_transform():
+            raise ValueError(_IS_TRACED)
+        if len({id(member.state.small_array) for member in members}) < len(members):
+            raise ValueError("Two buffers were given the same state. Call `init` once for each.")
         for member in members:
             checks.sampler_settings(member.engine, member.state)
         with _mesh_for(batch_device):
-            self._owner = owner = Owner(self._sources, members, archives, batch_device)
-            self._pace = pace = Pace(owner, samples_per_step, max_lag)
-            self._reader = Reader(owner, pace, seed)
-        self._writers = {m.name: Writer(owner, pace, m, check_steps) for m in members}
-        self._transfers = owner.transfers
-        self._receiver: Receiver | None = None
+            states = placed_together(members)
+            states = states if batch_device is None else pinned(states)
+            self._transfers = transfers = Transfers(states, batch_device)
+            self._owner = owner = Owner(sources, states, transfers.packs_batches)
+            self._pace = pace = Pace(owner, sources, samples_per_step, max_lag)
+            self._sampling = Sampling(owner, sources, transfers, pace, seed)
+            self._archiver = archiver = Archiver(owner, sources, archives)
+            self._lifetime = lifetime = Lifetime(owner, archiver)
+        shared = sources, owner, pace, archiver, check_steps, lifetime.catch_up
+        self._writers = {name: Writer(name, *shared) for name in sources.buffers}
         if archives:
-            finalize(self, owner.finish)
+            finalize(self, lifetime.finish)
 
     @_call
-    def __repr__(self) -> str:
-        """Prints the state, without copying it."""
+    def _summary_of_states(self) -> list[Row]:
+        with self._owner.lock:  # Entering the owner would use up a writer's error.
+            states = self._owner.states.items()
+            return [row for n, x in states for row in nested(f"state[{n!r}]" if n else "state", x)]
+
+    def _summary(self) -> tuple[str, list[Row]]:
+        title, rows = self._sources.replay._summary()
         try:
-            with self._owner.lock:  # Entering the owner would use up a writer's error.
-                refuse_transforms()
-                return f"Stateful with {as_passed(self._sources.replay, self._owner.states)!r}"
+            return f"Stateful {title}", rows + self._summary_of_states()
         except (RuntimeError, ValueError) as error:  # A debugger must be able to show it anyway.
-            return f"Stateful ({error})"
+            return f"Stateful {title}", [*rows, ("state", str(error))]
 
     def __enter__(self) -> Self:
-        self._owner.is_closed = self._owner.refuses_steps
+        self._owner.is_closed = self._archiver.refuses_steps
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -137,20 +168,8 @@ class Stateful:
     @_call
     def close(self) -> None:
         """Makes waiting calls and writers raise, and closes the archive after the last steps."""
-        refuse_transforms()
-        if self._owner.is_forked_copy:  # The archives and the writers are the parent's.
-            return
-        receiver = self._receiver
-        try:
-            self._owner.close()
-        finally:
-            if receiver is not None:
-                receiver.stop()
-
-    def _catch_up(self) -> None:
-        """Adds the steps that writers have sent. Hold the lock to call it."""
-        if self._receiver is not None:
-            self._receiver.catch_up()
+        if not self._owner.is_forked_copy:  # Otherwise the archives and writers are the parent's.
+            self._lifetime.close()
 
     @_call
     def writer(self, envs: range | int, *, source: str | None = None) -> WriterHandle:
@@ -161,7 +180,6 @@ class Stateful:
 
         Args:
           envs: a range of envs, or one env, whose steps then have no env axis.
-          source: with a mixture, the buffer's key.
 
         Returns:
           A picklable object with `add`, `extend`, `truncate` and `close`, which take the arguments
@@ -169,18 +187,20 @@ class Stateful:
             are on their way, and raise `RuntimeError` once this `Stateful` is closed or gone.
         """
         with self._owner:
-            if self._receiver is None or self._receiver.is_stopped:
-                self._receiver = Receiver(self._owner, self._pace, self._writers)
-                finalize(self, self._receiver.finish)
-            self._owner.is_closed = self._owner.refuses_steps
-            return self._receiver.new_handle(self._sources.one(source), envs)
+            if (receiver := self._lifetime.receiver) is None or receiver.is_stopped:
+                self._lifetime.receiver = receiver = Receiver(
+                    self._owner, self._pace, self._writers
+                )
+                finalize(self, self._lifetime.finish)
+            self._owner.is_closed = self._archiver.refuses_steps
+            return receiver.new_handle(self._sources.one(source), envs)
 
     @property
     @_call
     def state(self) -> PyTree:
         """A copy of the state, or of a mixture's dict of states. Later writes don't change it."""
         with self._owner:
-            self._catch_up()
+            self._lifetime.catch_up()
             copies = jax.tree.map(jnp.copy, as_given(self._owner.states))
         return as_passed(self._sources.replay, copies)
 
@@ -188,16 +208,19 @@ class Stateful:
     def _read(self, source: str | None, method: str, *args: object, **options: object) -> PyTree:
         """Calls a method of one buffer, or with None of all together, that changes nothing."""
         with self._owner:
-            self._catch_up()
-            replay, state = self._sources.choose(source, self._owner.states)
+            self._lifetime.catch_up()
+            sources, states = self._sources, self._owner.states
+            replay = sources.replay if source is None else sources.buffers[sources.one(source)]
+            state = as_passed(replay, states) if source is None else states[source]
             return getattr(replay, method)(state, *args, **options)
 
     def _read_at(self, index: Index, source: str | None, method: str, **options: object) -> PyTree:
         """Like `_read`, for a method that returns a row for each row of `index`."""
         index, options = self._transfers.to_state((index, options))
-        indices = self._sources.indices(index, source)
-        self._transfers.check_rows("index", len(next(iter(indices.values())).t))
-        found = self._read(source, method, index if source is None else indices[source], **options)
+        if source is not None and getattr(index, "source", None) is not None:
+            index = self._sources.indices(index, source)[source]
+        found = self._read(source, method, index, **options)
+        self._transfers.check_rows("index", len(jax.tree.leaves(found)[0]))
         return self._transfers.to_learner(found)
 
     @_call
@@ -218,20 +241,20 @@ class Stateful:
         Raises:
           RuntimeError: if `fn` overwrote steps that an archive never got. The rest are archived.
         """
-        owner, args = self._owner, jax.tree.map(inputs.detached, args)
+        owner, archiver, args = self._owner, self._archiver, jax.tree.map(inputs.detached, args)
         if self._transfers.batch_device is not None:
             args = self._transfers.to_state(args)
         with owner:
-            self._catch_up()
-            for source, room in owner.room.items():  # `fn` may add any number of steps.
-                owner.before_adding(source, room + 1)
-                if guard := self._writers[source].guard:
-                    guard.has_missed_steps = True
+            self._lifetime.catch_up()
+            for writer in self._writers.values():  # `fn` may add any number of steps.
+                writer.before_adding(writer.most_rows + 1)
+                if writer.guard:
+                    writer.guard.has_missed_steps = True
             out = owner.change(owner.programs.apply, fn, *args)
             try:
-                owner.catch_up_archives()
+                archiver.for_each(archiver.catch_up)
             except Exception as error:
-                most = min(owner.room[source] for source in owner.archives)
+                most = min(archiver.room.values())
                 error.add_note(
                     f"`fn` has run, and its changes are kept. An archive is sure to get {most} "
                     "new steps of each env from one `apply`."
@@ -251,23 +274,14 @@ class Stateful:
         timeout: float | None = None,
         source: str | None = None,
     ) -> None:
-        """Adds one step for each env.
+        """Adds one step for each env, as `Buffer.add` does.
 
-        Args:
-          step: as in `Buffer.add`.
-          mask: as in `Buffer.add`.
-          truncate: as in `Buffer.add`.
-          priority: as in `Buffer.add`.
-          wait: with `overwrite=False`, waits until other threads have made room in every env.
-            With `max_lag`, waits until the learner has caught up.
-          timeout: the seconds to wait before raising `TimeoutError`. It implies `wait`.
-          source: with a mixture, the buffer's key.
-
-        Raises:
-          RuntimeError: with `overwrite=False`, if any env has no room. Nothing is added then.
+        With `overwrite=False`, it raises `RuntimeError` and adds nothing if any env has no room.
+        `wait` waits for that room instead and, with `max_lag`, until the learner has caught up.
         """
         writer = self._writers[self._sources.one(source)]
-        writer.add(step, (mask, truncate, priority), Deadline(self._owner, wait, timeout))
+        rows = inputs.rows(writer.schema, step, writer.engine.env_shape, mask, truncate, priority)
+        writer.add(self._transfers.to_state(rows), Deadline(self._owner, wait, timeout))
 
     @_call
     def extend(
@@ -281,49 +295,32 @@ class Stateful:
         timeout: float | None = None,
         source: str | None = None,
     ) -> None:
-        """Adds `T` steps for each env. It compiles only a few times, however much `T` varies.
+        """As `Buffer.extend`. It compiles only a few times, however much `T` varies.
 
-        Args:
-          steps: as in `Buffer.extend`.
-          mask: as in `Buffer.extend`.
-          truncate: as in `Buffer.extend`.
-          priority: as in `Buffer.extend`.
-          wait: with `overwrite=False`, adds the steps as other threads make room for them.
-            With `max_lag`, first waits until the learner has caught up.
-          timeout: as in `add`.
-          source: with a mixture, the buffer's key.
-
-        Raises:
-          RuntimeError: with `overwrite=False`, at the first row for which any env has no room. It
-            says how many rows were added before that one.
+        With `overwrite=False`, it raises `RuntimeError` at the first row for which any env has no
+        room, and says how many were added. `wait` adds the rest as other threads make room. With
+        `max_lag`, it first waits until the learner has caught up.
         """
         writer = self._writers[self._sources.one(source)]
-        writer.extend(steps, (mask, truncate, priority), Deadline(self._owner, wait, timeout))
+        lead = (inputs.num_steps(writer.schema, steps), *writer.engine.env_shape)
+        rows = inputs.rows(writer.schema, steps, lead, mask, truncate, priority)
+        writer.extend(self._transfers.to_state(rows), Deadline(self._owner, wait, timeout))
 
     @_call
     def truncate(self, mask: ArrayLike | None = None, *, source: str | None = None) -> None:
-        """Ends unfinished episodes now, as truncated.
-
-        Args:
-          mask: as in `Buffer.truncate`.
-          source: with a mixture, the buffer's key.
-        """
-        self._writers[self._sources.one(source)].truncate(mask)
+        """Ends unfinished episodes now, as `Buffer.truncate` does."""
+        writer = self._writers[self._sources.one(source)]
+        writer.truncate(self._transfers.to_state(inputs.any_mask(mask, writer.engine.env_shape)))
 
     @_call
     def clear(self, mask: ArrayLike | None = None, *, source: str | None = None) -> None:
-        """Empties envs, and ends their episodes. An archive gets their steps first.
-
-        Args:
-          mask: as in `Buffer.clear`.
-          source: with a mixture, the buffer's key.
-        """
-        owner, name = self._owner, self._sources.one(source)
-        mask = inputs.optional_flag("mask", mask, owner.engines[name].env_shape, or_scalar=True)
-        with owner:
-            self._catch_up()
-            owner.catch_up_archive(name)
-            owner.change(owner.programs.edit, name, "clear", self._transfers.to_state(mask))
+        """Empties envs, as `Buffer.clear` does. An archive gets their steps first."""
+        name = self._sources.one(source)
+        mask = inputs.any_mask(mask, self._sources.engines[name].env_shape)
+        with self._owner:
+            self._lifetime.catch_up()
+            self._archiver.catch_up(name)
+            self._owner.edit(name, writing.clear, self._transfers.to_state(mask))
 
     @_call
     def sample(
@@ -339,28 +336,18 @@ class Stateful:
         timeout: float | None = None,
         source: str | None = None,
     ) -> Batch:
-        """Samples a batch in which every row is valid.
+        """As `Buffer.sample`, but every row is valid.
 
-        Args:
-          batch_size: as in `Buffer.sample`.
-          beta: as in `Buffer.sample`.
-          replace: as in `Buffer.sample`.
-          view: as in `Buffer.sample`.
-          last: as in `Buffer.sample`.
-          min_items: the fewest drawable items that the buffer must hold, whatever `last` is.
-          wait: waits for other threads to add steps, instead of raising.
-          timeout: as in `add`.
-          source: one buffer of a mixture to sample from. By default, the whole mixture.
-
-        Returns:
-          A `Batch`.
-
-        Raises:
-          RuntimeError: if there are too few items, or `samples_per_step` doesn't allow the batch.
+        It raises `RuntimeError` if the buffer has too few items for that, or fewer than `min_items`
+        whatever `last` is, or if `samples_per_step` doesn't allow the batch. `wait` waits for other
+        threads to add steps instead.
         """
         request = checks.request(batch_size, replace, beta, view, last)
-        attempt = self._reader.sampler(self._sources.one_or_all(source), request, min_items)
-        return self._transfers.to_learner(Deadline(self._owner, wait, timeout).retry(attempt))
+        attempt = self._sampling.attempt(source, request, min_items)
+        deadline = Deadline(self._owner, wait, timeout)
+        with self._owner:
+            batch = deadline.retry(attempt)
+        return self._transfers.to_learner(batch)
 
     @_call
     def batches(
@@ -382,38 +369,22 @@ class Stateful:
         priority updates, and a checkpoint counts it as sampled.
 
         Args:
-          batch_size: as in `sample`.
           prefetch: the most batches to sample before they are asked for.
-          beta: as in `sample`.
-          replace: as in `sample`.
-          view: as in `sample`.
-          last: as in `sample`.
-          min_items: as in `sample`.
           timeout: the seconds to wait for each batch before raising `TimeoutError`.
-          source: as in `sample`.
 
         Returns:
           An endless generator of batches. Its `close()` ends the thread.
         """
         request = checks.request(batch_size, replace, beta, view, last)
-        attempt = self._reader.sampler(self._sources.one_or_all(source), request, min_items)
+        attempt = self._sampling.attempt(source, request, min_items)
         ahead = whole_number("prefetch", prefetch)
         timeout = None if timeout is None else real_number("timeout", timeout)
         with self._owner:
-            return Prefetched(self._owner, attempt, ahead, timeout)
+            return Prefetched(self._owner, self._transfers, attempt, ahead, timeout)
 
     @_call
     def get(self, index: Index, *, view: View | None = None, source: str | None = None) -> Batch:
-        """Reads the items at an index.
-
-        Args:
-          index: as in `Buffer.get`.
-          view: as in `Buffer.get`.
-          source: one buffer of a mixture to read from. By default, the whole mixture.
-
-        Returns:
-          A `Batch`.
-        """
+        """Reads the items at an index, as `Buffer.get` does."""
         return self._read_at(index, source, "get", view=view)
 
     @_call
@@ -425,21 +396,13 @@ class Stateful:
         mask: ArrayLike | None = None,
         source: str | None = None,
     ) -> None:
-        """Sets the priorities of items. Those that were overwritten meanwhile are skipped.
-
-        Args:
-          index: as in `Buffer.update_priorities`.
-          priority: as in `Buffer.update_priorities`.
-          mask: as in `Buffer.update_priorities`.
-          source: one buffer of a mixture to update. It is needed if `index` has no `source`.
-        """
-        refuse_transforms()  # Before any tracers can reach NumPy.
+        """As `Buffer.update_priorities`. Items that were overwritten meanwhile are skipped."""
         updates, (index, priority, mask) = {}, self._transfers.to_state((index, priority, mask))
         for name, rows in self._sources.indices(index, source).items():
             values, flags = inputs.update(rows, priority, mask)
             place = (rows.env, rows.t)
             env, t = map(np.asarray, place) if isinstance(values, np.ndarray) else place
-            if self._owner.engines[name].config.sampler.takes_priorities:
+            if self._sources.abstract_states[name].has_priorities:
                 updates[name] = env, t, values, flags
         with self._owner:
             if updates:
@@ -447,19 +410,15 @@ class Stateful:
 
     @_call
     def refresh_priorities(self, *, source: str | None = None) -> None:
-        """Works out all masses again, as `Buffer.refresh_priorities` does.
+        """Recomputes sampling probabilities, as `Buffer.refresh_priorities` does.
 
         It uses the `alpha` and `eps` of this `Stateful`'s own buffer, also after annealing. For
         others, call that method of another buffer, through `apply`.
-
-        Args:
-          source: one buffer of a mixture. By default, all of them.
         """
-        owner = self._owner
-        names = self._sources.buffers if source is None else [self._sources.one(source)]
-        with owner:
-            for name in names:
-                owner.change(owner.programs.edit, name, "refresh_priorities")
+        with self._owner:
+            for name, _, state in self._sources.members(source, self._sources.abstract_states):
+                if state.has_priorities:
+                    self._owner.edit(name, writing.refresh_priorities)
 
     @_call
     def write_back(
@@ -470,171 +429,81 @@ class Stateful:
         mask: ArrayLike | None = None,
         source: str | None = None,
     ) -> None:
-        """Overwrites fields of stored steps. An archive keeps the values as they were added.
-
-        Args:
-          index: as in `Buffer.write_back`.
-          values: as in `Buffer.write_back`.
-          mask: as in `Buffer.write_back`.
-          source: one buffer of a mixture to write to. It is needed if `index` has no `source`.
-        """
-        history = history_of(index)
+        """As `Buffer.write_back`. An archive keeps the values as they were added."""
+        sources, checked = self._sources, {}
         index, values, mask = self._transfers.to_state((index, values, mask))
-        owner, indices = self._owner, self._sources.indices(index, source)
-        with owner:
-            checked = {
-                n: checks.written_back(
-                    owner.engines[n], owner.states[n], values, mask, len(rows.t), history
-                )
-                for n, rows in indices.items()
-            }
-            for name in indices:
-                owner.catch_up_archive(name)
-            for name, rows in indices.items():
-                owner.change(owner.programs.edit, name, "write_back", rows, *checked[name])
+        with self._owner:
+            for name, rows in sources.indices(index, source).items():
+                engine, state = sources.engines[name], sources.abstract_states[name]
+                checked[name] = rows, *checks.written_back(engine, state, rows, values, mask)
+            for name in checked:
+                self._archiver.catch_up(name)
+            for name, args in checked.items():
+                self._owner.edit(name, writing.write_back, *args)
 
     @_call
     def pop(
         self, *, wait: bool = False, timeout: float | None = None, source: str | None = None
     ) -> Batch:
-        """Removes each env's oldest item, as `Buffer.pop` does.
-
-        Args:
-          wait: waits until at least one env has an item.
-          timeout: as in `add`.
-          source: with a mixture, the buffer's key.
-
-        Returns:
-          A `Batch` with one row for each env, invalid if that has no item.
-        """
+        """Returns the batch of `Buffer.pop`. `wait` waits until at least one env has an item."""
         writer = self._writers[self._sources.one(source)]
+        self._transfers.check_rows("num_envs", writer.engine.num_envs)
         return self._transfers.to_learner(writer.pop(Deadline(self._owner, wait, timeout)))
 
     @_call
     def epoch(self, batch_size: int, i: int, *, source: str | None = None) -> Batch:
-        """Reads one minibatch of a shuffled pass over all the items.
-
-        Args:
-          batch_size: as in `Buffer.epoch`.
-          i: which minibatch. Asking for 0 begins a pass in a new order.
-          source: with a mixture, the buffer's key.
-
-        Returns:
-          A `Batch`. Rows past the last item are invalid.
-        """
+        """Reads minibatch `i`, as `Buffer.epoch` does. Asking for 0 begins a new shuffle."""
         with self._owner:
-            batch = self._reader.epoch(self._sources.one(source), batch_size, i)
+            batch = self._sampling.epoch(self._sources.one(source), batch_size, i)
         return self._transfers.to_learner(batch)
 
     def span(self, *, source: str | None = None) -> tuple[Array, Array]:
-        """Finds the range of time steps that each env has stored.
-
-        Args:
-          source: with a mixture, the buffer's key.
-
-        Returns:
-          `(oldest, end)`, as from `Buffer.span`.
-        """
+        """Finds the range of time steps that each env has stored, as `Buffer.span` does."""
         return self._read(self._sources.one(source), "span")
 
     @_call
     def episode_span(
         self, index: Index, *, source: str | None = None
     ) -> tuple[Array, Array, Array]:
-        """Finds the stored part of the episode that each step is in.
-
-        Args:
-          index: as in `Buffer.episode_span`.
-          source: one buffer of a mixture to look in. By default, the whole mixture.
-
-        Returns:
-          `(first, last, ended)`, as from `Buffer.episode_span`, on `batch_device` if there is one.
-        """
+        """As `Buffer.episode_span`. The result is on `batch_device`, if there is one."""
         return self._read_at(index, source, "episode_span")
 
     def num_items(self, *, source: str | None = None) -> Array:
-        """Counts the drawable items.
-
-        Args:
-          source: one buffer of a mixture. By default, all of them.
-
-        Returns:
-          An int32 scalar.
-        """
+        """Counts the drawable items, as an int32 scalar."""
         return self._read(source, "num_items")
 
     @_call
     def can_sample(self, min_items: int = 1, *, source: str | None = None) -> Array:
-        """Tests whether enough items are drawable.
-
-        Args:
-          min_items: how many are enough.
-          source: one buffer of a mixture. By default, all of them together. With `shares`, only
-            those that have a share count, and none of them may be empty.
-
-        Returns:
-          A bool scalar.
-        """
-        needs = self._sources.needs(source, 1, replace=True)
-        least = checks.min_items(min_items, self._reader.most_items(needs))
-        is_pool = source is None and isinstance(self._sources.replay, Mixture)
+        """Tests whether enough items are drawable, as `Buffer.can_sample` does."""
         with self._owner:
-            self._catch_up()
-            enough = self._reader.can_sample(needs, least, is_pool and not any(needs.values()))
+            enough = self._read(source, "can_sample", min_items)
             if self._pace.has_lag and not enough:
                 self._pace.note_too_few_steps()
         return enough
 
     def stats(self, *, source: str | None = None) -> dict[str, Array]:
-        """Counts what the buffer holds, and what has gone wrong.
-
-        Args:
-          source: with a mixture, the buffer's key.
-
-        Returns:
-          A dict, as from `Buffer.stats`.
-        """
+        """Counts what the buffer holds, and what has gone wrong, as `Buffer.stats` does."""
         return self._read(self._sources.one(source), "stats")
 
     def episode_stats(
         self, last: int | None = None, *, source: str | None = None
     ) -> dict[str, PyTree]:
-        """Summarizes the returns and lengths of the finished episodes that are fully stored.
-
-        Args:
-          last: as in `Buffer.episode_stats`.
-          source: with a mixture, the buffer's key.
-
-        Returns:
-          A dict, as from `Buffer.episode_stats`.
-        """
+        """Summarizes the stored episodes' returns and lengths, as `Buffer.episode_stats` does."""
         return self._read(self._sources.one(source), "episode_stats", last)
 
     def spec(self, example: PyTree, batch_size: int, *, source: str | None = None) -> Spec:
-        """Works out shapes, dtypes and memory use, without allocating anything.
-
-        Args:
-          example: as in `Buffer.spec`.
-          batch_size: as in `Buffer.spec`.
-          source: with a mixture, the buffer's key.
-
-        Returns:
-          What `Buffer.spec` returns.
-        """
+        """Computes shapes, dtypes and memory use, as `Buffer.spec` does."""
         return self._sources.buffers[self._sources.one(source)].spec(example, batch_size)
 
     @_call
     def save(self, path: PathLike) -> None:
-        """Writes a checkpoint with the random keys in it, without copying the state.
-
-        Args:
-          path: as in `jaxreplay.save`.
-        """
-        owner, replay = self._owner, self._sources.replay
-        with owner:
-            self._catch_up()
-            owner.flush_archives()
-            checkpoint.write(path, replay, as_passed(replay, owner.states), self._reader.progress())
+        """As `jaxreplay.save`, with the random keys, and without copying the state."""
+        replay = self._sources.replay
+        with self._owner:
+            self._lifetime.catch_up()
+            self._archiver.for_each(self._archiver.flush)
+            state = as_passed(replay, self._owner.states)
+            checkpoint.write(path, replay, state, self._sampling.progress())
 
     @classmethod
     @interrupts.held
@@ -654,24 +523,10 @@ class Stateful:
         continue_episodes: bool = False,
         check_steps: bool = True,
     ) -> Self:
-        """Reads a checkpoint. After `Stateful.save`, the random keys go on where they stopped.
+        """Reads a checkpoint, given the arguments of `jaxreplay.restore` and of `Stateful`.
 
-        Args:
-          path: as in `jaxreplay.restore`.
-          buffer: as in `jaxreplay.restore`.
-          example: as in `jaxreplay.restore`.
-          seed: by default the saved one, or 0 if there is none. Any other starts new random keys.
-          samples_per_step: as in `Stateful`.
-          archive: as in `Stateful`.
-          device: as in `jaxreplay.restore`.
-          batch_device: as in `Stateful`.
-          max_lag: as in `Stateful`.
-          keep_newest: as in `jaxreplay.restore`.
-          continue_episodes: as in `jaxreplay.restore`.
-          check_steps: as in `Stateful`.
-
-        Returns:
-          A new `Stateful`.
+        After `Stateful.save`, the random keys go on where they stopped. `seed` is by default the
+        saved one, or 0 if there is none. Any other starts new keys.
         """
         check_batch_device(batch_device)  # Before what may be a long read.
         state, progress = checkpoint.read(
@@ -689,17 +544,17 @@ class Stateful:
         )
         if progress is not None:
             with _mesh_for(batch_device):
-                self._reader.resume(progress, seed is not None)
+                self._sampling.resume(progress, seed is not None)
         return self
 
 
-@interrupts.held
+@_call
 def read_state(replay: Stateful, reader: Callable[[Engine, State], T]) -> T:
     """Calls `reader` on the state of a single buffer, under the lock and without a copy."""
-    if isinstance(replay._sources.replay, Mixture):
+    if replay._sources.is_mixture:
         raise ValueError(
             "This `Stateful` holds a `Mixture`. Pass one of its buffers, and `replay.state[key]`."
         )
     owner, source = replay._owner, replay._sources.one(None)
-    with _mesh_for(owner.transfers.batch_device), owner:
-        return reader(owner.engines[source], owner.states[source])
+    with owner:
+        return reader(replay._sources.engines[source], owner.states[source])

@@ -6,12 +6,15 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxreplay._src.base import AnyArray, Array, PyTree
+from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import on_one_device
+from jaxreplay._src.buffer import State
 from jaxreplay._src.compute.platforms import is_host
+from jaxreplay._src.mixture.mixture import States
 from jaxreplay._src.stateful.packed_batch import BatchStructure, PackedBatch
-from jaxreplay._src.stateful.programs import States
+from jaxreplay._src.steps import Index
+from jaxreplay._src.steps.batch import with_notes_of
 
 
 def check_batch_device(value: object) -> None:
@@ -27,7 +30,7 @@ def check_batch_device(value: object) -> None:
         )
 
 
-def pinned(states: States) -> States:
+def pinned(states: dict[str, State]) -> dict[str, State]:
     """JAX would move a state that was made under `jax.default_device`, unless it is told not to."""
     return jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), states)
 
@@ -40,30 +43,33 @@ class Transfers:
         if isinstance(self._home, jax.NamedSharding):
             self._home = jax.NamedSharding(self._home.mesh, jax.sharding.PartitionSpec())
         is_on_host = len(self._devices) == 1 and all(map(is_host, self._devices))
-        self.wants_parcels = is_on_host and batch_device is not None
+        self.packs_batches = is_on_host and batch_device is not None
         is_device = isinstance(batch_device, jax.Device)
         self._target: Any = on_one_device(batch_device) if is_device else batch_device
         self._unpack = jax.jit(BatchStructure.small_arrays, out_shardings=self._target)
 
-    def _is_elsewhere(self, leaf: object) -> bool:
-        if type(leaf) is np.ndarray or not isinstance(leaf, Array):
-            return False
+    def _is_elsewhere(self, leaf: PyTree) -> bool:
         # On old versions of JAX, a key that wraps a NumPy array has no sharding.
         if isinstance(leaf, jax.core.Tracer) or not hasattr(leaf, "sharding"):
             return False
         devices = leaf.sharding.device_set
         return leaf.committed if devices < self._devices else devices != self._devices
 
-    def _moved(self, array: Array) -> AnyArray:
-        if is_key(array) or array.weak_type:
-            return jax.device_put(array, self._home)
-        return np.array(array)  # Then a small write can be postponed, and join the next `sample`.
+    def _moved(self, value: PyTree) -> PyTree:
+        if isinstance(value, Index):
+            return with_notes_of(value, jax.tree.map(self._moved, value))
+        if not self._is_elsewhere(value):
+            return value
+        if is_key(value) or value.weak_type:
+            return jax.device_put(value, self._home)
+        return np.array(value)  # Then a small write can be deferred, and join the next `sample`.
 
     def to_state(self, tree: PyTree) -> PyTree:
         """Returns `tree` with no array on other devices than the state's."""
-        if not any(map(self._is_elsewhere, jax.tree.leaves(tree))):
-            return tree
-        return jax.tree.map(lambda x: self._moved(x) if self._is_elsewhere(x) else x, tree)
+        for leaf in jax.tree.leaves(tree):
+            if type(leaf) is not np.ndarray and self._is_elsewhere(leaf):
+                return jax.tree.map(self._moved, tree, is_leaf=lambda x: isinstance(x, Index))
+        return tree
 
     def check_rows(self, name: str, number: int) -> None:
         """Call it before making a batch, which may use up items or an allowance."""

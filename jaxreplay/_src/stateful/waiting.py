@@ -28,7 +28,8 @@ class Deadline:
     """How long one call may wait, over all its attempts."""
 
     def __init__(self, owner: Owner, wait: bool, timeout: float | None):
-        self.waits, self.timeout = boolean("wait", wait) or timeout is not None, timeout
+        self.waits = (wait is not False and boolean("wait", wait)) or timeout is not None
+        self.timeout, self.has_given_up = timeout, False  # If so, its error gave the last reason.
         seconds = math.inf if timeout is None else float(real_number("timeout", timeout))
         self._end = time.monotonic() + seconds
         self._owner, self._times_closed = owner, owner.times_closed
@@ -37,22 +38,24 @@ class Deadline:
         """Waits for another thread's write, or raises. Hold the owner's lock to call it."""
         owner = self._owner
         is_endless = owner.is_closed and self.timeout is None
-        if owner.times_closed > self._times_closed or is_endless:
+        is_closed = owner.times_closed > self._times_closed or is_endless
+        self.has_given_up = is_closed or time.monotonic() >= self._end
+        if is_closed:
             raise RuntimeError(f"The `Stateful` was closed, so this call stops waiting. {reason}")
-        if time.monotonic() >= self._end:
+        if self.has_given_up:
             raise TimeoutError(f"Gave up after {self.timeout:g} s. {reason}")
         owner.lock.wait(self._end)
         owner.check_whole()
         owner.raise_reported()
 
     def retry(self, attempt: Callable[[], T]) -> T:
-        """Calls `attempt` under the lock, again after each write until it succeeds."""
-        with self._owner:
-            while True:
-                try:
-                    return attempt()
-                except NotYet as error:
-                    reason, fix = str(error), error.fix
-                if not self.waits:
-                    raise RuntimeError(f"{reason} {fix}")
-                self.wait(reason)
+        """Calls `attempt`, again after each write until it succeeds. Hold the owner's lock."""
+        while True:
+            try:
+                return attempt()
+            except NotYet as error:
+                reason, fix = str(error), error.fix
+            if not self.waits:
+                self.has_given_up = True
+                raise RuntimeError(f"{reason} {fix}")
+            self.wait(reason)

@@ -93,6 +93,12 @@ def start_position(batch: Batch) -> int:
     return batch._before
 
 
+def with_notes_of(original: Index, index: Index) -> Index:
+    """Gives a new `index` for the same items what is noted on `original` of how they were read."""
+    vars(index).update(vars(original) | vars(index))
+    return index
+
+
 def history_of(index: object) -> tuple[int, int] | None:
     """For a batch's own index, how many of each row's steps precede the start, and of how many."""
     return getattr(index, "_history", None)

@@ -4,7 +4,6 @@ This runs before `jit` sees the values, since `jit` silently narrows a NumPy int
 copied, since a compiled program may read them after the call that started it has returned.
 """
 
-import copy
 import functools
 from typing import NamedTuple
 
@@ -13,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.base import AnyArray, Array, DType, PyTree, Shape
-from jaxreplay._src.base.arrays import native, value_range
-from jaxreplay._src.base.settings import normalize
+from jaxreplay._src.base.arrays import native, structure, value_range
 from jaxreplay._src.base.types import PyTreeDef
-from jaxreplay._src.steps.batch import Index
+from jaxreplay._src.steps.batch import Index, with_notes_of
 from jaxreplay._src.steps.fields import functions_of
 from jaxreplay._src.steps.schema import Path, Schema, children, show
 
@@ -45,8 +43,8 @@ def detached(value: PyTree) -> PyTree:
 
 
 def _as_array(name: str, value: object) -> AnyArray:
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        return native(value)
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
+        return value
     if isinstance(value, Array):
         return value
     try:
@@ -172,14 +170,15 @@ def flag(name: str, value: object, shape: Shape, *, or_scalar: bool = False) -> 
     return detached(array) if array.dtype == np.bool_ else array.astype(bool)
 
 
-def optional_flag(
-    name: str, value: object, shape: Shape, *, or_scalar: bool = False
-) -> AnyArray | None:
-    return None if value is None else flag(name, value, shape, or_scalar=or_scalar)
+def any_mask(value: object, shape: Shape) -> AnyArray | None:
+    """Checks a `mask` that may also be one flag for all, or None."""
+    return None if value is None else flag("mask", value, shape, or_scalar=True)
 
 
 def priorities(value: object, shape: Shape) -> AnyArray:
     """Converts `value` to float32 of the given shape."""
+    if type(value) is np.ndarray and value.dtype == np.float32 and value.shape == shape:
+        return value.copy()
     array = _as_array("priority", value)
     _check_shape("priority", array, shape)
     if array.dtype == np.float32:
@@ -214,7 +213,12 @@ def index(value: object, *, of_mixture: bool = False) -> Index:
             "This index has a `source`, so its rows are from several buffers. Pass it to the "
             "`Mixture`, or use `Index(jnp.where(index.source == i, index.env, -1), index.t)`."
         )
-    t = _as_array("index.t", value.t)
+    env: PyTree = value.env
+    t: PyTree = value.t
+    is_on_device = isinstance(env, Array) and isinstance(t, Array) and not of_mixture
+    if is_on_device and env.dtype == t.dtype == np.int32 and env.shape == t.shape == (t.size or 1,):
+        return value
+    t = _as_array("index.t", t)
     if t.ndim != 1 or not t.size:
         raise ValueError(
             f"`index.t` must have shape [B], one or more rows, got {t.shape}. Reshape it."
@@ -230,9 +234,7 @@ def index(value: object, *, of_mixture: bool = False) -> Index:
     source = None if value.source is None else per_row("index.source", value.source)
     # `t` counts modulo 2^32, so overflow is the right conversion here.
     t = detached(t) if t.dtype == np.int32 else t.astype(np.int32)
-    checked = copy.copy(value)  # Keeps the notes on where a drawn index came from.
-    normalize(checked, env=per_row("index.env", value.env), t=t, source=source)
-    return checked
+    return with_notes_of(value, Index(per_row("index.env", env), t, source))
 
 
 def _structure_error(path: Path, expected: PyTree, given: PyTree) -> str | None:
@@ -259,6 +261,11 @@ def flatten_like(treedef: PyTreeDef, value: PyTree, path: Path = ()) -> list[PyT
         return list(treedef.flatten_up_to(value))
     except (TypeError, ValueError) as error:
         expected = treedef.unflatten(range(treedef.num_leaves))
+        if isinstance(value, list | tuple) and value and structure(value[0]) == treedef:
+            raise ValueError(
+                f"Got a {type(value).__name__} of {len(value)}, each like the example. Stack them "
+                "into one, with `jax.tree.map(lambda *x: np.stack(x), *steps)`."
+            ) from None
         reason = _structure_error(path, expected, value) or error
         raise ValueError(
             f"The step does not match the example: {reason}. "
@@ -266,7 +273,7 @@ def flatten_like(treedef: PyTreeDef, value: PyTree, path: Path = ()) -> list[PyT
         ) from None
 
 
-def step_leaf(schema: Schema, number: int, value: object, lead: Shape) -> AnyArray:
+def _step_leaf(schema: Schema, number: int, value: object, lead: Shape) -> AnyArray:
     """Checks one leaf of steps with leading shape `lead`.
 
     Flags become bools, unless they are numbers that the other flag's function may need.
@@ -276,12 +283,6 @@ def step_leaf(schema: Schema, number: int, value: object, lead: Shape) -> AnyArr
     if is_flag and (spec.dtype == np.bool_ or not functions_of(schema.fields)):
         return flag(show(path), value, lead)
     return array_like(show(path), value, spec, lead)
-
-
-def steps(schema: Schema, value: PyTree, lead: Shape) -> list[AnyArray]:
-    """Checks steps with leading shape `lead`, and returns their leaves."""
-    leaves = flatten_like(schema.treedef, value)
-    return [step_leaf(schema, i, leaf, lead) for i, leaf in enumerate(leaves)]
 
 
 def leading_axes(path: Path, value: object, spec: jax.ShapeDtypeStruct) -> Shape:
@@ -305,21 +306,49 @@ def ndim(name: str, value: object) -> int:
     return int(_as_array(name, value).ndim)
 
 
+@functools.cache
+def _scalars_that_fit(dtype: np.dtype) -> dict[type, tuple[float, float]]:
+    """The range in which each type of scalar is stored by NumPy just as `_convert` would."""
+    if not isinstance(dtype, np.dtype) or (dtype.kind not in "biu" and dtype.char not in "fd"):
+        return {}
+    types: list[type] = [dtype.type, bool, np.bool_]
+    if dtype.kind == "f":
+        types += [float, np.float64]
+    elif dtype.kind != "b":
+        types += [int, np.int64] if dtype.itemsize >= 4 else [int]
+    return dict.fromkeys(types, value_range(dtype))
+
+
 def rows(
-    schema: Schema, value: PyTree, lead: Shape, mask: object, truncate: object, priority: object
+    schema: Schema,
+    steps: PyTree,
+    lead: Shape,
+    mask: object,
+    truncate: object,
+    priority: object,
+    *,
+    copies: bool = True,
 ) -> Rows:
-    """Checks the arguments of `add` or `extend`, whose leading shape is `lead`."""
-    return with_options(steps(schema, value, lead), lead, mask, truncate, priority)
+    """Checks the arguments of `add` or `extend`, whose leading shape is `lead`.
 
-
-def with_options(
-    leaves: list[AnyArray], lead: Shape, mask: object, truncate: object, priority: object
-) -> Rows:
-    """As `rows`, for steps whose leaves are already checked."""
+    Without `copies`, a leaf that needs no converting stays as it is, even a Python number.
+    """
+    leaves = flatten_like(schema.treedef, steps)
+    for i, (value, spec) in enumerate(zip(leaves, schema.leaves, strict=True)):
+        # A Python loop comes here at every step, and most values are quickly seen to be right.
+        if type(value) is np.ndarray:
+            is_right = value.dtype == spec.dtype and value.shape == lead + spec.shape
+        else:
+            bounds = None if lead or spec.shape else _scalars_that_fit(spec.dtype).get(type(value))
+            is_right = bounds is not None and bounds[0] <= value <= bounds[1]
+        if not is_right:
+            leaves[i] = _step_leaf(schema, i, value, lead)
+        elif copies:
+            leaves[i] = np.array(value, spec.dtype, order="C")
     return Rows(
         leaves,
-        optional_flag("mask", mask, lead),
-        optional_flag("truncate", truncate, lead),
+        None if mask is None else flag("mask", mask, lead),
+        None if truncate is None else flag("truncate", truncate, lead),
         None if priority is None else priorities(priority, lead),
     )
 
@@ -327,4 +356,4 @@ def with_options(
 def update(index: Index, priority: object, mask: object) -> tuple[AnyArray, AnyArray | None]:
     """Checks the `priority` and `mask` of `update_priorities` against a checked index."""
     shape = index.t.shape
-    return priorities(priority, shape), optional_flag("mask", mask, shape, or_scalar=True)
+    return priorities(priority, shape), None if mask is None else any_mask(mask, shape)

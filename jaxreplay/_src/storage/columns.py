@@ -55,7 +55,6 @@ class Column:
     def then(self, encode: Function, decode: Function) -> "Column":
         """Returns the column with one more `(encode, decode)` pair at the end of its chain."""
         if isinstance(self.holder, SharedHolder):
-            self.holder.check_takes_codecs()
             return dataclasses.replace(self, holder=self.holder.then(encode, decode))
         transform = self.transform.then(encode, decode)
         holder = Holder(transform.spec, self.holder.size)

@@ -16,15 +16,15 @@ from jaxreplay._src.base.arrays import from_bits, take, to_bits, with_axes, wrap
 from jaxreplay._src.base.display import Row
 from jaxreplay._src.compute import after
 from jaxreplay._src.rings import GridSize, Position, WritePlan
-from jaxreplay._src.storage.part import Part, Saved
+from jaxreplay._src.storage.part import Saved, nothing_to_save
 from jaxreplay._src.storage.table import RecordTable
 
 
 class Usage(NamedTuple):
-    """How a write fills a ring of entries that steps share. Positions count modulo 2^32."""
+    """Where some steps are in a ring of entries that they share. Positions count modulo 2^32."""
 
-    begin: Array  # [T, E], the position of the first entry of each row's step.
-    end: Array  # [T, E], the next entry's position, after that row.
+    begin: Array  # The position of each step's first entry.
+    end: Array  # The next entry's position: now, or in a write after the step's own row.
     room: int  # How many of the newest entries can be read.
 
 
@@ -37,7 +37,7 @@ class Written(NamedTuple):
     usage: tuple[Usage, ...] = ()
 
 
-class Holder(Part):
+class Holder:
     """Keeps each value in its step's slot. Subclasses keep it in arrays of their own.
 
     In a checkpoint, the head has what is kept once for each env, and each chunk has a range of
@@ -72,17 +72,6 @@ class Holder(Part):
         """Returns the values that the records stand for."""
         return record
 
-    def encode(self, value: PyTree) -> PyTree:
-        """Applies the holder's own codecs, if it has any, to one value."""
-        return value
-
-    def decode(self, encoded: PyTree) -> PyTree:
-        return encoded
-
-    def has(self, record: PyTree) -> Array | bool:
-        """Whether the step of each record has a value."""
-        return True
-
     def rewrite(
         self, arrays: PyTree, record: PyTree, value: PyTree, env: Array, mask: Array
     ) -> tuple[PyTree, PyTree]:
@@ -102,17 +91,13 @@ class Holder(Part):
 
     def save_chunk(self, arrays: PyTree, head: Saved, at: Position) -> Saved:
         """What to save of the holder's own arrays for the `[E, width]` ages of `at`."""
-        return self.nothing_to_save(arrays)
+        return nothing_to_save(self, arrays)
 
     def load_chunk(self, arrays: PyTree, saved: Saved, at: Position) -> PyTree:
         return arrays
 
-    def begin_shrinking(self, arrays: PyTree, saved_steps: int) -> PyTree:
-        """Prepares the arrays of `init` to load a checkpoint of longer rings, of `saved_steps`."""
-        return arrays
-
-    def end_shrinking(self, arrays: PyTree) -> PyTree:
-        """Returns the arrays in their usual form, once all of that checkpoint is loaded."""
+    def shrinking(self, arrays: PyTree, saved_steps: int | None) -> PyTree:
+        """Prepares to load a checkpoint of longer rings, of `saved_steps`. None ends that."""
         return arrays
 
     def save_record(self, arrays: PyTree, record: PyTree, at: Position) -> Saved:
@@ -131,6 +116,14 @@ def _from_bits(bits: PyTree, spec: PyTree) -> PyTree:
 class RingArrays:
     values: list[Array]
     cursor: Array  # [E], the slot of each env's next entry.
+
+    @property
+    def large_arrays(self) -> list[Array]:
+        return self.values
+
+    @property
+    def results_of_write(self) -> PyTree:
+        return self.cursor
 
     def summary(self) -> list[Row]:
         """What a printed state says about these arrays."""
@@ -153,12 +146,6 @@ class RingHolder(Holder, abc.ABC):
 
     def _entries_at(self, arrays: RingArrays, env: Array, slot: Array) -> PyTree:
         return self.table.read_tree(arrays.values, self.entry, env, slot)
-
-    def large_arrays(self, state: RingArrays) -> list[Array]:
-        return state.values
-
-    def results_of_write(self, state: RingArrays) -> Array:
-        return state.cursor
 
     def save_chunk(self, arrays: RingArrays, head: Saved, at: Position) -> Saved:
         slot = wrap(take(arrays.cursor, at.env) - jnp.minimum(at.age, self.length), self.length)
@@ -183,9 +170,6 @@ class SharedHolder(RingHolder):
     def then(self, encode: Function, decode: Function) -> Holder:
         """Returns the same holder, with one more codec applied to the entries that it stores."""
 
-    def check_takes_codecs(self) -> None:
-        """Raises if no codec may follow."""
-
     @property
     @abc.abstractmethod
     def always_held(self) -> int:
@@ -196,12 +180,8 @@ class SharedHolder(RingHolder):
         """The most steps of one env that a write of `num_rows` can evict."""
 
     @abc.abstractmethod
-    def begins(self, arrays: PyTree, record: Array, env: Array) -> list[Array]:
-        """Each record's `Usage.begin`, for each of the rings that a write reports."""
-
-    @abc.abstractmethod
-    def retains(self, arrays: PyTree, record: Array, env: Array) -> Array:
-        """Whether all the entries that each record points to are still stored."""
+    def usage(self, arrays: PyTree, record: Array, env: Array) -> list[Usage]:
+        """Locates the entries that records point to, in each of the rings that a write reports."""
 
     @abc.abstractmethod
     def has_room(
@@ -233,13 +213,10 @@ class AtStarts(RingHolder):
     def read(self, arrays: RingArrays, record: Array, env: Array) -> PyTree:
         return self._entries_at(arrays, env, jnp.maximum(record, 0))
 
-    def has(self, record: Array) -> Array:
-        return record >= 0
-
     def rewrite(
         self, arrays: RingArrays, record: Array, value: PyTree, env: Array, mask: Array
     ) -> tuple[RingArrays, None]:
-        values = self.table.write_tree(arrays.values, value, env, record, mask & self.has(record))
+        values = self.table.write_tree(arrays.values, value, env, record, mask & (record >= 0))
         # The next add overwrites records, so it must wait until all of these have been read.
         return RingArrays(values, after(record.min(), arrays.cursor)), None
 

@@ -1,4 +1,9 @@
-"""What samplers and holders have in common: each owns a piece of the buffer's state."""
+"""What samplers and holders have in common: each owns a part of the state, which nobody else opens.
+
+A part is any pytree of arrays. An array that grows with the capacity must have two or more axes,
+since vectors and scalars are treated as small and get packed together. A part's class may refine
+the defaults below, with properties of the same names.
+"""
 
 import jax
 
@@ -8,26 +13,21 @@ from jaxreplay._src.base import Array, PyTree
 Saved = dict[str, PyTree]
 
 
-class Part:
-    """Owns a pytree of arrays in the state. Other code passes that around, and never opens it.
+def large_arrays(part: PyTree) -> list[Array]:
+    """The arrays that must be updated in place, which `find_copies` watches."""
+    return getattr(part, "large_arrays", [leaf for leaf in jax.tree.leaves(part) if leaf.ndim > 1])
 
-    An array that grows with the capacity must have two or more axes, since vectors and scalars
-    are treated as small and get packed together.
-    """
 
-    def large_arrays(self, state: PyTree) -> list[Array]:
-        """The arrays that must be updated in place, which `find_copies` watches."""
-        return [leaf for leaf in jax.tree.leaves(state) if leaf.ndim > 1]
+def results_of_write(part: PyTree) -> PyTree:
+    """Arrays that depend on all that the last write read. The next write waits for them."""
+    return getattr(part, "results_of_write", part)
 
-    def results_of_write(self, state: PyTree) -> PyTree:
-        """Arrays that depend on all that the last write read. The next write waits for them."""
-        return state
 
-    def nothing_to_save(self, state: PyTree) -> Saved:
-        """For a part without arrays. One that has some must not be restored as zeros."""
-        if jax.tree.leaves(state):
-            raise NotImplementedError(
-                f"{type(self).__name__} has arrays of its own, but doesn't say how to save them. "
-                "Give it `save_chunk` and `load_chunk`."
-            )
-        return {}
+def nothing_to_save(owner: object, part: PyTree) -> Saved:
+    """For a part without arrays. One that has some must not be restored as zeros."""
+    if jax.tree.leaves(part):
+        raise NotImplementedError(
+            f"{type(owner).__name__} has arrays of its own, but doesn't say how to save them. "
+            "Give it `save_chunk` and `load_chunk`."
+        )
+    return {}

@@ -16,8 +16,9 @@ from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
 from jaxreplay._src.steps import FLAGS, Schema, show
 from jaxreplay._src.steps.fields import functions_of
 from jaxreplay._src.storage.columns import Column
-from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Usage
+from jaxreplay._src.storage.holders import AtStarts, RingArrays, SharedHolder, Usage
 from jaxreplay._src.storage.layout import numbered
+from jaxreplay._src.storage.part import large_arrays
 from jaxreplay._src.storage.table import RecordTable
 
 # The table entry with each step's marks, in one int32: its two flags, whether it is an episode's
@@ -90,7 +91,7 @@ class Storage:
         for group, array in zip(self.table.groups, arrays.records, strict=True):
             yield ", ".join(map(name, group)), array
         for column, held in zip(self.columns, arrays.held, strict=True):
-            yield from ((column.name, array) for array in column.holder.large_arrays(held))
+            yield from ((column.name, array) for array in large_arrays(held))
 
     @functools.cached_property
     def _encodings(self) -> tuple[str, ...]:
@@ -172,14 +173,13 @@ class Storage:
             fits &= holder.has_room(arrays.held[i], values, plan, oldest)
         return fits
 
+    def _usage(self, arrays: StorageArrays, at: Position) -> Iterator[Usage]:
+        for i, holder in self._shared():
+            yield from holder.usage(arrays.held[i], self.record(arrays, i, 0, at), at.env)
+
     def episode_begins(self, arrays: StorageArrays, ring: Ring) -> list[Array]:
         """For each ring of shared entries, `[E]`: where those of the episode in progress begin."""
-        at = ring.each_env(ring.episode_steps)
-        return [
-            begin
-            for i, holder in self._shared()
-            for begin in holder.begins(arrays.held[i], self.record(arrays, i, 0, at), at.env)
-        ]
+        return [usage.begin for usage in self._usage(arrays, ring.each_env(ring.episode_steps))]
 
     def write(
         self, arrays: StorageArrays, leaves: list[Array], plan: WritePlan, begins: list[Array]
@@ -237,10 +237,7 @@ class Storage:
 
     def _retains(self, arrays: StorageArrays, at: Position) -> Array:
         """Whether the holders still have all that the steps `at` point to."""
-        retained = (
-            holder.retains(arrays.held[i], self.record(arrays, i, 0, at), at.env)
-            for i, holder in self._shared()
-        )
+        retained = (usage.end - usage.begin <= usage.room for usage in self._usage(arrays, at))
         return functools.reduce(jnp.logical_and, retained, jnp.ones_like(at.env, bool))
 
     def num_retained(self, arrays: StorageArrays, ring: Ring) -> Array:
@@ -315,8 +312,8 @@ class StoredSteps:
         """Whether the steps `at` have the field `name`."""
         found = jnp.ones_like(at.env, bool)
         for i, role in self.storage.columns_of_field(name):
-            record = self.storage.record(self.arrays, i, role, at)
-            found &= self.storage.columns[i].holder.has(record)
+            if isinstance(self.storage.columns[i].holder, AtStarts):
+                found &= self.storage.record(self.arrays, i, role, at) >= 0
         return found
 
     def _same_episode(self, word: Array, at: Position) -> Array:

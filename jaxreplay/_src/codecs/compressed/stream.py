@@ -13,6 +13,7 @@ from jaxreplay._src.base.arrays import (
     int32,
     loop,
     nbytes,
+    take,
     to_bits,
     with_axes,
     wrap,
@@ -46,6 +47,14 @@ class CompressedFrames(Frames):
     budget: NodeBudget = static()
     # While a larger buffer's checkpoint is loaded, how far back its pointers may reach.
     saved_window: int | None = static(default=None)
+
+    @property
+    def large_arrays(self) -> list[Array]:
+        return [*self.values, self.nodes.words]
+
+    @property
+    def results_of_write(self) -> PyTree:
+        return self.cursor, self.nodes.cursor
 
     def summary(self) -> list[Row]:
         nodes, steps = known(self.recent_nodes), known(self.recent_steps)
@@ -132,12 +141,6 @@ class CompressedStream(FrameStream):
         # The stacks that begin in the frames of n steps are those of the next `num_frames` too.
         return -(-num_rows * tree.step_nodes // tree.least_nodes) + 1 + self.num_frames
 
-    def large_arrays(self, state: CompressedFrames) -> list[Array]:  # type: ignore[override]
-        return [*state.values, state.nodes.words]
-
-    def results_of_write(self, state: CompressedFrames) -> PyTree:  # type: ignore[override]
-        return state.cursor, state.nodes.cursor
-
     def init(self) -> CompressedFrames:
         recent = (jnp.zeros(self.num_envs, jnp.int32) for _ in range(2))
         own = self._store.init(), *recent, self._name, self._budget
@@ -177,9 +180,10 @@ class CompressedStream(FrameStream):
         ends, room = _node_ends(arrays, roots), self._store.length - self._store.window
         return arrays, jnp.split(roots, self.num_stacks, 2), (Usage(ends[:-1], ends[1:], room),)
 
-    def begins(self, arrays: PyTree, record: Array, env: Array) -> list[Array]:
-        first_node = int32(self._first_root(arrays, record, env)[..., 0])
-        return [*super().begins(arrays, record, env), first_node]
+    def usage(self, arrays: PyTree, record: Array, env: Array) -> list[Usage]:
+        begin, store = int32(self._first_root(arrays, record, env)[..., 0]), self._store
+        of_nodes = Usage(begin, take(arrays.nodes.end, env), store.length - store.window)
+        return [*super().usage(arrays, record, env), of_nodes]
 
     def _to_frames(self, arrays: PyTree, entries: PyTree, env: Array) -> PyTree:
         tiles = self._store.read(arrays.nodes, entries.reshape(env.size, -1), env.ravel())
@@ -189,11 +193,6 @@ class CompressedStream(FrameStream):
         return self._entries_at(
             arrays, env, wrap(self._first_slot(arrays, record, env), self.length)
         )
-
-    def retains(self, arrays: PyTree, record: Array, env: Array) -> Array:
-        age = self._store.age(arrays.nodes, self._first_root(arrays, record, env), env)
-        is_intact = age <= self._store.length - self._store.window
-        return super().retains(arrays, record, env) & is_intact
 
     def has_room(
         self, arrays: PyTree, values: list[PyTree], plan: WritePlan, oldest: Array
@@ -247,16 +246,16 @@ class CompressedStream(FrameStream):
         size = self.size._replace(length=self._store.length + window)
         return NodeStore(self._store.tree, size, window)
 
-    def begin_shrinking(self, arrays: PyTree, saved_steps: int) -> PyTree:
+    def shrinking(self, arrays: PyTree, saved_steps: int | None) -> PyTree:
+        if saved_steps is None:
+            return self._compressed_again(arrays) if arrays.saved_window else arrays
         # A larger buffer may have had a wider window. Its frames must then be compressed again.
         if (window := self._budget.widest_window_at(saved_steps)) == self._store.window:
             return arrays
         nodes = self._wide_store(window).init()
         return dataclasses.replace(arrays, nodes=nodes, saved_window=window)
 
-    def end_shrinking(self, arrays: PyTree) -> PyTree:
-        if not arrays.saved_window:
-            return arrays
+    def _compressed_again(self, arrays: PyTree) -> PyTree:
         wide, store, env = self._wide_store(arrays.saved_window), self._store, arange(self.num_envs)
         lost = jnp.uint32(2**32 - 1 - store.length)  # A position that has already left the store.
 

@@ -1,13 +1,14 @@
 """The actor's side of `Stateful.writer`. It uses only NumPy, so that it takes no GPU."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from jaxreplay._src.base import ArrayLike, PyTree, Shape
-from jaxreplay._src.base.arrays import value_range
+from jaxreplay._src.base import ArrayLike, PyTree
 from jaxreplay._src.stateful.actors.channel import (
     HAS_PRIORITY,
     IS_STEP,
@@ -18,18 +19,6 @@ from jaxreplay._src.stateful.actors.channel import (
 from jaxreplay._src.stateful.actors.connection import Connection
 from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.steps import Rows, inputs
-
-
-def _scalars_that_fit(dtype: np.dtype) -> dict[type, tuple[float, float]]:
-    """The range in which each type of scalar is stored by NumPy just as `inputs` would store it."""
-    if dtype.kind not in "biu" and dtype not in (np.float32, np.float64):
-        return {}
-    types: list[type] = [dtype.type, bool, np.bool_]
-    if dtype.kind == "f":
-        types += [float, np.float64]
-    elif dtype.kind != "b":
-        types += [int, np.int64] if dtype.itemsize >= 4 else [int]
-    return dict.fromkeys(types, value_range(dtype))
 
 
 def _options(rows: Rows) -> Any:
@@ -52,11 +41,6 @@ class WriterHandle:
         self._lock, self._is_writing = threading.RLock(), False
         self._connection = Connection(info)
         self._check = info.check and info.check.of_envs(info.envs)
-        self._usual_forms = [
-            (shape, leaf.dtype, {} if shape else _scalars_that_fit(leaf.dtype))
-            for leaf in self._schema.leaves
-            for shape in [self._lead + leaf.shape]
-        ]
 
     def __reduce__(self) -> tuple[type, tuple[ConnectionInfo]]:
         return WriterHandle, (self._info,)
@@ -86,15 +70,11 @@ class WriterHandle:
         truncate: ArrayLike | None = None,
         priority: ArrayLike | None = None,
     ) -> None:
-        """Adds one step for each of the writer's envs. It waits while too many are on their way.
+        """As `Buffer.add`, for the writer's envs. It waits while too many steps are on their way.
 
-        Args:
-          step: as in `Buffer.add`, with leading shape `[len(envs)]`, or none if `envs` is an int.
-          mask: as in `Buffer.add`.
-          truncate: as in `Buffer.add`.
-          priority: as in `Buffer.add`.
+        Steps have leading shape `[len(envs)]`, or none if `envs` is an int.
         """
-        rows = inputs.with_options(self._leaves(step), self._lead, mask, truncate, priority)
+        rows = inputs.rows(self._schema, step, self._lead, mask, truncate, priority, copies=False)
         self._write(self._connection.send_row, [*rows.leaves, rows.priority, _options(rows)], rows)
 
     def extend(
@@ -105,26 +85,15 @@ class WriterHandle:
         truncate: ArrayLike | None = None,
         priority: ArrayLike | None = None,
     ) -> None:
-        """Adds `T` steps for each of the writer's envs. If any is bad, none is added.
-
-        Args:
-          steps: as in `add`, with a time axis first.
-          mask: as in `Buffer.extend`.
-          truncate: as in `Buffer.extend`.
-          priority: as in `Buffer.extend`.
-        """
+        """As `Buffer.extend`, for the writer's envs. If any step is bad, none is added."""
         lead = (inputs.num_steps(self._schema, steps), *self._lead)
-        rows = inputs.with_options(self._arrays(steps, lead), lead, mask, truncate, priority)
+        rows = inputs.rows(self._schema, steps, lead, mask, truncate, priority, copies=False)
         values = [*rows.leaves, rows.priority, np.broadcast_to(_options(rows), lead)]
         arrays = [None if x is None else np.asarray(x) for x in values]
         self._write(self._connection.send_rows, arrays, rows, lead[0])
 
     def truncate(self, mask: ArrayLike | None = None) -> None:
-        """Ends the unfinished episodes of the writer's envs, as truncated.
-
-        Args:
-          mask: as in `Buffer.truncate`.
-        """
+        """As `Buffer.truncate`, for the writer's envs."""
         ends = inputs.flag("mask", True if mask is None else mask, self._lead, or_scalar=True)
         no_step = [None] * len(self._schema.leaves)
         self._write(self._connection.send_row, [*no_step, None, TRUNCATE * np.asarray(ends)])
@@ -140,30 +109,6 @@ class WriterHandle:
         self._connection.stop_sending()
         with self._lock:
             self._connection.close(is_interrupting)
-
-    def _leaves(self, step: PyTree) -> list[Any]:
-        """Checks one step. Most values need no converting, and that is quick to see."""
-        leaves = inputs.flatten_like(self._schema.treedef, step)
-        for i, (shape, dtype, scalars) in enumerate(self._usual_forms):
-            value = leaves[i]
-            if type(value) is np.ndarray:
-                is_usual = value.dtype == dtype and value.shape == shape
-            else:
-                bounds = scalars.get(type(value))
-                is_usual = bounds is not None and bounds[0] <= value <= bounds[1]
-            if not is_usual:
-                leaves[i] = np.asarray(inputs.step_leaf(self._schema, i, value, self._lead))
-        return leaves
-
-    def _arrays(self, steps: PyTree, lead: Shape) -> list[Any]:
-        """Checks many steps. Unlike `inputs.steps`, it doesn't copy those that are in order."""
-        leaves = inputs.flatten_like(self._schema.treedef, steps)
-        return [
-            value
-            if type(value) is np.ndarray and (value.dtype, value.shape) == (x.dtype, lead + x.shape)
-            else inputs.step_leaf(self._schema, i, value, lead)
-            for i, (value, x) in enumerate(zip(leaves, self._schema.leaves, strict=True))
-        ]
 
     def _write(
         self,

@@ -19,9 +19,8 @@ from jaxreplay._src.stateful.actors.channel import (
 from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
-from jaxreplay._src.stateful.programs import Writes
-from jaxreplay._src.stateful.writer import stuck_ring
-from jaxreplay._src.steps import Rows, Schema
+from jaxreplay._src.stateful.writer import Writer
+from jaxreplay._src.steps import Rows
 
 _MOST_ROWS, _MOST_BYTES = 1024, 2**24  # In one write.
 _CHANNEL_ROWS, _CHANNEL_BYTES = 4096, 2**24
@@ -76,11 +75,10 @@ class Feed:
 class Intake:
     """Hold the owner's lock to call `take`."""
 
-    def __init__(self, owner: Owner, pace: Pace, source: str, schema: Schema):
-        self._owner, self._pace, self._source = owner, pace, source
-        self._engine, self._specs = owner.engines[source], row_specs(schema)
-        affordable = _MOST_BYTES // (self._engine.num_envs * nbytes(self._specs))
-        most = min(affordable, owner.room[source] if source in owner.archives else _MOST_ROWS)
+    def __init__(self, owner: Owner, pace: Pace, writer: Writer):
+        self._owner, self._pace, self._writer = owner, pace, writer
+        self._engine, self._specs = writer.engine, row_specs(writer.schema)
+        most = min(_MOST_BYTES // (self._engine.num_envs * nbytes(self._specs)), writer.most_rows)
         # Each length is compiled once, so there are few.
         self._lengths = [n for n in (4, 16, 64, 256, _MOST_ROWS) if n <= most] or [1]
         lead = self._lengths[-1], self._engine.num_envs
@@ -111,22 +109,20 @@ class Intake:
         return has_added
 
     def _add(self, counts: dict[Feed, int], has_priority: bool) -> bool:
-        owner, source = self._owner, self._source
         fitting = (n for n in reversed(self._lengths) if n <= 2 * max(counts.values()))
         length = next(fitting, self._lengths[0])
         counts = {feed: min(number, length) for feed, number in counts.items()}
-        owner.check_whole()  # The last write may still be reading the block.
+        self._owner.check_whole()  # The last write may still be reading the block.
         self._gather(counts)
-        if not self._engine.config.overwrite:
+        if not self._engine.overwrite:
             self._clear_after(counts, length)
             counts = self._without_refused(counts, length)
         counts = {feed: self._num_following_on(feed, number) for feed, number in counts.items()}
         self._clear_after(counts, length)
         if not any(counts.values()):
             return False
-        owner.before_adding(source, max(counts.values()))
-        owner.write(Writes({}, {source: self._rows(length, has_priority)}), can_postpone=False)
-        self._pace.note_write()
+        self._writer.before_adding(max(counts.values()))
+        self._writer.write(self._rows(length, has_priority))
         for feed, number in counts.items():
             feed.channel.taken += number
         return True
@@ -167,12 +163,9 @@ class Intake:
 
     def _without_refused(self, counts: dict[Feed, int], length: int) -> dict[Feed, int]:
         """Leaves the rows that a full queue has no room for in their channels."""
-        owner, source, fitting = self._owner, self._source, {}
-        found = owner.programs.refused(source, owner.states[source], self._rows(length, False))
-        refused, is_stuck = map(np.asarray, found)
+        (refused, stuck), fitting = self._writer.refused(self._rows(length, False)), {}
         for feed, number in counts.items():
-            rows = refused[:, feed.columns].any(1)
+            rows = refused[feed.columns].any(0)
             fitting[feed] = int(rows.argmax()) if rows.any() else number
-            if (stuck := np.flatnonzero((refused[0] & is_stuck[0])[feed.columns])).size:
-                feed.error = stuck_ring(self._engine, feed.envs[stuck[0]])
+            feed.error = next((stuck[env] for env in stuck if env in feed.envs), None)
         return fitting

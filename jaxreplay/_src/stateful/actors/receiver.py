@@ -11,14 +11,15 @@ import numpy as np
 
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import with_current_x64
+from jaxreplay._src.buffer import writing
 from jaxreplay._src.host import interrupts
+from jaxreplay._src.host.finalizers import BackgroundThread
 from jaxreplay._src.stateful.actors.channel import LEARNER_IS_GONE, ConnectionInfo, offer_channel
 from jaxreplay._src.stateful.actors.descriptors import close
 from jaxreplay._src.stateful.actors.handle import WriterHandle
 from jaxreplay._src.stateful.actors.intake import Feed, Intake
 from jaxreplay._src.stateful.actors.listener import Listener, hang_up, refusal
 from jaxreplay._src.stateful.continuity.check import StepCheck
-from jaxreplay._src.stateful.lifetime import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.writer import Writer
@@ -67,23 +68,20 @@ class Receiver:
         self._actors: list[_Actor] = []
         self._envs_used: set[tuple[str, int]] = set()  # Each is a source and an env.
         self._listener, self.is_stopped = Listener(), False
-        owner.close_writers = self.close
-        for writer in writers.values():
-            writer.catch_up = self.catch_up
         run = with_current_x64(self._run)
         self._thread = BackgroundThread(target=run, name="jaxreplay-receiver", daemon=True)
         self._thread.start()
 
     def new_handle(self, source: str, envs: object) -> WriterHandle:
-        schema, num_envs = self._writers[source].schema, self._owner.engines[source].num_envs
-        chosen = _checked_envs(envs, num_envs)
+        writer = self._writers[source]
+        schema, chosen = writer.schema, _checked_envs(envs, writer.engine.num_envs)
         _check_has_no_keys(schema)
-        self._owner.before_adding(source, 0)
+        writer.before_adding(0)
         self.catch_up()
         if conflict := self._conflict(source, chosen):
             raise ValueError(conflict)
         if source not in self._intakes:
-            self._intakes[source] = Intake(self._owner, self._pace, source, schema)
+            self._intakes[source] = Intake(self._owner, self._pace, writer)
         lead = (len(chosen),) if isinstance(envs, range) else ()
         rows, number = self._intakes[source].channel_rows(len(chosen)), len(self._infos)
         check = self._check_for(source, chosen, in_actor=True)
@@ -110,13 +108,6 @@ class Receiver:
                 self._drop(actor, _CLOSED_WHEN_FULL)
         finally:
             self._disconnect()
-
-    def finish(self) -> None:
-        """For a `Stateful` that is gone. Don't hold the lock to call it."""
-        try:
-            self._owner.finish()
-        finally:
-            self.stop()
 
     def stop(self) -> None:
         """Ends the thread, which lets go of the shared memory. Don't hold the lock to call it."""
@@ -202,15 +193,14 @@ class Receiver:
         return has_added
 
     def _end_episodes(self, actor: _Actor, dropped_steps: np.ndarray | int = 0) -> None:
-        source, owner = actor.info.source, self._owner
-        mask = self._mask_of(actor)
+        source, mask = actor.info.source, self._mask_of(actor)
         dropped = np.zeros(len(mask), np.int32)
         dropped[actor.info.envs] = dropped_steps
-        mask = mask.reshape(owner.engines[source].env_shape)
-        owner.change(owner.programs.interrupt, source, mask, dropped)
+        mask = mask.reshape(self._writers[source].engine.env_shape)
+        self._owner.edit(source, writing.truncate, mask, dropped)
 
     def _mask_of(self, actor: _Actor) -> np.ndarray:
-        envs = np.arange(self._owner.engines[actor.info.source].num_envs)
+        envs = np.arange(self._writers[actor.info.source].engine.num_envs)
         return np.isin(envs, actor.info.envs)
 
     def _greet_callers(self) -> None:

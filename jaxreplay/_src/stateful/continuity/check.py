@@ -104,7 +104,8 @@ class StepCheck:
         is_steady = keep == seen.last == self._ones and 1 not in terminated + truncated
         if is_steady and not self._refuses_gaps:  # An episode's end will renew what is remembered.
             return seen
-        terminated, truncated = [x * (num_envs // len(x)) for x in (terminated, truncated)]
+        terminated *= num_envs // len(terminated)
+        truncated *= num_envs // len(truncated)
         number, ones = int.from_bytes, int.from_bytes(self._ones)  # `RUNNING` is 1 too.
         is_odd = number(terminated) | number(truncated) | number(keep) ^ ones
         is_odd |= number(seen.last) ^ ones

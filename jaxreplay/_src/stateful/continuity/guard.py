@@ -4,9 +4,8 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base import Array, PyTree
-from jaxreplay._src.base.display import known
+from jaxreplay._src.buffer import Engine, reading
 from jaxreplay._src.codecs.frame_stream import FrameStream
-from jaxreplay._src.compute.packing import unpack
 from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.stateful.continuity.flags import flag_of
 from jaxreplay._src.stateful.continuity.links import links_of
@@ -28,20 +27,24 @@ def _is_exact(storage: Storage, name: str, sparse: PyTree) -> bool:
 class Guard:
     """Checks one buffer's steps. Hold the owner's lock to call `admit`."""
 
-    def __init__(self, owner: Owner, source: str, storage: Storage, check: StepCheck):
-        self._owner, self._source, self._storage, self.check = owner, source, storage, check
+    def __init__(
+        self, owner: Owner, source: str, engine: Engine, storage: Storage, check: StepCheck
+    ):
+        self._owner, self._source, self._engine = owner, source, engine
+        self._storage, self.check = storage, check
         self._leaves = {part.leaf for link in check.links for part in link[:2]}
         self.forget()  # The state may come with episodes in progress.
 
     @classmethod
-    def of(cls, owner: Owner, source: str, storage: Storage) -> "Guard | None":
+    def of(cls, owner: Owner, source: str, engine: Engine, storage: Storage) -> "Guard | None":
         """Returns None if the steps have nothing to compare."""
-        engine, schema = owner.engines[source], storage.schema
-        if not (links := links_of(storage, engine.config.view)):
+        schema = storage.schema
+        if not (links := links_of(storage, engine.view)):
             return None
         flags = tuple(flag_of(schema, role) for role in FLAGS if schema.knows_episodes)
         reward = jax.tree.leaves(schema.numbered.get(schema.fields.reward))
-        return cls(owner, source, storage, StepCheck(links, flags, reward, range(engine.num_envs)))
+        check = StepCheck(links, flags, reward, range(engine.num_envs))
+        return cls(owner, source, engine, storage, check)
 
     def forget(self) -> None:
         """Makes the next call ask the state. After mere missed steps, only a gap does."""
@@ -49,7 +52,7 @@ class Guard:
 
     def admit(self, rows: Rows, num_rows: int | None = None) -> None:
         """Remembers rows that are about to be added, or raises. `num_rows` is None for `add`."""
-        if not all(isinstance(rows.leaves[i], np.ndarray) for i in self._leaves):
+        if set(map(type, map(rows.leaves.__getitem__, self._leaves))) != {np.ndarray}:
             self.forget()  # Reading them would wait for the device.
             return
         if not self._is_blank:
@@ -66,9 +69,9 @@ class Guard:
 
     def _catch_up(self) -> None:
         """Learns from the state which episodes have ended, and how any others go on."""
-        state, is_running = self._owner.states[self._source], np.array(False)
-        if (words := known(state.small_array)) is not None:  # Or else it spans several hosts.
-            ring = unpack(state.ring, words)
+        is_running = np.array(False)
+        if state := self._owner.states[self._source].on_host():  # Or else it spans several hosts.
+            ring = state.ring
             is_running = np.ravel(ring.episode_steps) > 0
             if self.has_missed_steps and is_running.any():
                 is_running = self._recall(np.ravel(ring.end) - 1, is_running)
@@ -77,12 +80,12 @@ class Guard:
 
     def _recall(self, t: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """Reads the `wanted` envs' steps `t` into the check, and returns where that worked."""
-        engine, schema = self._owner.engines[self._source], self._storage.schema
+        engine, schema = self._engine, self._storage.schema
         names = {schema.paths[i][0] for i in self._leaves}
-        if not all(_is_exact(self._storage, x, engine.config.view.sparse_fields) for x in names):
+        if not all(_is_exact(self._storage, x, engine.view.sparse_fields) for x in names):
             return np.zeros_like(wanted)
         index: PyTree = Index(np.arange(len(t), dtype=np.int32), t)
-        batch = engine.get(self._owner.states[self._source], index, Steps())
+        batch = reading.get(engine, self._owner.states[self._source], index, Steps())
         fields, leaves = children(batch.data)[0], dict[int, Array]()
         for name in names:
             numbers, values = map(jax.tree.leaves, (schema.numbered[name], fields[name]))
