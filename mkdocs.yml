@@ -5,27 +5,27 @@ nav:
   - Home: index.md # The README: see docs/hooks.py.
   - concepts.md
   - Recipes:
-      - All recipes: recipes.md
-      - Inputs and targets: recipes-targets.md
-      - Choosing what to replay: recipes-sampling.md
-      - Choosing what to keep: recipes-storing.md
-  - host.md
-  - datasets.md
-  - plain-data.md
+      - All recipes: recipes/index.md
+      - Inputs and targets: recipes/targets.md
+      - Choosing what to replay: recipes/sampling.md
+      - Choosing what to keep: recipes/storing.md
+  - guides/python-loops.md
+  - guides/datasets.md
+  - internals/dataset-formats.md
   - loaders.md
-  - data.md
-  - scaling.md
-  - actors.md
-  - performance.md
-  - plots.md
-  - migrating.md
-  - faq.md
+  - guides/archives.md
+  - guides/memory.md
+  - guides/actors.md
+  - internals/benchmarks.md
+  - guides/plots.md
+  - guides/migrating.md
+  - guides/troubleshooting.md
   - limits.md
   - api.md
   - reference.md
   - Changelog: repository/CHANGELOG.md
   - Contributing: repository/CONTRIBUTING.md
-  - architecture.md
+  - internals/architecture.md
 
 hooks: [docs/hooks.py]
 exclude_docs: |

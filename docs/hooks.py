@@ -31,7 +31,7 @@ def site_path(path):
 
 def on_files(files, config):
     """Adds the README and the linked files: text as pages, and notebooks as downloads."""
-    pending, seen = [README, *DOCS.glob("*.md")], set()
+    pending, seen = [README, *DOCS.rglob("*.md")], set()
 
     def rewritten(link, page):
         target = (page.parent / link).resolve()

@@ -13,7 +13,7 @@ import pytest
 import jaxreplay
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 # The manual's programs are mostly unannotated, so this one checks what mypy accepts and rejects.
@@ -33,7 +33,8 @@ def blocks(page):
 
 
 def setup_of(page):
-    return "".join(blocks(ROOT / "docs/recipes.md")) if page.name.startswith("recipes-") else ""
+    setup = ROOT / "docs/recipes/index.md"
+    return "".join(blocks(setup)) if page.parent == setup.parent and page != setup else ""
 
 
 def run_page(page):
@@ -57,7 +58,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 def test_the_script_that_starts_actors_runs(tmp_path):
     """Its block is marked `py`, since it can run only as a file."""
     (script,) = re.findall(
-        r"^```py\n(.*?)^```$", (ROOT / "docs/actors.md").read_text(), re.M | re.S
+        r"^```py\n(.*?)^```$", (ROOT / "docs/guides/actors.md").read_text(), re.M | re.S
     )
     (tmp_path / "script.py").write_text(script)
     done = run_module("script", cwd=tmp_path)
@@ -149,9 +150,9 @@ def test_broken_links_fail_the_site_build(tmp_path):
     (tmp_path / "CONTRIBUTING.md").touch()
     (tmp_path / "CHANGELOG.md").touch()
     (tmp_path / "docs/reference.md").write_text("")
-    (tmp_path / "README.md").write_text("[file](missing.py), [anchor](docs/faq.md#missing)")
+    (tmp_path / "README.md").write_text("[file](missing.py), [anchor](docs/limits.md#missing)")
 
     done = run_module("mkdocs", "build", "--strict", cwd=tmp_path)
     assert done.returncode != 0
     assert re.search(r"WARNING.*'missing\.py'", done.stderr), done.stderr
-    assert re.search(r"WARNING.*'faq\.md#missing'", done.stderr), done.stderr
+    assert re.search(r"WARNING.*'limits\.md#missing'", done.stderr), done.stderr

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @functools.cache
 def recipes(page):
-    return types.SimpleNamespace(**run_page(ROOT / f"docs/recipes-{page}.md"))
+    return types.SimpleNamespace(**run_page(ROOT / f"docs/recipes/{page}.md"))
 
 
 def numbered_episodes(*lengths):
@@ -101,8 +101,8 @@ def test_mixed_goals_are_ogbenchs():
 
 
 def test_monte_carlo_returns_bootstrap_at_a_time_limit():
-    (recipe,) = (x for x in blocks(ROOT / "docs/recipes-targets.md") if "to_end" in x)
-    names = run_page(ROOT / "docs/recipes.md")
+    (recipe,) = (x for x in blocks(ROOT / "docs/recipes/targets.md") if "to_end" in x)
+    names = run_page(ROOT / "docs/recipes/index.md")
     exec(recipe, names)
     found = dict(zip(names["batch"].index.t.tolist(), names["returns"].tolist(), strict=True))
     # The setup's second episode has rewards 0 and 4, and is cut at an observation of value 5.

@@ -19,7 +19,7 @@ from helpers import stack
 
 import jaxreplay
 
-MANUAL = Path(__file__).parents[2] / "docs/migrating.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/migrating.md"
 TABLE = dict(re.findall(r"^\| (.*?) \|.*\| `(Fields\(.*\))` \|$", MANUAL.read_text(), re.MULTILINE))
 TIMED_OUT = dict(re.findall(r"^\| (.*?) \|.*`(.*?)` as `timed_out` \|", MANUAL.read_text(), re.M))
 N_STEP, GAMMA, NUM_ENVS, NUM_STEPS = 3, 0.9, 8, 60

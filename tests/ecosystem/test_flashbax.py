@@ -13,7 +13,7 @@ from helpers import KEY, everything, filled
 
 import jaxreplay
 
-MANUAL = Path(__file__).parents[2] / "docs/migrating.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/migrating.md"
 SETUP, BEFORE, AFTER, ANAKIN = re.findall(
     r"^```python\n(.*?)^```$", MANUAL.read_text(), re.M | re.S
 )

@@ -15,7 +15,7 @@ import jaxreplay
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 pytestmark = [pytest.mark.slow, pytest.mark.ci, pytest.mark.usefixtures("optimizing_compiler")]
 
-MANUAL = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/recipes/index.md").read_text()
 SETUP = re.findall(r"^```python\n(.*?)^```$", MANUAL, re.M | re.S)[0]
 (RECIPE,) = re.findall(r"^```py\n(.*?)^```$", MANUAL, re.M | re.S)
 
