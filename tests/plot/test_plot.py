@@ -8,6 +8,7 @@ import matplotlib
 import numpy as np
 import pytest
 from matplotlib import pyplot
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 import jaxreplay
@@ -84,6 +85,23 @@ def test_long_rings_keep_every_start_and_leave_out_crowded_ends(ax):
     state = buffer.extend(buffer.init({"terminated": True}), {"terminated": np.ones(1500, bool)})
     assert slot_kinds(plot.rings(buffer, state, ax=ax)) == ["Dss" * 50 + "." * 150]
     assert any("too many episode ends" in text.get_text() for text in ax.get_legend().texts)
+
+
+@pytest.mark.parametrize("period", [100, 20], ids=["thick", "thin"])
+def test_episode_ends_stand_out_on_every_shade(period):
+    t, ax = np.arange(600), Figure(dpi=300).add_subplot()
+    buffer = jaxreplay.Buffer(600, sampler=BUFFER.sampler, fields=jaxreplay.Fields(truncated=None))
+    steps, state = {"terminated": t % period == 10}, buffer.init({"terminated": True})
+    plot.rings(buffer, buffer.extend(state, steps, priority=1.01**t), ax=ax)
+    (canvas := FigureCanvasAgg(ax.figure)).draw()
+    pixels = np.asarray(canvas.buffer_rgba())[::-1, :, :3] / 255
+    luminance = pixels**2.2 @ [0.2126, 0.7152, 0.0722]
+
+    reach = round(labelled(ax, "terminated").get_linewidth()[0] * 300 / 72)
+    for row, slot in ends(ax, "terminated"):
+        x, y = ax.transData.transform((slot + 0.5, row)).astype(int)
+        contrast = (luminance[y, x - reach : x + reach] + 0.05) / (luminance[y, x] + 0.05)
+        assert min(contrast[:reach].max(), contrast[reach:].max()) > 4.5
 
 
 def test_priorities(state, ax):

@@ -170,6 +170,8 @@ def _mark_ends(ax: "Axes", slots: Slots, rows: np.ndarray) -> list["Artist"]:
         row, slot = np.nonzero(ends)
         if row.size:
             span = slot + 0.5, row - 0.38, row + 0.38
+            # Red is lost on dark blue, so each bar has a white outline, drawn below all the bars.
+            ax.vlines(*span, "white", linewidth=2.2 * width, zorder=1.9)
             handles.append(ax.vlines(*span, colour, label=label, linewidth=width, clip_on=False))
     return handles
 
