@@ -3,33 +3,39 @@ site_description: Replay buffers for reinforcement learning, native to JAX
 
 nav:
   - Home: index.md # The README: see docs/hooks.py.
+  - Tutorial: tutorial.md
   - concepts.md
+  - Guides:
+      - guides/steps.md
+      - guides/sampling.md
+      - guides/python-loops.md
+      - guides/actors.md
+      - guides/checkpoints.md
+      - guides/archives.md
+      - guides/datasets.md
+      - guides/memory.md
+      - guides/devices.md
+      - guides/plots.md
+      - guides/troubleshooting.md
+      - guides/migrating.md
   - Recipes:
       - All recipes: recipes/index.md
       - Inputs and targets: recipes/targets.md
       - Choosing what to replay: recipes/sampling.md
       - Choosing what to keep: recipes/storing.md
-  - guides/python-loops.md
-  - guides/datasets.md
-  - internals/dataset-formats.md
-  - loaders.md
-  - guides/archives.md
-  - guides/memory.md
-  - guides/actors.md
-  - internals/benchmarks.md
-  - guides/plots.md
-  - guides/migrating.md
-  - guides/troubleshooting.md
-  - limits.md
-  - api.md
   - reference.md
+  - limits.md
   - Changelog: repository/CHANGELOG.md
-  - Contributing: repository/CONTRIBUTING.md
-  - internals/architecture.md
+  - Internals:
+      - internals/architecture.md
+      - internals/file-formats.md
+      - internals/dataset-formats.md
+      - internals/benchmarks.md
+      - Contributing: repository/CONTRIBUTING.md
 
 hooks: [docs/hooks.py]
 exclude_docs: |
-  /hooks.py
+  *.py
   __pycache__/
 watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, jaxreplay]
 use_directory_urls: false # So that the built pages also open without a server.

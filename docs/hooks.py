@@ -1,7 +1,7 @@
 """What MkDocs needs to build the site from pages that are written to be read in the repository.
 
 The README becomes the home page. Any other file outside `docs/` that a page links to is added to
-the site under `repository/`, and the links are rewritten to match.
+the site under `repository/`, linked programs become pages, and the links are rewritten to match.
 """
 
 import inspect
@@ -24,7 +24,7 @@ def site_path(path):
     if path == README:
         return "index.md"
     if path.is_relative_to(DOCS):
-        return path.relative_to(DOCS).as_posix()
+        return path.relative_to(DOCS).as_posix() + (".md" if path.suffix == ".py" else "")
     name = f"repository/{path.relative_to(ROOT).as_posix()}"
     return name if path.suffix in (".md", ".ipynb") else f"{name}.md"
 

@@ -14,6 +14,8 @@ import jaxreplay
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PROGRAMS = sorted((ROOT / "docs/programs").glob("*.py"))
+TUTORIAL = ROOT / "docs/tutorial.md"
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 # The manual's programs are mostly unannotated, so this one checks what mypy accepts and rejects.
@@ -29,7 +31,14 @@ def f(state: jaxreplay.State) -> jaxreplay.State:
 
 
 def blocks(page):
-    return PYTHON_BLOCK.findall(page.read_text())
+    return [page.read_text()] if page in PROGRAMS else PYTHON_BLOCK.findall(page.read_text())
+
+
+def name_of(page):
+    return re.sub(r"\W", "_", str(page.relative_to(ROOT).with_suffix("")))
+
+
+WITH_CODE = [page for page in PAGES + PROGRAMS if blocks(page)]
 
 
 def setup_of(page):
@@ -47,10 +56,16 @@ def run_page(page):
 
 @pytest.mark.ci
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in WITH_CODE if page != TUTORIAL], ids=name_of)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimizing_compiler")
+def test_the_tutorials_agent_learns():
+    assert run_page(TUTORIAL)["returns"].mean() > 100  # A random policy scores about 22.
 
 
 @pytest.mark.ci
@@ -73,6 +88,8 @@ def run_module(*arguments, cwd, **environment):
 
 def program(page):
     """The page with all but its Python blocks blanked. Only a setup shifts the line numbers."""
+    if page in PROGRAMS:
+        return page.read_text()
     parts = PYTHON_BLOCK.split(page.read_text())
     code = [f"\n{part}" if i % 2 else "\n" * part.count("\n") for i, part in enumerate(parts)]
     return setup_of(page) + "".join(code)
@@ -80,9 +97,7 @@ def program(page):
 
 @pytest.mark.slow
 def test_the_code_passes_mypy(tmp_path):
-    programs = {
-        f"page_{page.stem.replace('-', '_')}.py": program(page) for page in filter(blocks, PAGES)
-    }
+    programs = {f"{name_of(page)}.py": program(page) for page in WITH_CODE}
     programs["typed.py"] = TYPED_PROGRAM
     for name, text in programs.items():
         (tmp_path / name).write_text(text)
@@ -118,11 +133,9 @@ def public_methods():
     ]
 
 
-def test_the_overview_names_everything_public():
-    overview = (ROOT / "docs/api.md").read_text()
-    names = [name.rpartition(".")[2] for name in public_names() + public_methods()]
-    names += [*jaxreplay.__all__, "__version__"]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", overview)] == []
+def test_the_manual_is_short():
+    pages = [page for page in PAGES if not page.is_relative_to(ROOT / "docs/internals")]
+    assert sum(len(page.read_text().split()) for page in pages) <= 14_000
 
 
 def test_the_reference_has_an_entry_for_everything_public():

@@ -19,7 +19,8 @@ from helpers import stack
 
 import jaxreplay
 
-MANUAL = Path(__file__).parents[2] / "docs/guides/migrating.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/steps.md"
+MIGRATING = MANUAL.with_name("migrating.md")
 TABLE = dict(re.findall(r"^\| (.*?) \|.*\| `(Fields\(.*\))` \|$", MANUAL.read_text(), re.MULTILINE))
 TIMED_OUT = dict(re.findall(r"^\| (.*?) \|.*`(.*?)` as `timed_out` \|", MANUAL.read_text(), re.M))
 N_STEP, GAMMA, NUM_ENVS, NUM_STEPS = 3, 0.9, 8, 60
@@ -315,7 +316,7 @@ def test_dm_env():
 @needs_envs_extra
 def test_jumanji_with_the_port_of_flashbaxs_anakin_notebooks():
     page = {"jaxreplay": jaxreplay}
-    exec(re.findall(r"^```python\n(.*?)^```$", MANUAL.read_text(), re.M | re.S)[-1], page)
+    exec(re.findall(r"^```python\n(.*?)^```$", MIGRATING.read_text(), re.M | re.S)[-1], page)
     snake = library("jumanji").make("Snake-v1", num_rows=4, num_cols=4, time_limit=5)
     env = library("jumanji.wrappers").AutoResetWrapper(snake)
 

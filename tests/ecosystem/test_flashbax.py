@@ -13,10 +13,11 @@ from helpers import KEY, everything, filled
 
 import jaxreplay
 
-MANUAL = Path(__file__).parents[2] / "docs/guides/migrating.md"
-SETUP, BEFORE, AFTER, ANAKIN = re.findall(
-    r"^```python\n(.*?)^```$", MANUAL.read_text(), re.M | re.S
-)
+DOCS = Path(__file__).parents[2] / "docs"
+PROGRAM = (DOCS / "programs/flashbax_dqn.py").read_text()
+SETUP, BEFORE, AFTER = re.split(r"\n\n# (?:Before|After).*\n", PROGRAM)
+MANUAL = (DOCS / "guides/migrating.md").read_text()
+(ANAKIN,) = re.findall(r"^```python\n(.*?)^```$", MANUAL, re.M | re.S)
 MARK = "  # changed"
 
 

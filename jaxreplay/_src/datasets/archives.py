@@ -166,8 +166,8 @@ def load_archive(
       example: a step, or some of its fields. The result then has the same containers and names.
         Without it, containers become dicts, and fields renamed by `Fields` get their standard
         names. Flags that it gives as functions are then in `terminated` and `truncated`.
-        It may have `truncated` even if the steps did not. If it doesn't, call `buffer.truncate`
-        after adding the steps.
+        It may have `truncated` even if the steps did not. Then pass `extend` that field as its
+        `truncate`. Without `truncated`, call `buffer.truncate` after adding the steps.
       max_bytes: the most memory that the loaded steps may take. The default is 16 GiB. Loading
         needs room for one shard beside them.
 

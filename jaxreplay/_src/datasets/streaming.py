@@ -138,12 +138,14 @@ def stream(
 
     Yields:
       The steps of one shard, with leading shape `[T]`, as `load_archive`, `load_dopamine` or `load`
-      returns them. Episodes that are still open at the end of a shard are marked as truncated.
+      returns them. Episodes that are still open at the end of a shard are marked as truncated,
+      and a step whose next observation is in the next file is dropped.
 
     Raises:
       FileNotFoundError: if `directory` holds none of these, or if an archive lacks a shard between
         two others and `shards` is not given.
       ValueError: if it holds both an archive and logs, or if `shards` names a shard that it lacks.
+        Also if `time_limit` or `autoreset` needs a neighbouring file, as with RLlib's: use `load`.
       TypeError: if the loader doesn't take one of the `options`.
     """
     directory = existing_directory(directory)

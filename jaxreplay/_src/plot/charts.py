@@ -34,7 +34,8 @@ def priorities(buffer: Source, state: State | None = None, *, ax: "Axes | None" 
 
     The x axis is `num_items * probability`, so 1 is the probability under uniform sampling. The
     effective sample size is `1 / sum(probability**2)`. Uniform sampling from that many items would
-    draw the same item twice just as often.
+    draw the same item twice just as often. The `items` histogram counts each drawable item once,
+    and `draws` weights it by its probability, so that is exact and has no sampling noise.
 
     Args:
       buffer: a `Buffer`, a `Sharded` buffer or a `Stateful`.
