@@ -101,7 +101,7 @@ def test_episode_ends_stand_out_on_every_shade(period):
     for row, slot in ends(ax, "terminated"):
         x, y = ax.transData.transform((slot + 0.5, row)).astype(int)
         contrast = (luminance[y, x - reach : x + reach] + 0.05) / (luminance[y, x] + 0.05)
-        assert min(contrast[:reach].max(), contrast[reach:].max()) > 4.5
+        assert min(contrast[:reach].max(), contrast[reach:].max()) > 3  # WCAG, for graphics.
 
 
 def test_priorities(state, ax):
