@@ -51,6 +51,8 @@ theme:
   font: false # Web fonts would need the network.
   features: [content.code.copy, navigation.footer, toc.follow]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -79,3 +81,4 @@ plugins:
             show_bases: false
             show_root_heading: true
             show_source: false
+            summary: {functions: true}
