@@ -12,8 +12,8 @@ from jax._src import compiler
 
 import jaxreplay
 from jaxreplay._src.base.jax_internals import HAS_MESHES
+from jaxreplay._src.buffer import sharded
 from jaxreplay._src.compute import platforms
-from jaxreplay._src.sharded import sharded
 
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -29,7 +29,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job sta
 LAYOUTS = dict(platforms.BY_NAME)
 
 if not HAS_MESHES:
-    collect_ignore_glob = ["tests/*/test_sharded*.py", "jaxreplay/_src/sharded/*"]
+    collect_ignore_glob = ["tests/*/test_sharded*.py", "jaxreplay/_src/buffer/sharded.py"]
 
 
 def pytest_addoption(parser):

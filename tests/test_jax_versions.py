@@ -13,7 +13,7 @@ from helpers import assert_same, index
 
 from jaxreplay import Archive, Buffer, Codec, Fields, Sharded, Stateful, datasets, restore, save
 from jaxreplay._src.base import jax_internals
-from jaxreplay._src.sharded import sharded
+from jaxreplay._src.buffer import sharded
 
 pytestmark = pytest.mark.jax_version
 

@@ -1,4 +1,4 @@
-"""The rules that keep the source in layers. `docs/architecture.md` explains them."""
+"""The rules that keep the source in layers. `docs/internals/architecture.md` explains them."""
 
 import ast
 from pathlib import Path
@@ -15,7 +15,6 @@ LAYERS = [
     ["storage"],
     ["views", "samplers", "codecs"],
     ["buffer"],
-    ["sharded"],
     ["mixture"],
     ["host"],
     ["checkpoint", "archive", "find_copies"],

@@ -17,7 +17,7 @@ from helpers import fast_forward, stack, step
 import jaxreplay
 from jaxreplay import datasets
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.sharded.sharded import Sharded
+from jaxreplay._src.buffer.sharded import Sharded
 
 SMALL = jaxreplay.Buffer(4)
 

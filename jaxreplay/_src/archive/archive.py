@@ -14,9 +14,8 @@ from jaxreplay._src.archive.shard import ShardLayout
 from jaxreplay._src.archive.writer import ShardWriter
 from jaxreplay._src.base import PathLike
 from jaxreplay._src.base.settings import whole_number
-from jaxreplay._src.buffer import Buffer, State
+from jaxreplay._src.buffer import Buffer, Sharded, State
 from jaxreplay._src.host import disk, interrupts
-from jaxreplay._src.sharded.sharded import Sharded
 
 _SHARD_STEPS, _SHARD_BYTES = 100_000, 2**28
 # By process and directory.

@@ -11,9 +11,8 @@ from jaxreplay._src.base import AnyArray, Array
 from jaxreplay._src.base.arrays import is_key, nbytes
 from jaxreplay._src.base.jax_internals import generator_of
 from jaxreplay._src.base.settings import settings
-from jaxreplay._src.buffer import Buffer, State
+from jaxreplay._src.buffer import Buffer, Sharded, State
 from jaxreplay._src.rings import Position
-from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.steps import FLAGS, Index
 from jaxreplay._src.steps.fields import functions_of
 from jaxreplay._src.steps.schema import children

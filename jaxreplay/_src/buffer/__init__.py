@@ -5,5 +5,6 @@ from jaxreplay._src.buffer.engine import Engine, Pool
 from jaxreplay._src.buffer.kernels import kernel
 from jaxreplay._src.buffer.methods import engine_of
 from jaxreplay._src.buffer.reading import Request
+from jaxreplay._src.buffer.sharded import Sharded
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.buffer.summaries import Spec

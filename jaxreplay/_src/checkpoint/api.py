@@ -14,13 +14,12 @@ from jaxreplay._src.base import Array, Json, PathLike, PyTree
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.base.settings import boolean
-from jaxreplay._src.buffer import Buffer, Engine, State, checks, engine_of, writing
+from jaxreplay._src.buffer import Buffer, Engine, Sharded, State, checks, engine_of, writing
 from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, probes, version_1
 from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.host.progress import progress_bar
 from jaxreplay._src.mixture import mixture
 from jaxreplay._src.mixture.mixture import Mixture, Replay, States
-from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.steps import Schema
 
 # Saving holds one chunk beside the state. Below some size, more chunks would only cost time.

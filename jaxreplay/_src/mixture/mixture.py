@@ -14,10 +14,18 @@ from jaxreplay._src.base import Array, ArrayLike, PyTree, Scalar, static
 from jaxreplay._src.base.arrays import count
 from jaxreplay._src.base.display import Row, Summarized, nested
 from jaxreplay._src.base.settings import normalize, real_number, settings
-from jaxreplay._src.buffer import Buffer, Request, State, checks, engine_of, summaries, writing
+from jaxreplay._src.buffer import (
+    Buffer,
+    Request,
+    Sharded,
+    State,
+    checks,
+    engine_of,
+    summaries,
+    writing,
+)
 from jaxreplay._src.buffer.kernels import record_read
 from jaxreplay._src.mixture import mixing
-from jaxreplay._src.sharded.sharded import Sharded
 from jaxreplay._src.steps import Batch, Index, inputs
 from jaxreplay._src.views.base import View
 

@@ -9,8 +9,16 @@ import numpy as np
 
 from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange
-from jaxreplay._src.buffer import Buffer, Engine, State, engine_of, kernel, reading, summaries
-from jaxreplay._src.sharded.sharded import Sharded
+from jaxreplay._src.buffer import (
+    Buffer,
+    Engine,
+    Sharded,
+    State,
+    engine_of,
+    kernel,
+    reading,
+    summaries,
+)
 from jaxreplay._src.stateful.stateful import Stateful, read_state
 from jaxreplay._src.steps import Batch, Index, path_of, show
 

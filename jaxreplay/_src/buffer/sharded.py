@@ -9,9 +9,9 @@ from jaxreplay._src.base import PyTree, static
 from jaxreplay._src.base.display import Row, Summarized
 from jaxreplay._src.base.jax_internals import require_meshes
 from jaxreplay._src.base.settings import settings
-from jaxreplay._src.buffer import Buffer, engine_of
-from jaxreplay._src.buffer.methods import BufferMethods
-from jaxreplay._src.sharded.engine import ShardedEngine
+from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.methods import BufferMethods, engine_of
+from jaxreplay._src.buffer.sharded_engine import ShardedEngine
 
 
 @settings

@@ -11,9 +11,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreplay._src.base import Array, MeshAxes, PyTree, pytree, static
-from jaxreplay._src.buffer import Engine, State
+from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.mesh import added_up, own_rows
-from jaxreplay._src.buffer.state import map_states
+from jaxreplay._src.buffer.state import State, map_states
 from jaxreplay._src.compute.platforms import platform_of
 from jaxreplay._src.steps import Index, Rows, Schema
 

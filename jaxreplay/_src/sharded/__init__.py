@@ -1,1 +1,0 @@
-"""A buffer that is split over several devices."""
