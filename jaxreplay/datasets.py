@@ -1,7 +1,8 @@
 """Loaders for offline data.
 
 Each returns the steps in time order, as a dict of arrays with leading shape `[T]` that can be
-passed to `Buffer.extend`. A Vault's have leading shape `[T, envs]`.
+passed to `Buffer.extend`. A Vault's have leading shape `[T, envs]`. Missing files raise
+`FileNotFoundError`. Data that is damaged, ambiguous or larger than `max_bytes` raises `ValueError`.
 """
 
 from jaxreplay._src.datasets.archives import load_archive

@@ -11,8 +11,8 @@ from helpers import KEY, assert_distributed
 from jaxreplay import Buffer, Index, Sharded, Stateful, find_copies, restore, save
 from jaxreplay._src.base.arrays import put_distinct, take
 from jaxreplay._src.base.settings import settings
-from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.samplers.base import Draw, Sampler
+from jaxreplay._src.storage.columns import BaseCodec
 from jaxreplay._src.storage.holders import Holder, Written
 
 

@@ -15,7 +15,7 @@ from helpers import KEY, assert_same, enable_x64, everything, index, step
 
 import jaxreplay
 from jaxreplay import Buffer, FrameStack, Prioritized, Stateful, Transitions, restore, save
-from jaxreplay._src.checkpoint import api, groups, matching
+from jaxreplay._src.checkpoint import api, groups
 
 FIXTURES = Path(__file__).parents[1] / "data/checkpoints"
 CASES = [
@@ -274,7 +274,7 @@ def test_a_file_that_lacks_a_counter_and_a_setting_gets_their_defaults(tmp_path,
             return {name: x for name, x in arrays.items() if name != "dropped_steps"}, oldest
 
         older.setattr(api, "_head", without_counter)
-        older.setattr(Prioritized, "saved_as", ("Prioritized", "initial"))
+        older.setattr(Prioritized, "_saved_as", "Prioritized initial")
         save(tmp_path, buffer, state)
     assert "stratified" not in (tmp_path / "jaxreplay.json").read_text()
     state = restore(tmp_path, buffer, 0)
@@ -291,7 +291,7 @@ def test_every_option_and_its_static_settings_have_names_in_files():
     options = {c for c in exported if dataclasses.is_dataclass(c) and c not in not_settings}
     functions = {"encode", "decode", "reward_fn"}
     for option in options:
-        kind, *names = matching.KINDS.get(option) or vars(option)["saved_as"]
+        kind, *names = vars(option)["_saved_as"].split()
         assert kind == option.__name__
         static = {f.name for f in dataclasses.fields(option) if f.metadata.get("static")}
         assert static - functions <= set(names)

@@ -96,6 +96,6 @@ def test_fields_that_init_refuses_still_open_a_checkpoint_that_has_them(tmp_path
     buffer = Buffer(8, fields=Fields(terminated="done", truncated="truncation"))
     steps = [{"x": x, "done": False, "truncation": False} for x in (7, 8)]
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("jaxreplay._src.buffer.checks.check_flags", lambda schema: None)
+        earlier_release.setattr("jaxreplay._src.buffer.methods.check_flags", lambda schema: None)
         save(tmp_path, buffer, filled(buffer, steps))
     assert everything(buffer, restore(tmp_path, buffer, steps[0])).data["x"].tolist() == [7, 8]

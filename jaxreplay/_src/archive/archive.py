@@ -63,7 +63,7 @@ class Archive:
         _LATEST[key] = self
         self._writer: ShardWriter = ShardWriter(self._directory)
         self._is_closed = False
-        self._checked_config: object = None
+        self._checked_settings: object = None
         self._run: RunTracker | None = None
         self._hand_over: Callable[[], Callable[[], None] | None] = lambda: None
 
@@ -73,11 +73,6 @@ class Archive:
             hand_over()
         self._hand_over = lambda: None
         self.flush()
-
-    def _attach(self, hand_over: Callable[[], None]) -> None:
-        self._release()
-        # Weak, so that the state can be freed.
-        self._hand_over, self._run = weakref.WeakMethod(hand_over), None
 
     def __enter__(self) -> Self:
         return self
@@ -164,14 +159,14 @@ class Archive:
     def _check_layout(self, source: StateReader, state: State) -> ShardLayout:
         """Returns the archive's layout, and checks that the buffer has the same one."""
         # Reading a buffer's layout runs `get`, so it is repeated only when these settings change.
-        config = (state.schema, source.settings.codecs, source.settings.num_envs)
+        settings = (state.schema, source.settings.codecs, source.settings.num_envs)
         writer = self._writer
-        if writer.layout is None or config != self._checked_config:
+        if writer.layout is None or settings != self._checked_settings:
             layout = source.layout()
             writer.layout = writer.layout or layout
             name = f"The archive in {self._directory}"
             writer.layout.check_same(layout, name, "this buffer", "Give it a directory of its own.")
-            self._checked_config = config
+            self._checked_settings = settings
         return writer.layout
 
     def _append(
@@ -203,4 +198,6 @@ def attach(archive: Archive, hand_over: Callable[[], None]) -> None:
 
     That is called when the archive is closed, serves another, or has its directory opened again.
     """
-    archive._attach(hand_over)
+    archive._release()
+    # Weak, so that the state can be freed.
+    archive._hand_over, archive._run = weakref.WeakMethod(hand_over), None

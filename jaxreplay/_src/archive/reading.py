@@ -1,47 +1,48 @@
 """Copies stored steps from a buffer's state to the host, through the buffer's public methods."""
 
-import dataclasses
 import functools
 
 import jax
 import numpy as np
 
 from jaxreplay._src.archive.shard import COMPUTED_FLAGS, Leaf, ShardLayout, ShardSteps
-from jaxreplay._src.base import AnyArray, Array
-from jaxreplay._src.base.arrays import is_key, nbytes
+from jaxreplay._src.base import Array
+from jaxreplay._src.base.arrays import is_key, nbytes, zeroed
 from jaxreplay._src.base.jax_internals import generator_of
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.buffer import Buffer, Sharded, State
 from jaxreplay._src.rings import Position
 from jaxreplay._src.steps import FLAGS, Index
-from jaxreplay._src.steps.fields import functions_of
-from jaxreplay._src.steps.schema import children
+from jaxreplay._src.steps.fields import functions_of, names_of
 from jaxreplay._src.storage.storage import StoredSteps
 from jaxreplay._src.views.base import Item
-from jaxreplay._src.views.sequences import Sequences
 from jaxreplay._src.views.steps import Steps
 
 # Every read is padded to one of these sizes, so that `get` is compiled only a few times.
 _SIZES = (16, 128, 1024, 8192)
+_ROLES = ("obs", "reward", "next_obs", "terminated", "truncated")  # Part of the format.
 _LARGEST_READ = 2**26  # In bytes.
 
 
-def _key_impl(leaf: Array) -> str | None:
-    return generator_of(leaf) if is_key(leaf) else None
-
-
 def _head(leaf: Array, count: int) -> np.ndarray:
-    data = jax.random.key_data(leaf) if _key_impl(leaf) else leaf
+    data = jax.random.key_data(leaf) if is_key(leaf) else leaf
     return np.asarray(data)[:count].copy()
 
 
 @settings
-class _StepsWithFlags(Steps):
-    """Also returns both flags, in `batch.next`, since a function's result is in no field."""
+class _WholeSteps(Steps):
+    """Also reads the fields that only some steps hold, and returns computed flags as `next`."""
 
     def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
-        flags = {role: getattr(steps.marks(at), role) for role in FLAGS}
-        return super().read(steps, at, key)._replace(extras={"next": flags})
+        schema, item = steps.schema, super().read(steps, at, key)
+        item.data.update({x: zeroed(steps.has(x, at), steps.field(x, at)) for x in steps.hidden})
+        flags = {role: getattr(steps.marks(at), role) for role in functions_of(schema.fields)}
+        if "truncated" in flags:
+            # Only the truncations that the steps show. A loader finds the others by the episode
+            # numbers, and refuses an `example` that would hide them.
+            shown = jax.vmap(functools.partial(schema.computed_flag, "truncated"))
+            flags["truncated"] &= shown(jax.tree.leaves(schema.step(item.data)))
+        return item._replace(extras={"next": flags})
 
 
 class StateReader:
@@ -75,53 +76,18 @@ class StateReader:
         padding = (0, next(n for n in _SIZES if n >= len(t)) - len(t))
         env = np.pad(env, padding, constant_values=-1)
         index = Index(env.astype(np.int32), np.pad(t, padding).astype(np.int32))
-        batch = self._buffer.get(
-            self._state, index, view=_StepsWithFlags() if self._computed else Steps()
-        )
-        data = batch.data
-        if sparse := tuple(self.settings.view.sparse_fields):
-            view = Sequences(1, start_fields=sparse)
-            starts = self._buffer.get(self._state, index, view=view)
-            held = np.asarray(starts.valid)
-
-            def blank(leaf: Array) -> AnyArray:
-                # An invalid row is already zeros, except in large uint8 leaves.
-                if leaf.dtype != np.uint8:
-                    return leaf
-                return np.asarray(leaf) * held.reshape(-1, *(1,) * (leaf.ndim - 1))
-
-            data = self._state.schema.step(children(data)[0] | jax.tree.map(blank, starts.start))
-        leaves = jax.tree.leaves(data)
-        flags = {role: batch.next[role] for role in self._computed}
-        if "truncated" in flags:
-            # Only the truncations that the steps show. A loader finds the others by the episode
-            # numbers, and refuses an `example` that would hide them.
-            schema = dataclasses.replace(self._state.schema, fields=self.settings.fields)
-            flags["truncated"] &= jax.vmap(functools.partial(schema.computed_flag, "truncated"))(
-                leaves
-            )
-        return [*leaves, *flags.values()], batch.episode
+        batch = self._buffer.get(self._state, index, view=_WholeSteps())
+        return [*jax.tree.leaves(batch.data), *map(batch.next.get, self._computed)], batch.episode
 
     def layout(self) -> ShardLayout:
         """Takes shapes and dtypes from a real batch, since a codec may decode to others."""
         schema, nothing = self._state.schema, np.zeros(0, np.int64)
         leaves = []
         for path, leaf in zip(self._paths, self._get(nothing, nothing)[0], strict=True):
-            data = _head(leaf, 0)
-            leaves.append(Leaf(path, data.shape[1:], data.dtype.name, _key_impl(leaf)))
-        fields = schema.fields
-        names = {  # The keys are part of the format.
-            "obs": fields.obs,
-            "reward": fields.reward,
-            "next_obs": fields.next_obs,
-            "terminated": fields.terminated,
-            "truncated": fields.truncated,
-        }
-        roles = {
-            role: name
-            for role, name in names.items()
-            if isinstance(name, str) and name in schema.numbered
-        }
+            data, generator = _head(leaf, 0), generator_of(leaf) if is_key(leaf) else None
+            leaves.append(Leaf(path, data.shape[1:], data.dtype.name, generator))
+        names = names_of(schema.fields).items()
+        roles = {role: name for role, name in names if role in _ROLES and name in schema.numbered}
         roles |= self._computed
         is_flagless = schema.knows_episodes and not roles.keys() & FLAGS
         return ShardLayout(len(self._end), roles, tuple(leaves), is_flagless)

@@ -1,6 +1,6 @@
 """Reads and writes an archive's shards.
 
-`docs/data.md` specifies the format. Every later release must be able to read these files.
+`docs/internals/file-formats.md` specifies the format, which every later release must read.
 """
 
 import contextlib
@@ -90,12 +90,6 @@ class ShardSteps(NamedTuple):
         leaves = {path: np.concatenate([v[path] for v in values])[order] for path in values[0]}
         return cls(env, t, episode, leaves)
 
-    def run_ends(self) -> np.ndarray:
-        """Returns an `[N]` mask of the rows that are not followed by their env's next step."""
-        ends = np.ones(len(self.t), bool)
-        ends[:-1] = (np.diff(self.env) != 0) | (np.diff(self.t) != 1)
-        return ends
-
 
 def path_in(directory: pathlib.Path, number: int) -> pathlib.Path:
     return directory / f"shard-{number:06d}.npz"
@@ -149,7 +143,8 @@ def write(path: pathlib.Path, layout: ShardLayout, rows: ShardSteps, cursor: np.
             "own directory, or close one before opening the next."
         )
     entries, arrays = _members(layout, rows)
-    lengths = np.diff(np.flatnonzero(rows.run_ends()), prepend=-1)
+    run_ends = np.append((np.diff(rows.env) != 0) | (np.diff(rows.t) != 1), True)
+    lengths = np.diff(np.flatnonzero(run_ends), prepend=-1)
     first = np.cumsum(lengths) - lengths
     runs = np.stack([rows.env[first], rows.t[first], lengths], 1).astype(np.int64)
     arrays |= {"runs": runs, "episode": rows.episode, "cursor": cursor}

@@ -1,9 +1,9 @@
 """Text that describes arrays and settings, for terminals, notebooks and error messages."""
 
-import dataclasses
 import html
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import jax
@@ -74,18 +74,25 @@ def differences(one: Mapping[str, object], other: Mapping[str, object], template
 
 
 def as_data(value: Any) -> Any:
-    """Returns the static settings as JSON data, without floats and functions, which may change."""
+    """Returns settings as JSON data, without the floats that can be traced, which may change.
+
+    This is part of the checkpoint format. A class lists its name there and its arguments in
+    `_saved_as`, and none of those may ever change.
+    """
     if isinstance(value, tuple):
         return [as_data(part) for part in value]
-    if not dataclasses.is_dataclass(value):
-        return value if isinstance(value, int | str | None) else str(value)
-    data = {"kind": type(value).__name__}
-    for field in dataclasses.fields(value):
-        part = getattr(value, field.name)
-        is_leaf = not isinstance(part, str) and not dataclasses.is_dataclass(part)
-        if not callable(part) and (field.metadata.get("static") or not is_leaf):
-            data[field.name] = as_data(part)
-    return data
+    if callable(value):
+        return "<function>"
+    if not is_dataclass(value):
+        return value if isinstance(value, int | float | str | None) else str(value)
+    own = vars(type(value)).get("_saved_as")
+    kind, *names = own.split() if own else (type(value).__name__, *vars(value))
+    static = {field.name for field in fields(value) if field.metadata.get("static")}
+    return {"kind": kind} | {
+        name: as_data(part)
+        for name in names
+        if isinstance(part := getattr(value, name), str) or name in static or is_dataclass(part)
+    }
 
 
 def describe(data: object) -> str:

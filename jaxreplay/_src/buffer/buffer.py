@@ -10,14 +10,14 @@ from jaxreplay._src.base import static
 from jaxreplay._src.base.display import Row, Summarized, as_data, describe
 from jaxreplay._src.base.settings import boolean, normalize, settings, whole_number
 from jaxreplay._src.buffer import checks
+from jaxreplay._src.buffer.checks import parse_codecs
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.methods import BufferMethods
-from jaxreplay._src.codecs.base import BaseCodec, parse_codecs
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.steps import Fields, show
-from jaxreplay._src.storage.layout import Codecs
+from jaxreplay._src.storage.columns import BaseCodec, Codecs
 from jaxreplay._src.views.base import View
 from jaxreplay._src.views.steps import Steps
 
@@ -59,6 +59,8 @@ class Buffer(BufferMethods, Summarized):
     fields: Fields = static(default=Fields())
     overwrite: bool = static(boolean, default=True)
 
+    _saved_as = "Buffer capacity num_envs view sampler codecs fields overwrite"
+
     def __post_init__(self) -> None:
         num_envs = None if self.num_envs is None else whole_number("num_envs", self.num_envs)
         rings = num_envs or 1
@@ -82,8 +84,7 @@ class Buffer(BufferMethods, Summarized):
 
     @functools.cached_property
     def _engine(self) -> Engine:
-        names = (field.name for field in dataclasses.fields(self))
-        signature = tuple((name, describe(as_data(getattr(self, name)))) for name in names)
+        signature = tuple((k, describe(x)) for k, x in as_data(self).items() if k != "kind")
         parts = self.view, self.sampler, parse_codecs(self.codecs), self.fields
         env_shape = (self.num_envs,) if self.num_envs else ()
         length = self.capacity // math.prod(env_shape)

@@ -17,9 +17,9 @@ from jaxreplay._src.buffer.engine import Engine, Pool
 from jaxreplay._src.buffer.reading import Request
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.rings.ring import MAX_LENGTH
-from jaxreplay._src.steps import Index, Schema, inputs, show
+from jaxreplay._src.steps import Index, inputs, show
 from jaxreplay._src.steps.batch import history_of
-from jaxreplay._src.steps.field_names import check_flags
+from jaxreplay._src.storage.columns import BaseCodec, Codecs
 from jaxreplay._src.storage.holders import SharedHolder
 from jaxreplay._src.views.base import View
 
@@ -67,13 +67,6 @@ def warn_if_copied(value: State, method: str) -> None:
             "`jaxreplay.Stateful`.",
             stacklevel=3,
         )
-
-
-def schema_of(engine: Engine, example: PyTree) -> Schema:
-    schema = Schema.of(example, engine.fields)
-    check_flags(schema)
-    engine.view.check_intent(schema)
-    return schema
 
 
 def device(engine: Engine, value: object) -> None:
@@ -218,3 +211,23 @@ def last_steps(value: object) -> AnyArray:
             f"`last` must be a whole number, got {value.dtype}. Use `last.astype(jnp.int32)`."
         )
     return inputs.scalar("last", value, jnp.int32)
+
+
+def parse_codecs(codecs: PyTree) -> Codecs:
+    """Checks the `codecs` argument, and returns it as hashable pairs, which it accepts too."""
+    is_parsed = isinstance(codecs, tuple) and all(isinstance(pair, tuple) for pair in codecs)
+    if not (codecs is None or is_parsed or isinstance(codecs, Mapping)):
+        raise ValueError(
+            f"`codecs` must map fields to codecs, as in {{'obs': FrameStack(4)}}, got {codecs!r}."
+        )
+    parsed = []
+    for key, value in dict(codecs or {}).items():
+        path = tuple(map(str, key)) if isinstance(key, tuple) else (str(key),)
+        chain = tuple(value) if isinstance(value, tuple | list) else (value,)
+        if not path or not all(isinstance(codec, BaseCodec) for codec in chain):
+            raise ValueError(
+                f"`codecs[{key!r}]` must be a codec, such as `Cast(jnp.float16)`, or a tuple of "
+                f"codecs, under a field's name or path. Got {value!r}."
+            )
+        parsed.append((path, chain))
+    return tuple(sorted(parsed, key=lambda pair: pair[0]))

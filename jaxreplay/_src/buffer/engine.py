@@ -1,21 +1,17 @@
 """A buffer's settings as its kernels take them, and what follows from those for a state."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
-from jaxreplay._src.base import AnyArray, Array, MeshAxes, PyTree, Shape, pytree, static
+from jaxreplay._src.base import AnyArray, Array, MeshAxes, Shape, pytree, static
 from jaxreplay._src.base.display import as_data
-from jaxreplay._src.base.jax_internals import on_one_device, without_mesh
 from jaxreplay._src.buffer.state import COUNTERS, Signature, State, pytree_keys
-from jaxreplay._src.compute.compiling import on_current_mesh
-from jaxreplay._src.compute.platforms import Platform, platform_of
+from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.rings import GridSize, Items, Ring, StartList, Starts
 from jaxreplay._src.rings.items import items_of
 from jaxreplay._src.samplers.base import Sampler
@@ -23,8 +19,7 @@ from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.steps import Fields, Schema
 from jaxreplay._src.steps.fields import without_functions
 from jaxreplay._src.steps.inputs import detached
-from jaxreplay._src.storage.layout import Codecs, columns_of
-from jaxreplay._src.storage.part import large_arrays
+from jaxreplay._src.storage.columns import Codecs, columns_of
 from jaxreplay._src.storage.storage import Storage, StoredSteps
 from jaxreplay._src.views.base import View
 
@@ -55,7 +50,7 @@ class Engine:
     length: int = static()  # The slots in each env's ring.
     overwrite: bool = static()
     signature: Signature = static()
-    mesh: Mesh | None = static(default=None)
+    mesh: Any = static(default=None)  # A `jax.sharding.Mesh`, if the buffer is `Sharded`.
     mesh_axes: MeshAxes = static(default=None)
     num_shards: int = static(default=1)
 
@@ -126,25 +121,6 @@ class Engine:
         """Returns the mass that this device draws from, a float32 scalar."""
         return self.sampler_for(pool).total(state.sampler_state, self.items(state, pool))
 
-    def run(
-        self,
-        function: Callable[..., PyTree],
-        static: object,
-        splits_args: bool,
-        splits_result: bool,
-        state: State,
-        *args: PyTree,
-    ) -> PyTree:
-        """Calls a kernel's compiled function, once. `ShardedEngine` calls it on every device."""
-        return function(static, self, state, *args)
-
-    def init(self, schema: Schema, device: jax.Device | None) -> State:
-        placed: PyTree = {"out_shardings": on_one_device(device)} if device else {}
-        create = jax.jit(Engine.empty_state, static_argnums=(1, 2), **placed)
-        with without_mesh() if device else contextlib.nullcontext():
-            state = create(self, schema, platform_of(device))
-        return state if device else on_current_mesh(state)
-
     def empty_state(self, schema: Schema, platform: Platform) -> State:
         """Returns one device's part of a new state."""
         self.view.check(schema)
@@ -162,13 +138,7 @@ class Engine:
             ring, arrays, listed, of_sampler, counters, None, schema, self.signature, keys
         )
         self.check(state)
-
-        names = {id(array): name for name, array in storage.large_arrays(arrays)}
-        names |= {id(array): "priorities" for array in large_arrays(of_sampler)}
-        names |= {id(array): "starts" for array in large_arrays(listed)}
-        leaves = jax.tree_util.tree_leaves_with_path(state)
-        large = ((jax.tree_util.keystr(keys), names[id(x)]) for keys, x in leaves if id(x) in names)
-        return dataclasses.replace(state, large_names=tuple(large)).packed()
+        return state.packed()
 
     def placed(self, state: State) -> State:
         """Moves any NumPy arrays, as from `jax.device_get`, to where `init` would put them."""

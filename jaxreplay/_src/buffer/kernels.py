@@ -19,6 +19,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, PyTree, jax_internals
 from jaxreplay._src.buffer.engine import Engine
+from jaxreplay._src.buffer.mesh import on_every_device
 from jaxreplay._src.buffer.state import State, map_states
 from jaxreplay._src.compute import compiled
 from jaxreplay._src.compute.compiling import REPLICATED
@@ -89,8 +90,11 @@ def kernel(
             splits_args = index is None or vars(index).get("_drawn_by") == engine.signature
             is_split = bool(waits_for) or (splits_args and on_mesh != "replicated")
             args = (waits_for(state), *args) if waits_for else args
-            options = tuple(static.items())
-            result = read = engine.run(program, options, splits_args, is_split, state, *args)
+            options, args = tuple(static.items()), (engine, state, *args)
+            if engine.mesh:
+                result = read = on_every_device(program, options, splits_args, is_split, *args)
+            else:
+                result = read = program(options, *args)
             if waits_for:
                 earlier_reads = [] if ends_reads else all_reads(state)
                 state, read = result if is_read else (result, None)

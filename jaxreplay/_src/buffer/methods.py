@@ -16,7 +16,8 @@ from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.buffer.summaries import Spec, stored_specs
 from jaxreplay._src.compute.compiling import with_nans_unchecked
-from jaxreplay._src.steps import Batch, Index, inputs
+from jaxreplay._src.steps import Batch, Index, Schema, inputs
+from jaxreplay._src.steps.field_names import check_flags
 from jaxreplay._src.views.base import View
 
 
@@ -37,7 +38,9 @@ class BufferMethods(abc.ABC):
             of device. By default, JAX's default device. `Sharded` uses its mesh, and takes none.
         """
         checks.device(self._engine, device)
-        return self._engine.init(checks.schema_of(self._engine, example), device)
+        check_flags(schema := Schema.of(example, self._engine.fields))
+        self._engine.view.check_intent(schema)
+        return writing.init(self._engine, schema, device)
 
     def add(
         self,
@@ -76,12 +79,7 @@ class BufferMethods(abc.ABC):
     ) -> State:
         """Adds `T` steps for each env, as `T` calls of `add` would, but vectorized.
 
-        Args:
-          steps: a pytree like the example, whose leaves have leading shape `[T, E]`. `T` may be
-            0, or more than a ring holds.
-          mask: `[T, E]`, as in `add`.
-          truncate: `[T, E]`, as in `add`.
-          priority: `[T, E]`, as in `add`.
+        Every argument gains a first axis of length `T`, which may be 0, or more than a ring holds.
         """
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
@@ -93,8 +91,7 @@ class BufferMethods(abc.ABC):
     def truncate(self, state: State, mask: ArrayLike | None = None) -> State:
         """Ends unfinished episodes now, as truncated. Use it when you reset envs early.
 
-        Args:
-          mask: `[E]` or one flag, true for the envs whose episode ends. By default, all of them.
+        `mask` is `[E]` or one flag, true for the envs whose episode ends. By default, all of them.
         """
         engine = engine_of(self, state)
         mask = inputs.any_mask(mask, engine.env_shape)
@@ -102,13 +99,10 @@ class BufferMethods(abc.ABC):
         return writing.truncate(engine, state, mask)
 
     def clear(self, state: State, mask: ArrayLike | None = None) -> State:
-        """Empties envs, and ends their episodes.
+        """Empties envs, and ends their episodes. `mask` picks them, as in `truncate`.
 
         `t` goes on, so older indices are stale. The totals in `stats` and the largest priority
         so far are kept. With `Prioritized`, this takes one pass over the capacity.
-
-        Args:
-          mask: `[E]` or one flag, true for the envs to empty. By default, all of them.
         """
         engine = engine_of(self, state)
         mask = inputs.any_mask(mask, engine.env_shape)
@@ -126,10 +120,9 @@ class BufferMethods(abc.ABC):
         view: View | None = None,
         last: Scalar | None = None,
     ) -> Batch:
-        """Samples a batch of items.
+        """Samples a batch. If there is nothing to draw, its rows are invalid, with weight 0.
 
         Args:
-          key: a random key.
           batch_size: `B`, a Python int.
           beta: the exponent of the importance weights, in place of the sampler's. It may be
             traced, for annealing.
@@ -140,9 +133,6 @@ class BufferMethods(abc.ABC):
             The buffer's own view, also with another discount, is sampled as usual.
           last: draws uniformly among each env's newest `last` items, whatever the sampler. It may
             be traced.
-
-        Returns:
-          A `Batch`. If there is nothing to sample, `batch.valid` is false and the weights are 0.
         """
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
@@ -151,15 +141,12 @@ class BufferMethods(abc.ABC):
         return reading.sample(engine, state, checks.key(key), request)
 
     def get(self, state: State, index: Index, *, view: View | None = None) -> Batch:
-        """Reads the items at an index.
+        """Reads the items at an index. A row is invalid if it names no drawable item.
 
         Args:
           index: `B` items, such as `batch.index` or `Index(env=0, t=[0, 1])`.
           view: any other view, to read at any stored step, whatever its stride. A row is then
             valid if all the steps that it needs are stored, and its `probability` is 0.
-
-        Returns:
-          A `Batch`, whose rows are invalid where `index` names no drawable item.
         """
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
@@ -216,11 +203,11 @@ class BufferMethods(abc.ABC):
         counted in `stats`.
 
         Args:
-          index: `B` items.
           values: top-level fields by name. Leading shape `[B]` writes each item's start, and
             `[B, L]` writes `L` steps from there. That stops at the episode's end, unless the view
             is `Steps` or `Sequences(boundary="cross")`. The episode flags, and fields under
-            `FrameStack`, `SharedNext` or `Compressed`, can't be written.
+            `FrameStack`, `SharedNext` or `Compressed`, can't be written. Values as long as an item
+            with its history are refused.
           mask: one flag, `[B]` or `[B, L]`. Nothing is written where it is false.
         """
         engine, index = engine_of(self, state), inputs.index(index)
@@ -231,10 +218,9 @@ class BufferMethods(abc.ABC):
     def pop(self, state: State) -> tuple[State, Batch]:
         """Removes each env's oldest item, and frees the steps before its next item.
 
-        With `overwrite=False`, this makes the buffer a queue that never overwrites unread steps.
-
-        Returns:
-          The new state, and a `Batch` with one row for each env, invalid if that has no item.
+        It keeps the history that later items need. With `overwrite=False`, this makes the buffer a
+        queue that never overwrites unread steps. The batch has a row for each env, invalid if that
+        has no item.
         """
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
@@ -242,36 +228,21 @@ class BufferMethods(abc.ABC):
         return writing.pop(engine, state)
 
     def epoch(self, state: State, key: Array, batch_size: int, i: Scalar) -> Batch:
-        """Reads one minibatch of a shuffled pass over all the items. Priorities play no part.
+        """Reads minibatch `i` of a shuffled pass over all the items. Priorities play no part.
 
-        Args:
-          key: fixes the shuffle, so use the same key for the whole pass.
-          batch_size: `B`, a Python int.
-          i: which minibatch, from 0. It may be traced.
-
-        Returns:
-          A `Batch`. Rows past the last item are invalid.
+        `key` fixes the shuffle, so use the same one for the whole pass. `i` counts from 0, and may
+        be traced. Rows past the last item are invalid.
         """
-        engine, size = (
-            engine_of(self, state),
-            whole_number("batch_size", batch_size, most=INT32_MAX),
-        )
-        i = inputs.scalar("i", i, jnp.int32)
+        engine, i = engine_of(self, state), inputs.scalar("i", i, jnp.int32)
+        size = whole_number("batch_size", batch_size, most=INT32_MAX)
         return reading.epoch(engine, state, checks.key(key), i, size=size)
 
     def span(self, state: State) -> tuple[Array, Array]:
-        """Finds the range of time steps that each env has stored.
-
-        Returns:
-          `(oldest, end)`, both int32 `[E]`: the `t` of the oldest stored step, and of the next one.
-        """
+        """Returns the `t` of each env's oldest stored step and of its next one, both `[E]`."""
         return summaries.span(engine_of(self, state), state)
 
     def episode_span(self, state: State, index: Index) -> tuple[Array, Array, Array]:
-        """Finds the stored part of the episode that each step is in.
-
-        Args:
-          index: any `B` steps, such as `batch.index`.
+        """Finds the stored part of the episode that each of any `B` steps is in.
 
         Returns:
           `(first, last, ended)`, each `[B]`: the `t` of the episode's oldest and newest stored
@@ -285,14 +256,10 @@ class BufferMethods(abc.ABC):
         return summaries.num_items(engine_of(self, state), state)
 
     def can_sample(self, state: State, min_items: Scalar = 1) -> Array:
-        """Tests whether enough items are drawable, as at the end of a warm-up.
+        """Tests whether `min_items` are drawable, as at the end of a warm-up. That may be traced.
 
-        Args:
-          min_items: how many are enough. It may be traced.
-
-        Returns:
-          A bool scalar. It is false if `sample` would return invalid rows: when every priority mass
-            is zero, or a device of a `Sharded` buffer has nothing to draw.
+        It is also false if `sample` would return invalid rows: when every priority mass is zero,
+        or a device of a `Sharded` buffer has nothing to draw.
         """
         engine = engine_of(self, state)
         least = checks.min_items(min_items, engine.most_items())
@@ -304,21 +271,18 @@ class BufferMethods(abc.ABC):
         Returns:
           A dict of int32 scalars, which stop at 2^31 - 1. `num_items` and `num_steps` are what is
             stored now. The rest are totals since `init`: `dropped_steps`, refused by a full ring
-            or lost by a `Stateful`'s writer;
-            `stale_updates`, rows written to items that are gone; `rejected_priorities`, NaN or
-            infinite; `unshared_steps`, whose observation did not follow on from the one before;
-            `lost_episodes`, evicted in part before they ended; and `alpha_mismatches`, writes
-            inside `jit` by a buffer whose `alpha` or `eps` the state doesn't have.
+            or lost by a `Stateful`'s writer; `stale_updates`, rows written to items that are gone;
+            `rejected_priorities`, NaN or infinite; `unshared_steps`, whose observation did not
+            follow on from the one before; `lost_episodes`, evicted in part before they ended; and
+            `alpha_mismatches`, writes inside `jit` by a buffer with another `alpha` or `eps`.
         """
         return summaries.stats(engine_of(self, state), state)
 
     def episode_stats(self, state: State, last: Scalar | None = None) -> dict[str, PyTree]:
         """Summarizes the returns and lengths of the finished episodes that are fully stored.
 
-        This reads every step, so call it when logging and not in each update.
-
-        Args:
-          last: counts only the episodes within each env's newest `last` steps.
+        This reads every step, so call it when logging and not in each update. With `last`, it
+        counts only the episodes within each env's newest `last` steps.
 
         Returns:
           A dict with `count`; `return_mean`, `return_std`, `return_min` and `return_max`, without

@@ -1,5 +1,6 @@
 """A buffer whose envs are split over the devices of a mesh."""
 
+import dataclasses
 import functools
 import math
 
@@ -10,8 +11,8 @@ from jaxreplay._src.base.display import Row, Summarized
 from jaxreplay._src.base.jax_internals import require_meshes
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.buffer.buffer import Buffer
+from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.methods import BufferMethods, engine_of
-from jaxreplay._src.buffer.sharded_engine import ShardedEngine
 
 
 @settings
@@ -64,11 +65,11 @@ class Sharded(BufferMethods, Summarized):
         return self.axis if isinstance(self.axis, tuple) else (self.axis,)
 
     @functools.cached_property
-    def _engine(self) -> ShardedEngine:
+    def _engine(self) -> Engine:
         local, size = engine_of(self.buffer), math.prod(self.mesh.shape[n] for n in self._axes)
         signature = *local.signature, ("shards", f"{size} on {self._axes}")
-        own: PyTree = {"mesh": self.mesh, "mesh_axes": self._axes, "num_shards": size}
-        return ShardedEngine(**vars(local) | own | {"signature": signature})
+        on_mesh: PyTree = {"mesh": self.mesh, "mesh_axes": self._axes, "num_shards": size}
+        return dataclasses.replace(local, signature=signature, **on_mesh)
 
     def _summary(self) -> tuple[str, list[Row]]:
         title, rows = self.buffer._summary()

@@ -15,6 +15,7 @@ from jaxreplay._src.compute.packing import pack, unpack
 from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.rings import Ring, StartList
 from jaxreplay._src.steps import Schema, show
+from jaxreplay._src.storage.part import large_arrays
 from jaxreplay._src.storage.storage import StorageArrays
 
 COUNTERS = (
@@ -55,7 +56,6 @@ class State(Summarized):
     schema: Schema
     signature: Signature
     keys: tuple[str, ...]  # The pytree key of each attribute above that holds arrays.
-    large_names: tuple[tuple[str, str], ...] = ()  # The path and name of each of `large_arrays`.
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -130,10 +130,11 @@ class State(Summarized):
 
     def large_arrays(self) -> Iterator[tuple[str, PyTree]]:
         """The leaves that grow with the capacity, each with a name that a user would know."""
-        leaves = {
-            jax.tree_util.keystr(keys): x for keys, x in jax.tree_util.tree_leaves_with_path(self)
-        }
-        return ((name, leaves[path]) for path, name in self.large_names)
+        stored, num_stacked = self.arrays, len(self.small_array.shape) - 1
+        yield from zip(stored.record_names, stored.records, strict=True)
+        parts = *stored.held, self.sampler_state, self.listed
+        for name, part in zip((*stored.held_names, "priorities", "starts"), parts, strict=True):
+            yield from ((name, array) for array in large_arrays(part, num_stacked))
 
     def counted(self, **more: Array | None) -> "State":
         """Returns the state with these amounts added to its counters."""
@@ -161,7 +162,7 @@ def pytree_keys(
 
 
 def _flatten(state: State) -> tuple[list[PyTree], Hashable]:
-    fixed = state.schema, state.signature, state.keys, state.large_names
+    fixed = state.schema, state.signature, state.keys
     return [getattr(state, name) for name in _ARRAYS], fixed
 
 

@@ -1,8 +1,9 @@
-"""The kernels that change a state.
+"""Creates a state, and has the kernels that change one.
 
 Each takes `reads`, the earlier reads of the state that its writes must wait for.
 """
 
+import contextlib
 import dataclasses
 import math
 
@@ -14,16 +15,30 @@ from jax import lax
 
 from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, int32, put_distinct, take
+from jaxreplay._src.base.jax_internals import explicit_mesh, on_one_device, without_mesh
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.kernels import all_reads, kernel, sampler_reads
-from jaxreplay._src.buffer.mesh import globalized
+from jaxreplay._src.buffer.mesh import globalized, sharded_state
 from jaxreplay._src.buffer.reading import batch_at
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute import after
+from jaxreplay._src.compute.compiling import REPLICATED
+from jaxreplay._src.compute.platforms import platform_of
 from jaxreplay._src.rings import Position, WritePlan
-from jaxreplay._src.steps import FLAGS, Batch, Index, Rows
+from jaxreplay._src.steps import FLAGS, Batch, Index, Rows, Schema
 from jaxreplay._src.steps.fields import functions_of
 from jaxreplay._src.storage.part import results_of_write
+
+
+def init(engine: Engine, schema: Schema, device: jax.Device | None) -> State:
+    if engine.mesh:
+        return sharded_state(engine, schema)
+    placed: PyTree = {"out_shardings": on_one_device(device)} if device else {}
+    create = jax.jit(Engine.empty_state, static_argnums=(1, 2), **placed)
+    with without_mesh() if device else contextlib.nullcontext():
+        state = create(engine, schema, platform_of(device))
+    # Unless it is replicated on an explicit mesh, `scan` can't carry it under `vmap`.
+    return state if device or explicit_mesh() is None else jax.reshard(state, REPLICATED)
 
 
 def _after_storing(engine: Engine, state: State, plan: WritePlan, priority: Array | None) -> State:

@@ -1,10 +1,12 @@
 """Saves a state, and restores it into a buffer after checking that the two match."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, overload
+from typing import TypedDict, Unpack, overload
 
 import jax
 import numpy as np
@@ -26,7 +28,7 @@ from jaxreplay._src.steps import Schema
 _NUM_CHUNKS, _SMALLEST_CHUNK = 32, 2**22
 
 
-class _RestoreOptions(NamedTuple):
+class RestoreOptions(TypedDict, total=False):
     device: jax.Device | None
     keep_newest: bool
     continue_episodes: bool
@@ -117,15 +119,12 @@ def write(path: PathLike, replay: Replay, state: State | States, progress: Json 
     with contextlib.ExitStack() as stack:
         number = hosts.on_first(lambda: stack.enter_context(directory.new_generation(path)))
         generation = directory.generation_path(path, number)
-        if isinstance(replay, Mixture):
-            sources = [
-                _write_buffer(generation, f"source-{i}.", buffers[m.name], m.state)
-                | {"name": m.name}
-                for i, m in enumerate(members)
-            ]
-            contents = {"sources": sources}
-        else:
-            contents = _write_buffer(generation, "", replay, members[0].state)
+        sources = []
+        for i, (name, _, each) in enumerate(members):
+            prefix = f"source-{i}." if name else ""
+            sources.append(_write_buffer(generation, prefix, buffers[name], each))
+        named = [source | {"name": name} for name, source in zip(buffers, sources, strict=True)]
+        contents = {"sources": named} if isinstance(replay, Mixture) else sources[0]
         hosts.on_first(directory.commit, generation, contents | {"stateful": progress})
 
 
@@ -144,14 +143,14 @@ def _read_group(group: Path, manifest: Json, kind: str, sharding: Sharding) -> l
 
 
 def _read_buffer(
-    path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, options: _RestoreOptions
+    path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, options: RestoreOptions
 ) -> State:
     engine, files, prefix = engine_of(buffer), path / manifest["generation"], manifest["prefix"]
     schema = Schema.of(example, engine.fields)
-    matching.check_buffer(path, manifest, _unsharded(buffer), schema, options.keep_newest)
-    checks.device(engine, options.device)
+    matching.check_buffer(path, manifest, _unsharded(buffer), schema, options["keep_newest"])
+    checks.device(engine, options["device"])
     # Not `buffer.init`, which refuses some `Fields` that an earlier release saved.
-    state = engine.init(schema, options.device)
+    state = writing.init(engine, schema, options["device"])
     specs = _chunk_specs(engine, state, manifest["chunk_width"])
     matching.check_state(path, manifest, engine.sampler, _head(engine, state)[0], specs)
     sharding = _sharding(engine, state)
@@ -169,11 +168,11 @@ def _read_buffer(
             state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
             advance(nbytes(specs))
     state = _shrinking(engine, state, None)[0] if shrinks else state
-    return state if options.continue_episodes else _truncated(engine, state, None)
+    return state if options["continue_episodes"] else _truncated(engine, state, None)
 
 
 def _read(
-    path: Path, manifest: Json, replay: Replay, example: PyTree, options: _RestoreOptions
+    path: Path, manifest: Json, replay: Replay, example: PyTree, options: RestoreOptions
 ) -> PyTree:
     buffers = mixture.named_buffers(replay)
     saved = {
@@ -190,12 +189,7 @@ def _read(
 
 
 def read(
-    path: PathLike,
-    replay: Replay,
-    example: PyTree,
-    device: jax.Device | None,
-    keep_newest: bool,
-    continue_episodes: bool,
+    path: PathLike, replay: Replay, example: PyTree, options: RestoreOptions
 ) -> tuple[PyTree, Json | None]:
     """Returns the state, and what a `Stateful` saved beside it, if one did.
 
@@ -203,9 +197,8 @@ def read(
     the directory. If a save comes in between, the manifest names a new generation, and it retries.
     """
     path, takes_lock = disk.local_path(path, may_exist=True), jax.process_count() > 1
-    options = _RestoreOptions(
-        device, boolean("keep_newest", keep_newest), boolean("continue_episodes", continue_episodes)
-    )
+    boolean("keep_newest", options["keep_newest"])
+    boolean("continue_episodes", options["continue_episodes"])
 
     def lock(stack: contextlib.ExitStack) -> None:
         directory.read_manifest(path)  # So that a wrong path is reported, and not created.
@@ -214,7 +207,7 @@ def read(
 
     while True:
         with contextlib.ExitStack() as stack, jax.debug_nans(False), jax.debug_infs(False):
-            if device is not None:
+            if options["device"] is not None:
                 stack.enter_context(without_mesh())
             if takes_lock:
                 hosts.on_first(lock, stack)
@@ -253,23 +246,11 @@ def save(path: PathLike, buffer: Replay, state: State | States) -> None:
 
 @overload
 def restore(
-    path: PathLike,
-    buffer: Buffer | Sharded,
-    example: PyTree,
-    *,
-    device: jax.Device | None = None,
-    keep_newest: bool = False,
-    continue_episodes: bool = False,
+    path: PathLike, buffer: Buffer | Sharded, example: PyTree, **options: Unpack[RestoreOptions]
 ) -> State: ...
 @overload
 def restore(
-    path: PathLike,
-    buffer: Mixture,
-    example: PyTree,
-    *,
-    device: jax.Device | None = None,
-    keep_newest: bool = False,
-    continue_episodes: bool = False,
+    path: PathLike, buffer: Mixture, example: PyTree, **options: Unpack[RestoreOptions]
 ) -> dict[str, State]: ...
 @interrupts.held
 def restore(
@@ -302,4 +283,5 @@ def restore(
         `continue_episodes`, a key draws the same batch as before if capacity, sharding, kind of
         device and the order of a mixture's buffers are unchanged.
     """
-    return read(path, buffer, example, device, keep_newest, continue_episodes)[0]
+    options = RestoreOptions(keep_newest=keep_newest, continue_episodes=continue_episodes)
+    return read(path, buffer, example, options | {"device": device})[0]

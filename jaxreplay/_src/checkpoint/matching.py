@@ -7,20 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Json
+from jaxreplay._src.base import Json
 from jaxreplay._src.base.display import as_data, describe, differences
 from jaxreplay._src.buffer import Buffer
 from jaxreplay._src.checkpoint.groups import array_types
 from jaxreplay._src.checkpoint.logical import Arrays
 from jaxreplay._src.samplers.base import Sampler
-from jaxreplay._src.steps import Fields, Schema, show
+from jaxreplay._src.steps import Schema, show
 
-# A class's name in files, and then the arguments that a state depends on. None may ever change.
-# Each view, sampler and codec lists its own as `saved_as`.
-KINDS: dict[type, tuple[str, ...]] = {
-    Buffer: ("Buffer", "capacity", "num_envs", "view", "sampler", "codecs", "fields", "overwrite"),
-    Fields: ("Fields", "obs", "reward", "next_obs", "terminated", "truncated", "discount"),
-}
 _MISMATCH = "`{}` is {} in the file and {} here"
 _SAME_SETTINGS = (
     "Build the buffer with the saved settings. Only `capacity` may be larger, or smaller with "
@@ -28,26 +22,6 @@ _SAME_SETTINGS = (
 )
 # A chunk's other arrays default to zeros if a file lacks them, but these hold the fields.
 _OF_FIELDS = ("values", "entries", "entry_age")
-
-
-def _settings(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [_settings(part) for part in value]
-    if callable(value):  # `probes` compares what functions return.
-        return "<function>"
-    if isinstance(value, float):
-        return value
-    if not (saved_as := KINDS.get(type(value)) or vars(type(value)).get("saved_as")):
-        return as_data(value)
-    # Floats that can be traced are left out, since they may change between a save and a restore.
-    static = {field.name for field in dataclasses.fields(value) if field.metadata.get("static")}
-    values = {name: getattr(value, name) for name in saved_as[1:]}
-    fixed = {
-        name: x
-        for name, x in values.items()
-        if name in static or not isinstance(x, float | AnyArray)
-    }
-    return {"kind": saved_as[0]} | {name: _settings(x) for name, x in fixed.items()}
 
 
 def _fields(schema: Schema) -> dict[str, str]:
@@ -68,7 +42,7 @@ def _fixed_by_init(sampler: Sampler, head: Arrays) -> dict[str, float]:
 def description(buffer: Buffer, schema: Schema, head: Arrays) -> Json:
     fixed = _fixed_by_init(buffer.sampler, head)
     return {
-        "settings": _settings(buffer),
+        "settings": as_data(buffer),
         "fixed_by_init": fixed,
         # After `refresh_priorities` by another buffer, these differ from the state's.
         "of_buffer": {name: _as_written(getattr(buffer.sampler, name)) for name in fixed},
@@ -81,7 +55,7 @@ def _gives_more_room(name: str, saved: Any, found: Any) -> bool:
 
 
 def _differences(saved: Any, value: Any, name: str) -> Iterator[str]:
-    found = _settings(value)
+    found = as_data(value)
     if isinstance(saved, dict) and isinstance(found, dict) and saved["kind"] == found["kind"]:
         # If the file predates a setting, that setting had its default value.
         defaults = {field.name: field.default for field in dataclasses.fields(value)}
@@ -90,7 +64,7 @@ def _differences(saved: Any, value: Any, name: str) -> Iterator[str]:
             if key not in found:
                 yield _MISMATCH.format(setting, describe(saved[key]), "a number")
             elif key != "kind" and (key in saved or key != "initial"):
-                part = saved[key] if key in saved else _settings(defaults[key])
+                part = saved[key] if key in saved else as_data(defaults[key])
                 yield from _differences(part, getattr(value, key), setting)
     elif isinstance(saved, list) and isinstance(found, list) and len(saved) == len(found):
         for part, other in zip(saved, value, strict=True):
@@ -135,12 +109,8 @@ def check_state(path: Path, manifest: Json, sampler: Sampler, head: Arrays, chun
         {name: text for name, text in types.items() if name.split("/")[0] in _OF_FIELDS}
         for types in (manifest["chunk"], array_types(chunk))
     )
-    _require_none(
-        differences(saved, found, _MISMATCH),
-        path,
-        manifest,
-        "Use the codecs that it was saved with.",
-    )
+    fix = "Use the codecs that it was saved with."
+    _require_none(differences(saved, found, _MISMATCH), path, manifest, fix)
 
 
 def check_functions(path: Path, manifest: Json, changes: list[str]) -> None:

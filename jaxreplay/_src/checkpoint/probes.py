@@ -24,8 +24,7 @@ from jaxreplay._src.codecs.frame_stream import FrameStream
 from jaxreplay._src.codecs.general import Codec
 from jaxreplay._src.steps import Schema, path_of, show
 from jaxreplay._src.steps.fields import functions_of
-from jaxreplay._src.storage.columns import Column
-from jaxreplay._src.storage.layout import numbered
+from jaxreplay._src.storage.columns import Column, numbered
 
 # Part of the format, as is the way in which values are picked and steps are made up.
 _MOST_VALUES, _NUM_STEPS = 512, 64

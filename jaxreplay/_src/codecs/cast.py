@@ -8,9 +8,8 @@ from jax import lax
 from jaxreplay._src.base import Array, DType, static
 from jaxreplay._src.base.arrays import value_range
 from jaxreplay._src.base.settings import normalize, settings
-from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.steps import path_of, show
-from jaxreplay._src.storage.columns import Column
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 def _nearest_integer(values: Array, dtype: np.dtype) -> Array:
@@ -68,7 +67,7 @@ class Cast(BaseCodec):
 
     dtype: DType = static()
 
-    saved_as = ("Cast", "dtype")
+    _saved_as = "Cast dtype"
 
     def __post_init__(self) -> None:
         try:

@@ -6,10 +6,9 @@ import jax
 
 from jaxreplay._src.base import static
 from jaxreplay._src.base.settings import boolean, settings, whole_number
-from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
 from jaxreplay._src.steps import path_of, show
-from jaxreplay._src.storage.columns import Column
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 @settings
@@ -44,7 +43,7 @@ class FrameStack(BaseCodec):
     episode_length: int = static(whole_number, default=100)
 
     joins_next = True
-    saved_as = ("FrameStack", "num_frames", "axis", "newest_first", "episode_length")
+    _saved_as = "FrameStack num_frames axis newest_first episode_length"
 
     def _check(self, name: str, shape: tuple[int, ...], is_alone: bool) -> None:
         plain = [axis for axis, size in enumerate(shape) if size == self.num_frames]

@@ -2,8 +2,7 @@
 
 from jaxreplay._src.base import Function, static
 from jaxreplay._src.base.settings import function, settings
-from jaxreplay._src.codecs.base import BaseCodec
-from jaxreplay._src.storage.columns import Column
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 @settings
@@ -26,7 +25,7 @@ class Codec(BaseCodec):
     encode: Function = static(function)
     decode: Function = static(function)
 
-    saved_as = ("Codec",)
+    _saved_as = "Codec"
 
     def apply(self, column: Column) -> Column:
         return column.then(self.encode, self.decode)

@@ -6,10 +6,9 @@ import jax
 
 from jaxreplay._src.base import static
 from jaxreplay._src.base.settings import settings, whole_number
-from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
 from jaxreplay._src.steps import Schema
-from jaxreplay._src.storage.columns import Column
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 @settings
@@ -39,7 +38,7 @@ class SharedNext(BaseCodec):
     next_field: str | None = static(default=None)
 
     joins_next = True
-    saved_as = ("SharedNext", "episode_length", "next_field")
+    _saved_as = "SharedNext episode_length next_field"
 
     def __post_init__(self) -> None:
         if not isinstance(self.next_field, str | None):

@@ -56,11 +56,6 @@ def compiled(
     return decorate
 
 
-def on_current_mesh(tree: PyTree) -> PyTree:
-    """Replicates `tree` on an explicit mesh. Otherwise `scan` couldn't carry it under `vmap`."""
-    return tree if explicit_mesh() is None else jax.reshard(tree, REPLICATED)
-
-
 def with_nans_unchecked(compute: Callable[[], dict[str, PyTree]]) -> dict[str, PyTree]:
     """Computes statistics that are NaN while their `count` is 0, without tripping `debug_nans`."""
     with jax.debug_nans(False), jax.debug_infs(False):

@@ -159,7 +159,8 @@ def load_archive(
 
     A step that is not followed by its successor is marked as truncated, unless it is terminated.
     This applies to each env's last step, and to a step before a gap of missed steps, so that no
-    episode runs on into another one.
+    episode runs on into another one. A shard that is missing between two others is an error, and
+    so is an `example` that would hide a truncation.
 
     Args:
       directory: the archive's directory.
@@ -176,12 +177,6 @@ def load_archive(
     Returns:
       A pytree of arrays with leading shape `[T]`. The values are those that the buffer's `get`
       returned, so codecs have already been decoded.
-
-    Raises:
-      FileNotFoundError: if `directory` has no shards, or lacks the one that was asked for, or one
-        between two others.
-      ValueError: if a shard is damaged or belongs to another archive, if `example` has a field
-        that the archive lacks or would hide a truncation, or if the steps exceed `max_bytes`.
     """
     directory, budget = existing_directory(directory), Budget(max_bytes)
     env = None if env is None else whole_number("env", env, minimum=0)

@@ -24,9 +24,6 @@ def chunks(steps: PyTree, size: int) -> Iterator[tuple[PyTree, np.ndarray]]:
       Pairs `(chunk, mask)` for `buffer.extend(state, chunk, mask=mask)`. The arrays in `chunk` have
       leading shape `[size]`, and the bool `[size]` mask is false for padding.
 
-    Raises:
-      ValueError: if the arrays in `steps` differ in length, or one has no time axis.
-
     Examples:
       >>> [(c["x"].tolist(), mask.tolist()) for c, mask in chunks({"x": np.arange(3)}, 2)]
       [([0, 1], [True, True]), ([2, 2], [True, False])]

@@ -34,10 +34,6 @@ def log_files(directory: pathlib.Path) -> dict[int, dict[str, pathlib.Path]]:
     return files
 
 
-def suffixes(directory: pathlib.Path) -> list[int]:
-    return sorted(log_files(directory))
-
-
 def _read(path: pathlib.Path, budget: Budget) -> np.ndarray:
     with reading(path), gzip.open(path) as file:
         return read_npy(file, str(path), budget)
@@ -154,7 +150,8 @@ def load_dopamine(
     Args:
       directory: the directory with files such as `$store$_observation_ckpt.0.gz`.
       suffix: the number in those file names, which selects one log.
-      stack_size: the number of frames in an observation.
+      stack_size: the number of frames in an observation. Without an `invalid_range` file, it must
+        be the logger's.
       max_bytes: the most memory that the files' arrays may take in total. The default is 16 GiB.
 
     Returns:
@@ -162,18 +159,13 @@ def load_dopamine(
       first and zeros for frames outside the episode. `action`, `reward`, `terminated`, `truncated`
       and extra fields such as `prob` have leading shape `[T]`. Stacks larger than 16 MiB are built
       only when they are indexed, so add them to a buffer with `chunks`.
-
-    Raises:
-      FileNotFoundError: if a required file with this suffix is missing.
-      ValueError: if a file is damaged, the files differ in length, or they exceed `max_bytes`; or
-        if `stack_size` is not the logger's, and no `invalid_range` file gives that.
     """
     directory = common.existing_directory(directory)
     logs = log_files(directory)
-    return read_log(logs, directory, suffix, stack_size=stack_size, max_bytes=max_bytes)
+    return load_log(logs, directory, suffix, stack_size=stack_size, max_bytes=max_bytes)
 
 
-def read_log(
+def load_log(
     logs: dict[int, dict[str, pathlib.Path]],
     directory: pathlib.Path,
     suffix: int | str,

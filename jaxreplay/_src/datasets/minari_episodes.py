@@ -103,7 +103,8 @@ def load_minari(
     """Loads a local Minari data set, one episode after another. Nothing is downloaded.
 
     [Minari](https://doi.org/10.5281/zenodo.13767625) (Younis et al., 2024) is the Farama
-    Foundation's format for offline RL data. This function needs the `minari` extra.
+    Foundation's format for offline RL data. This function needs the `minari` extra. It refuses a
+    data set that names another file, or lacks a space, for which Minari would run the env.
 
     Args:
       dataset: a `MinariDataset`, such as the result of `filter_episodes`, or the id or directory of
@@ -114,11 +115,6 @@ def load_minari(
       A dict of `obs`, `next_obs`, `action`, `reward`, `terminated` and `truncated`, all with
       leading shape `[T]`. Dict and tuple spaces keep their structure. Text and `infos` are left
       out. Flags count only on an episode's last step, which is truncated if it has neither.
-
-    Raises:
-      FileNotFoundError: if there is no such local data set.
-      ValueError: if the data set is damaged, has no episodes or exceeds `max_bytes`, if it names
-        another file, or if its metadata lacks a space, so that Minari would import and run the env.
     """
     budget, dataset = Budget(max_bytes), _opened(dataset)
     path = dataset.storage.data_path

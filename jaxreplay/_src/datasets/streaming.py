@@ -15,7 +15,7 @@ from jaxreplay._src.base import PathLike, PyTree
 from jaxreplay._src.base.settings import boolean, one_of, whole_number
 from jaxreplay._src.datasets.archives import check_consecutive, load_archive
 from jaxreplay._src.datasets.common import existing_directory, format_numbers
-from jaxreplay._src.datasets.dopamine import load_dopamine, log_files, read_log
+from jaxreplay._src.datasets.dopamine import load_dopamine, load_log, log_files
 from jaxreplay._src.datasets.loader.containers.files import data_files
 from jaxreplay._src.datasets.loader.load import load, log_of, steps_of
 from jaxreplay._src.datasets.loader.log import Log
@@ -64,7 +64,7 @@ def _loader(directory: pathlib.Path) -> tuple[Callable[..., PyTree], list[int]]:
     if archived:
         return load_archive, archived
     if logged:  # The directory is listed once, and not for each log.
-        return functools.wraps(load_dopamine)(functools.partial(read_log, logged)), sorted(logged)
+        return functools.wraps(load_dopamine)(functools.partial(load_log, logged)), sorted(logged)
     videos: dict[str, str] = {}
     if not (files := data_files(directory, videos)):
         raise FileNotFoundError(
@@ -126,7 +126,7 @@ def stream(
       directory: the directory of the archive, the logs or the files. Each data file in or below a
         folder is one shard, numbered from 0 in the order in which `load` reads them.
       shards: the shard numbers or Dopamine suffixes to read, or a single one. By default all are
-        read, oldest first.
+        read, oldest first, and an archive that lacks one between two others is refused.
       order: `"sequential"` cycles through the shards in order, and `"random"` shuffles each pass.
         `"stratified"` splits them into `count` equal groups and draws one from each, in random
         order. `"early"` draws with replacement, the `k`-th shard in proportion to `1 / k`.
@@ -140,13 +140,6 @@ def stream(
       The steps of one shard, with leading shape `[T]`, as `load_archive`, `load_dopamine` or `load`
       returns them. Episodes that are still open at the end of a shard are marked as truncated,
       and a step whose next observation is in the next file is dropped.
-
-    Raises:
-      FileNotFoundError: if `directory` holds none of these, or if an archive lacks a shard between
-        two others and `shards` is not given.
-      ValueError: if it holds both an archive and logs, or if `shards` names a shard that it lacks.
-        Also if `time_limit` or `autoreset` needs a neighbouring file, as with RLlib's: use `load`.
-      TypeError: if the loader doesn't take one of the `options`.
     """
     directory = existing_directory(directory)
     loader, numbers = _loader(directory)

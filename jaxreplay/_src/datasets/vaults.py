@@ -108,10 +108,6 @@ def load_vault(directory: PathLike, *, max_bytes: float = MAX_BYTES) -> PyTree:
       step first, ready for `extend` on a buffer with that many envs. No field is renamed or added.
       If the steps have `terminated` and `truncated`, each env's unfinished last episode is marked
       as truncated. With other flags, call `buffer.truncate` after adding the steps.
-
-    Raises:
-      FileNotFoundError: if `directory` has no `metadata.json`.
-      ValueError: if the Vault is damaged, has an unknown version, or exceeds `max_bytes`.
     """
     directory, budget = local_path(directory, may_exist=True).resolve(), Budget(max_bytes)
     names, structure = jax.tree.flatten(_read_structure(directory))

@@ -39,14 +39,6 @@ def priorities(
     draw the same item twice just as often. The `items` histogram counts each drawable item once,
     and `draws` weights it by its probability, so that is exact and has no sampling noise.
 
-    Args:
-      buffer: a `Buffer`, a `Sharded` buffer or a `Stateful`.
-      state: the buffer's state. Leave it out for a `Stateful`.
-      ax: the Matplotlib axes to draw on. By default a new figure is created.
-
-    Returns:
-      The axes that were drawn on.
-
     Examples:
       >>> from matplotlib.figure import Figure
       >>> from jaxreplay import plot
@@ -87,17 +79,8 @@ def ages(
     counted in steps of the item's env, from the item's first step.
 
     Args:
-      buffer: a `Buffer`, a `Sharded` buffer or a `Stateful`.
-      state: the buffer's state. Leave it out for a `Stateful`.
       batch: a sampled batch, or many that `scan` has stacked. The current ages of its valid rows
-        are plotted as a third histogram.
-      ax: the Matplotlib axes to draw on. By default a new figure is created.
-
-    Returns:
-      The axes that were drawn on.
-
-    Raises:
-      ValueError: if `batch` comes from a `Mixture`, or holds steps that are newer than `state`.
+        are plotted as a third histogram. It can't be from a `Mixture`, or newer than `state`.
 
     Examples:
       >>> from matplotlib.figure import Figure
@@ -150,16 +133,7 @@ def returns(buffer: Plottable, state: State | None = None, *, ax: "Axes | None" 
 
     The line shows the mean return in each of up to 50 groups of consecutive episodes. It includes
     every episode, while at most 3,000 are shown as dots. A vector reward gets one line for each
-    component.
-
-    Args:
-      buffer: a `Buffer`, a `Sharded` buffer or a `Stateful`. Its steps must have a reward and
-        episode flags.
-      state: the buffer's state. Leave it out for a `Stateful`.
-      ax: the Matplotlib axes to draw on. By default a new figure is created.
-
-    Returns:
-      The axes that were drawn on.
+    component. The steps must have a reward and episode flags.
 
     Examples:
       >>> from matplotlib.figure import Figure

@@ -34,18 +34,11 @@ def filmstrip(
 
     Args:
       batch: a `Batch`, as `sample` or `get` returns it.
-      row: the row of the batch to show.
+      row: a valid row of the batch.
       field: the name of the image field, or a path such as `("obs", "pixels")`. In one step it
         must be a frame, of shape `[H, W]`, `[H, W, 1]` or `[H, W, 3]`, or a stack of such frames.
       stack_axis: the axis of one step's value along which frames are stacked. By default it is the
         shorter of the first and last axes, and a last axis of size 1 or 3 is read as colour.
-      ax: the Matplotlib axes to draw on. By default a new figure is created.
-
-    Returns:
-      The axes that were drawn on.
-
-    Raises:
-      ValueError: if `row` is not a valid row of the batch, or `field` doesn't hold images.
 
     Examples:
       >>> from matplotlib.figure import Figure

@@ -35,13 +35,7 @@ def rings(
     envs, or more than 150 ends in one ring.
 
     Args:
-      buffer: a `Buffer`, a `Sharded` buffer or a `Stateful`.
-      state: the buffer's state. Leave it out for a `Stateful`.
       envs: the envs to show, from top to bottom. By default all are shown.
-      ax: the Matplotlib axes to draw on. By default a new figure is created.
-
-    Returns:
-      The axes that were drawn on.
 
     Examples:
       >>> from matplotlib.figure import Figure

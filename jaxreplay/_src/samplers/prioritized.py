@@ -122,7 +122,7 @@ class Prioritized(Sampler):
     initial: Literal["max"] | Scalar | ReturnPriority = "max"
     stratified: bool = static(boolean, default=False)
 
-    saved_as = ("Prioritized", "initial", "stratified")
+    _saved_as = "Prioritized initial stratified"
 
     def __post_init__(self) -> None:
         if not isinstance(self.initial, str | ReturnPriority):

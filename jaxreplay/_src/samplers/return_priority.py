@@ -38,7 +38,7 @@ class ReturnPriority:
     scale: Scalar = traceable(default=1.0)
     exponent: Scalar = traceable(default=1.0)
 
-    saved_as = ("ReturnPriority", "n_step")
+    _saved_as = "ReturnPriority n_step"
 
     def check(self, window: int, schema: Schema | None) -> None:
         if self.n_step > window:

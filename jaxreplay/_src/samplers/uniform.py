@@ -15,11 +15,12 @@ class Uniform(Sampler):
     """Every drawable item is equally likely, even if some envs have more steps than others.
 
     This is the replay of DQN ([Mnih et al., 2013](https://arxiv.org/abs/1312.5602)). It accepts and
-    ignores `priority` and `beta`, so that you can swap samplers without other changes.
+    ignores `priority` and `beta`, so that you can swap samplers without other changes. Under
+    `Sharded` or in a `Mixture`, `beta` does set the weights.
     """
 
     beta = None
-    saved_as = ("Uniform",)
+    _saved_as = "Uniform"
 
     def total(self, state: None, items: Items) -> Array:
         return items.total.astype(jnp.float32)

@@ -5,16 +5,15 @@ from collections.abc import Callable
 
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.stateful.owner import Owner
-from jaxreplay._src.stateful.sources import Sources
 
 
 class Archiver:
     """Hold the owner's lock to call its methods."""
 
-    def __init__(self, owner: Owner, sources: Sources, archives: dict[str, Archive]):
-        self._owner, self._buffers, self.archives = owner, sources.buffers, archives
+    def __init__(self, owner: Owner, archives: dict[str, Archive]):
+        self._owner, self._buffers, self.archives = owner, owner.sources.buffers, archives
         # How many new steps an env is sure to keep, and a bound on how many aren't archived yet.
-        self.room = {name: sources.storage(name).always_held for name in archives}
+        self.room = {name: owner.sources.storage(name).always_held for name in archives}
         self._unarchived, self.refuses_steps = dict(self.room), False
 
     def before_adding(self, source: str, most_steps: int) -> None:

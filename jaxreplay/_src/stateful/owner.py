@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +12,11 @@ from jaxreplay._src.base import Array, PyTree, jax_internals
 from jaxreplay._src.buffer import Request, State
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.host.finalizers import in_background
+from jaxreplay._src.mixture.mixing import Member
+from jaxreplay._src.mixture.mixture import placed_together
 from jaxreplay._src.stateful.programs import Leaves, Program, Programs, SamplePlan, Writes
 from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.stateful.transfers import Transfers
 
 _NO_WRITES = Writes({}, {})
 
@@ -24,8 +28,13 @@ class Owner:
     after it stay pending. They run in one program with the next `sample`, or before any other use.
     """
 
-    def __init__(self, sources: Sources, states: dict[str, State], packs_batches: bool):
-        self.programs, self.lock = Programs(sources, states, packs_batches), interrupts.Lock()
+    def __init__(self, sources: Sources, members: list[Member], batch_device: Any):
+        states = placed_together(members)
+        if batch_device is not None:  # JAX would move a state made under `jax.default_device`.
+            states = jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), states)
+        self.sources, self.transfers = sources, Transfers(states, batch_device)
+        self.programs = Programs(sources, states, self.transfers.packs_batches)
+        self.lock = interrupts.Lock()
         self.times_closed, self.is_closed = 0, False
         self.num_changes, self._pid = 0, os.getpid()
         self._leaves: Leaves = jax.tree.leaves(self.programs.as_held(states))
@@ -103,9 +112,9 @@ class Owner:
         self._flush()
         return self._run(program, *args)
 
-    def edit(self, source: str, write: Callable[..., PyTree], *args: PyTree) -> None:
-        """Runs a kernel that returns the next state of one buffer."""
-        self.change(self.programs.edit, source, write, *args)
+    def edit(self, source: str, write: Callable, *args: PyTree, notify: bool = True) -> PyTree:
+        """Runs a kernel that writes to one buffer, and returns any batch that it reads."""
+        return self.change(self.programs.edit, source, write, *args, notify=notify)
 
     def sample(self, plan: SamplePlan, request: Request, key_data: Array) -> PyTree:
         """Returns the output of `programs.sample`, once that has finished.

@@ -7,16 +7,13 @@ import numpy as np
 from jaxreplay._src.base.settings import real_number, whole_number
 from jaxreplay._src.buffer import summaries
 from jaxreplay._src.stateful.owner import Owner
-from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.stateful.waiting import NotYet
 
 
 class Pace:
     """Hold the owner's lock to call its methods."""
 
-    def __init__(
-        self, owner: Owner, sources: Sources, samples_per_step: float | None, max_lag: int | None
-    ):
+    def __init__(self, owner: Owner, samples_per_step: float | None, max_lag: int | None):
         if samples_per_step is not None and not real_number("samples_per_step", samples_per_step):
             raise ValueError("`samples_per_step` must be above 0. Pass None for no limit.")
         if max_lag is not None and samples_per_step is None:
@@ -24,7 +21,7 @@ class Pace:
                 "`max_lag` counts the rows that `samples_per_step` allows, and that the learner "
                 "has not yet sampled. Pass `samples_per_step` too."
             )
-        self._owner, self._engines, self._ratio = owner, sources.engines, samples_per_step
+        self._owner, self._ratio = owner, samples_per_step
         self._max_lag = None if max_lag is None else whole_number("max_lag", max_lag, 0)
         # These are counted only with `samples_per_step`.
         self._steps_added = self.rows_sampled = 0
@@ -32,8 +29,8 @@ class Pace:
         self._counted_at, self._learner_waits = owner.num_changes, False
 
     def _ends(self) -> np.ndarray:
-        states = self._owner.states
-        return np.hstack([summaries.span(x, states[name])[1] for name, x in self._engines.items()])
+        members = self._owner.sources.members(None, self._owner.states)
+        return np.hstack([summaries.span(engine, state)[1] for _, engine, state in members])
 
     def steps_added(self) -> int:
         if self._end is not None and self._counted_at != self._owner.num_changes:

@@ -13,9 +13,8 @@ from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.host.finalizers import BackgroundThread
 from jaxreplay._src.stateful.owner import Owner
-from jaxreplay._src.stateful.packed_batch import PackedBatch
+from jaxreplay._src.stateful.programs import PackedBatch
 from jaxreplay._src.stateful.sampling import Attempt
-from jaxreplay._src.stateful.transfers import Transfers
 from jaxreplay._src.stateful.waiting import Deadline, NotYet
 from jaxreplay._src.steps import Batch
 
@@ -26,7 +25,7 @@ _STOP_SECONDS = 10
 class _Worker(BackgroundThread):
     """Puts batches in `ready` while there is `room`. An error goes there too, and stops it."""
 
-    def __init__(self, owner: Owner, transfers: Transfers, attempt: Attempt, ahead: int):
+    def __init__(self, owner: Owner, attempt: Attempt, ahead: int):
         super().__init__(
             target=with_current_x64(self._work), name="jaxreplay-prefetch", daemon=True
         )
@@ -36,8 +35,7 @@ class _Worker(BackgroundThread):
         # Set to the timeout once the consumer has waited that long.
         self.overdue_by: float | None = None
         self.handing_over = threading.Lock()  # Keeps `overdue_by` from outliving its batch.
-        self._owner, self._transfers, self._attempt = owner, transfers, attempt
-        self._deadline = Deadline(owner, True, None)
+        self._owner, self._attempt, self._deadline = owner, attempt, Deadline(owner, True, None)
 
     def _produce(self) -> Batch | PackedBatch | None:
         try:
@@ -53,7 +51,7 @@ class _Worker(BackgroundThread):
                 with self._owner:
                     drawn = self._deadline.retry(self._produce)
                 if drawn is not None:
-                    batch = self._transfers.to_learner(drawn)  # While others may write.
+                    batch = self._owner.transfers.to_learner(drawn)  # While others may write.
                     with self.handing_over:
                         self.ready.put(batch)
                         self.overdue_by = None
@@ -68,16 +66,9 @@ class Prefetched(Generator[Batch, None, None]):
     waiting. This is a class because the first Ctrl-C would end a generator function for good.
     """
 
-    def __init__(
-        self,
-        owner: Owner,
-        transfers: Transfers,
-        attempt: Attempt,
-        ahead: int,
-        timeout: float | None,
-    ):
+    def __init__(self, owner: Owner, attempt: Attempt, ahead: int, timeout: float | None):
         self._owner, self._lock, self._timeout = owner, owner.lock, timeout
-        self._worker = _Worker(owner, transfers, attempt, ahead)
+        self._worker = _Worker(owner, attempt, ahead)
 
     @interrupts.held
     def send(self, value: None) -> Batch:

@@ -15,16 +15,22 @@ from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import int32, nbytes, structure
 from jaxreplay._src.buffer import Request, State, reading, summaries, writing
 from jaxreplay._src.compute import after
+from jaxreplay._src.compute.packing import Packed, pack
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture import mixing
 from jaxreplay._src.mixture.mixture import States, as_passed, members_of, shares_of
-from jaxreplay._src.stateful.packed_batch import PackedBatch
 from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.steps import Batch, Index, Rows
 
 Leaves = list[Array]
 
 _SMALL_BATCH = 2**17  # Bytes.
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    treedef: PyTree
 
 
 class Writes(NamedTuple):
@@ -45,6 +51,14 @@ class SamplePlan:
     can_follow_writes: bool | None = None  # In one program. Unknown until a draw has succeeded.
 
 
+class PackedBatch(NamedTuple):
+    """A batch with its small arrays joined, since each array that leaves the host costs time."""
+
+    structure: Structure
+    leaves: list[Array | Packed]
+    words: Array
+
+
 def as_given(states: States) -> States:
     """The inverse of `Programs.as_held`. Returns the states in the layout that `init` gives."""
     return {n: s if s.ring.platform.joins_arrays else s.unpacked() for n, s in states.items()}
@@ -63,12 +77,6 @@ def _as_one_kernel(step: Callable[[States], tuple[States, PyTree]], states: Stat
     trips = after([state.ring.size for state in states.values()], jnp.int32(1))
     start = states, jax.tree.map(jnp.zeros_like, out)
     return jax.lax.fori_loop(0, trips, lambda _, carry: step(carry[0]), start)
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Structure:
-    treedef: PyTree
 
 
 # Returns the next leaves and its output. The output comes flat, because rebuilding it runs the
@@ -145,7 +153,8 @@ class Programs:
         view = request.pool.view
         stored = (summaries.num_items(self._engines[n], states[n], view) for n in plan.needs)
         status = jnp.array([*stored, int32(batch.valid.all())])
-        out = PackedBatch.of(batch) if self._packs_batches else batch
+        leaves, treedef = jax.tree.flatten(batch)
+        out = PackedBatch(Structure(treedef), *pack(leaves)) if self._packs_batches else batch
         return jax.random.key_data(next_key), out, status
 
     def _sample_leaves(self, leaves: Leaves, *args: PyTree) -> PyTree:

@@ -14,10 +14,7 @@ from jaxreplay._src.mixture.mixture import check_request, shares_of
 from jaxreplay._src.mixture.shares import most_rows
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
-from jaxreplay._src.stateful.packed_batch import PackedBatch
-from jaxreplay._src.stateful.programs import SamplePlan
-from jaxreplay._src.stateful.sources import Sources
-from jaxreplay._src.stateful.transfers import Transfers
+from jaxreplay._src.stateful.programs import PackedBatch, SamplePlan
 from jaxreplay._src.stateful.waiting import NotYet
 from jaxreplay._src.steps import Batch
 
@@ -35,8 +32,9 @@ def _key(seed: int) -> Array:
 class Sampling:
     """Hold the owner's lock to call `epoch`, `progress` or an attempt."""
 
-    def __init__(self, owner: Owner, sources: Sources, transfers: Transfers, pace: Pace, seed: int):
-        self._owner, self._sources, self._transfers, self._pace = owner, sources, transfers, pace
+    def __init__(self, owner: Owner, pace: Pace, seed: int):
+        self._owner, self._pace = owner, pace
+        self._sources, self._transfers = owner.sources, owner.transfers
         self._plans: dict[object, SamplePlan] = {}
         self._seed = whole_number("seed", seed, 0)
         keys = jax.random.split(_key(self._seed))

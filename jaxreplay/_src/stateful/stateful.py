@@ -18,9 +18,10 @@ from jaxreplay._src.base.jax_internals import is_inside_transform, without_mesh
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
 from jaxreplay._src.buffer import Engine, Spec, State, checks, writing
 from jaxreplay._src.checkpoint import api as checkpoint
+from jaxreplay._src.checkpoint.api import RestoreOptions
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.host.finalizers import finalize
-from jaxreplay._src.mixture.mixture import Replay, States, as_passed, members_of, placed_together
+from jaxreplay._src.mixture.mixture import Replay, States, as_passed, members_of
 from jaxreplay._src.stateful.actors.handle import WriterHandle
 from jaxreplay._src.stateful.actors.receiver import Receiver
 from jaxreplay._src.stateful.archiver import Archiver
@@ -31,7 +32,7 @@ from jaxreplay._src.stateful.prefetch import Prefetched
 from jaxreplay._src.stateful.programs import Writes, as_given
 from jaxreplay._src.stateful.sampling import Sampling
 from jaxreplay._src.stateful.sources import Sources
-from jaxreplay._src.stateful.transfers import Transfers, check_batch_device, pinned
+from jaxreplay._src.stateful.transfers import check_batch_device
 from jaxreplay._src.stateful.waiting import Deadline
 from jaxreplay._src.stateful.writer import Writer
 from jaxreplay._src.steps import Batch, Index, inputs
@@ -132,15 +133,12 @@ class Stateful(Summarized):
         for member in members:
             checks.sampler_settings(member.engine, member.state)
         with _mesh_for(batch_device):
-            states = placed_together(members)
-            states = states if batch_device is None else pinned(states)
-            self._transfers = transfers = Transfers(states, batch_device)
-            self._owner = owner = Owner(sources, states, transfers.packs_batches)
-            self._pace = pace = Pace(owner, sources, samples_per_step, max_lag)
-            self._sampling = Sampling(owner, sources, transfers, pace, seed)
-            self._archiver = archiver = Archiver(owner, sources, archives)
+            self._owner = owner = Owner(sources, members, batch_device)
+            self._transfers, self._pace = owner.transfers, Pace(owner, samples_per_step, max_lag)
+            self._sampling = Sampling(owner, self._pace, seed)
+            self._archiver = archiver = Archiver(owner, archives)
             self._lifetime = lifetime = Lifetime(owner, archiver)
-        shared = sources, owner, pace, archiver, check_steps, lifetime.catch_up
+        shared = owner, self._pace, archiver, check_steps, lifetime.catch_up
         self._writers = {name: Writer(name, *shared) for name in sources.buffers}
         if archives:
             finalize(self, lifetime.finish)
@@ -178,19 +176,15 @@ class Stateful(Summarized):
         That process starts no JAX backend. When it closes the handle, ends or is killed, its
         unfinished episodes end as truncated, and its envs are free for another writer.
 
-        Args:
-          envs: a range of envs, or one env, whose steps then have no env axis.
-
-        Returns:
-          A picklable object with `add`, `extend`, `truncate` and `close`, which take the arguments
-            of `Buffer`'s methods of those names, without `state`. They wait while too many steps
-            are on their way, and raise `RuntimeError` once this `Stateful` is closed or gone.
+        `envs` is a range of envs, or one env, whose steps then have no env axis. The handle can be
+        pickled. Its `add`, `extend` and `truncate` are `Buffer`'s, without `state`. They wait while
+        too many steps are on their way, and raise `RuntimeError` once this `Stateful` is closed or
+        gone. Its `close` waits until every step is in the buffer.
         """
         with self._owner:
             if (receiver := self._lifetime.receiver) is None or receiver.is_stopped:
-                self._lifetime.receiver = receiver = Receiver(
-                    self._owner, self._pace, self._writers
-                )
+                receiver = Receiver(self._owner, self._pace, self._writers)
+                self._lifetime.receiver = receiver
                 finalize(self, self._lifetime.finish)
             self._owner.is_closed = self._archiver.refuses_steps
             return receiver.new_handle(self._sources.one(source), envs)
@@ -227,19 +221,10 @@ class Stateful(Summarized):
     def apply(self, fn: Callable[..., tuple[PyTree, T]], *args: PyTree) -> T:
         """Runs your own function on the state: jitted, in place, and with other threads kept out.
 
-        Its sampling doesn't count towards `samples_per_step`. If a host callback in it raises,
-        the state is lost.
-
-        Args:
-          fn: `fn(state, *args)` returns `(state, out)`. With a mixture, `state` is the dict of
-            states. Pass the same function each time, or it is compiled again.
-          *args: pytrees of arrays.
-
-        Returns:
-          `out`.
-
-        Raises:
-          RuntimeError: if `fn` overwrote steps that an archive never got. The rest are archived.
+        `fn(state, *args)` returns `(state, out)`, and `out` is returned. Pass the same function
+        each time, or it is compiled again. Its sampling doesn't count towards `samples_per_step`.
+        If a host callback in it raises, the state is lost. If it overwrites steps that an archive
+        never got, the rest are archived, and then this raises `RuntimeError`.
         """
         owner, archiver, args = self._owner, self._archiver, jax.tree.map(inputs.detached, args)
         if self._transfers.batch_device is not None:
@@ -363,24 +348,18 @@ class Stateful(Summarized):
         timeout: float | None = None,
         source: str | None = None,
     ) -> Generator[Batch, None, None]:
-        """Samples batches ahead of time in a thread, as `sample(wait=True)` would.
+        """Yields batches without end, which a thread samples as `sample(wait=True)` would.
 
-        That includes the transfer to `batch_device`. A prefetched batch may predate the latest
-        priority updates, and a checkpoint counts it as sampled.
-
-        Args:
-          prefetch: the most batches to sample before they are asked for.
-          timeout: the seconds to wait for each batch before raising `TimeoutError`.
-
-        Returns:
-          An endless generator of batches. Its `close()` ends the thread.
+        It stays at most `prefetch` batches ahead, including their transfer to `batch_device`. Such
+        a batch may predate the latest priority updates, and a checkpoint counts it as sampled.
+        `timeout` is for each batch. The generator's `close()` ends the thread.
         """
         request = checks.request(batch_size, replace, beta, view, last)
         attempt = self._sampling.attempt(source, request, min_items)
         ahead = whole_number("prefetch", prefetch)
         timeout = None if timeout is None else real_number("timeout", timeout)
         with self._owner:
-            return Prefetched(self._owner, self._transfers, attempt, ahead, timeout)
+            return Prefetched(self._owner, attempt, ahead, timeout)
 
     @_call
     def get(self, index: Index, *, view: View | None = None, source: str | None = None) -> Batch:
@@ -529,22 +508,14 @@ class Stateful(Summarized):
         saved one, or 0 if there is none. Any other starts new keys.
         """
         check_batch_device(batch_device)  # Before what may be a long read.
-        state, progress = checkpoint.read(
-            path, buffer, example, device, keep_newest, continue_episodes
-        )
-        self = cls(
-            buffer,
-            state,
-            0 if seed is None else seed,
-            samples_per_step=samples_per_step,
-            archive=archive,
-            batch_device=batch_device,
-            max_lag=max_lag,
-            check_steps=check_steps,
-        )
+        options = RestoreOptions(keep_newest=keep_newest, continue_episodes=continue_episodes)
+        state, progress = checkpoint.read(path, buffer, example, options | {"device": device})
+        own: PyTree = {"samples_per_step": samples_per_step, "max_lag": max_lag, "archive": archive}
+        seed, has_seed = 0 if seed is None else seed, seed is not None
+        self = cls(buffer, state, seed, batch_device=batch_device, check_steps=check_steps, **own)
         if progress is not None:
             with _mesh_for(batch_device):
-                self._sampling.resume(progress, seed is not None)
+                self._sampling.resume(progress, has_seed)
         return self
 
 

@@ -9,10 +9,10 @@ from jax.sharding import Sharding
 from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import on_one_device
-from jaxreplay._src.buffer import State
+from jaxreplay._src.compute.packing import Packed, unpack
 from jaxreplay._src.compute.platforms import is_host
 from jaxreplay._src.mixture.mixture import States
-from jaxreplay._src.stateful.packed_batch import BatchStructure, PackedBatch
+from jaxreplay._src.stateful.programs import PackedBatch
 from jaxreplay._src.steps import Index
 from jaxreplay._src.steps.batch import with_notes_of
 
@@ -30,11 +30,6 @@ def check_batch_device(value: object) -> None:
         )
 
 
-def pinned(states: dict[str, State]) -> dict[str, State]:
-    """JAX would move a state that was made under `jax.default_device`, unless it is told not to."""
-    return jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), states)
-
-
 class Transfers:
     def __init__(self, states: States, batch_device: jax.Device | Sharding | None):
         self.batch_device = batch_device
@@ -46,7 +41,7 @@ class Transfers:
         self.packs_batches = is_on_host and batch_device is not None
         is_device = isinstance(batch_device, jax.Device)
         self._target: Any = on_one_device(batch_device) if is_device else batch_device
-        self._unpack = jax.jit(BatchStructure.small_arrays, out_shardings=self._target)
+        self._unpack = jax.jit(unpack, out_shardings=self._target)
 
     def _is_elsewhere(self, leaf: PyTree) -> bool:
         # On old versions of JAX, a key that wraps a NumPy array has no sharding.
@@ -88,6 +83,9 @@ class Transfers:
         if not isinstance(batch, PackedBatch):
             return batch if self.batch_device is None else jax.device_put(batch, self._target)
         # NumPy views of the host's arrays move faster than the arrays themselves do.
-        small = self._unpack(batch.structure, np.asarray(batch.words))
-        large = [x if is_key(x) else np.asarray(x) for x in batch.large]
-        return batch.structure.batch(small, jax.device_put(large, self._target))
+        places = [x for x in batch.leaves if isinstance(x, Packed)]
+        small = iter(self._unpack(places, np.asarray(batch.words)))
+        arrays = [x if is_key(x) else np.asarray(x) for x in jax.tree.leaves(batch.leaves)]
+        large = iter(jax.device_put(arrays, self._target))
+        leaves = (next(small if isinstance(x, Packed) else large) for x in batch.leaves)
+        return batch.structure.treedef.unflatten(leaves)

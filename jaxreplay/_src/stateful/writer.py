@@ -14,7 +14,6 @@ from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.pieces import part, pieces
 from jaxreplay._src.stateful.programs import Writes
-from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.stateful.waiting import Deadline, Full, NotYet
 from jaxreplay._src.steps import Batch, Rows
 
@@ -25,7 +24,6 @@ class Writer:
     def __init__(
         self,
         source: str,
-        sources: Sources,
         owner: Owner,
         pace: Pace,
         archiver: Archiver,
@@ -33,14 +31,11 @@ class Writer:
         catch_up: Callable[[], None],
     ):
         """`catch_up` takes back the envs of writers in other processes that have ended."""
-        self.source, self.engine = source, sources.engines[source]
-        self.schema, self._is_queue = (
-            sources.abstract_states[source].schema,
-            not self.engine.overwrite,
-        )
         self._owner, self._pace, self._archiver, self._catch_up = owner, pace, archiver, catch_up
-        storage = sources.storage(source)
-        self.guard = Guard.of(owner, source, self.engine, storage) if check_steps else None
+        self.source, self.engine = source, owner.sources.engines[source]
+        self.schema = owner.sources.abstract_states[source].schema
+        self._is_queue = not self.engine.overwrite
+        self.guard = Guard.of(owner, source) if check_steps else None
         self.most_rows = archiver.room.get(source, INT32_MAX)  # In one write.
         # The envs claimed by each call that may release the lock before it has added all its rows.
         self._claims: dict[object, np.ndarray] = {}
@@ -201,9 +196,7 @@ class Writer:
             self._archiver.catch_up(source)
             before = num_steps() if deadline.waits else 0
             # A pop that finds no item may still free steps. Only then should it wake other threads.
-            batch = owner.change(
-                owner.programs.edit, source, writing.pop, notify=not deadline.waits
-            )
+            batch = owner.edit(source, writing.pop, notify=not deadline.waits)
             if deadline.waits and num_steps() < before:
                 owner.lock.notify_all()
             if (deadline.waits or self._pace.has_lag) and not batch.valid.any():

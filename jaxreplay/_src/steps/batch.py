@@ -48,7 +48,8 @@ class Batch(Summarized):
         `index.env == -1`, and a `weight`, `probability` and `discount` of 0.
       probability: float32 `[B]`, the probability that one draw picks this item.
       weight: float32 `[B]`, the importance weight `(num_items * probability) ** -beta`, divided by
-        the largest in the batch. It is 1 with `Uniform`, and from `get`, `pop` and `epoch`.
+        the largest in the batch. It is 1 from `get`, `pop` and `epoch`, and with `Uniform` unless
+        a `Sharded` buffer or a `Mixture` applies a `beta`.
       episode: int32 `[B]`, which of its env's episodes the start is in, from 0. It is `None`
         if the steps have no episode flags.
       discount: float `[B]`, what to multiply the value of the next observation by (`Transitions`).

@@ -58,6 +58,8 @@ class Fields:
     truncated: str | FlagFunction | None = static(default="truncated")
     discount: str | None = static(default=None)
 
+    _saved_as = "Fields obs reward next_obs terminated truncated discount"
+
     def __post_init__(self) -> None:
         roles: dict[str, str] = {}
         for role, name in vars(self).items():

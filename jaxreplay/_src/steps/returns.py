@@ -1,5 +1,7 @@
 """Discounted sums over a time axis."""
 
+from __future__ import annotations
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -172,20 +174,8 @@ def discounted_returns(
 ) -> Array:
     """Computes the return from every step to the end of its episode, or of the array.
 
-    This is `n_step_returns` with no limit on `n_step`.
-
-    Args:
-      reward: `[T, ...]`. It may have more trailing axes than the flags.
-      terminated: `[T, ...]`, true where the episode reached a terminal state.
-      truncated: `[T, ...]`, true where the episode was cut short, as by a time limit.
-      discount: a scalar from 0 to 1, or an array with the shape of the flags. Each step's entry, of
-        any sign, then multiplies all that follows that step.
-      next_value: the value of each step's `next_obs`, with the shape of `reward`. A return
-        bootstraps from it at a truncation and at the array's end. Zero by default.
-      axis: the time axis of the flags.
-
-    Returns:
-      Floats with the shape of `reward`.
+    This is `n_step_returns` with no limit on `n_step`, and has its other arguments. So a return
+    bootstraps from `next_value` at a truncation and at the array's end.
 
     Examples:
       >>> jaxreplay.discounted_returns([1, 2, 4], [0, 0, 1], [0, 0, 0], discount=0.5)

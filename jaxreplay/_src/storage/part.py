@@ -13,9 +13,10 @@ from jaxreplay._src.base import Array, PyTree
 Saved = dict[str, PyTree]
 
 
-def large_arrays(part: PyTree) -> list[Array]:
-    """The arrays that must be updated in place, which `find_copies` watches."""
-    return getattr(part, "large_arrays", [leaf for leaf in jax.tree.leaves(part) if leaf.ndim > 1])
+def large_arrays(part: PyTree, num_stacked: int) -> list[Array]:
+    """The arrays that `find_copies` watches, in a state with so many extra leading axes."""
+    wide = [leaf for leaf in jax.tree.leaves(part) if len(leaf.shape) > 1 + num_stacked]
+    return getattr(part, "large_arrays", wide)
 
 
 def results_of_write(part: PyTree) -> PyTree:

@@ -15,10 +15,8 @@ from jaxreplay._src.base.display import Row, array_type
 from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
 from jaxreplay._src.steps import FLAGS, Schema, show
 from jaxreplay._src.steps.fields import functions_of
-from jaxreplay._src.storage.columns import Column
+from jaxreplay._src.storage.columns import Column, numbered
 from jaxreplay._src.storage.holders import AtStarts, RingArrays, SharedHolder, Usage
-from jaxreplay._src.storage.layout import numbered
-from jaxreplay._src.storage.part import large_arrays
 from jaxreplay._src.storage.table import RecordTable
 
 # The table entry with each step's marks, in one int32: its two flags, whether it is an episode's
@@ -56,6 +54,8 @@ class StorageArrays:
     records: list[Array]
     held: list[PyTree]  # The arrays of each column's holder.
     encodings: tuple[str, ...] = static()  # The dtypes and shapes that each column's codecs give.
+    record_names: tuple[str, ...] = static()  # For each array, the fields in it.
+    held_names: tuple[str, ...] = static()
 
     def summary(self) -> list[Row]:
         """What the holders add to a printed state."""
@@ -78,20 +78,13 @@ class Storage:
         return {(column, role, i): leaf for i, leaf in enumerate(jax.tree.leaves(record))}
 
     def init(self) -> StorageArrays:
-        held = [column.holder.init() for column in self.columns]
-        return StorageArrays(self.table.init(), held, self._encodings)
-
-    def large_arrays(self, arrays: StorageArrays) -> Iterator[tuple[str, Array]]:
-        """The arrays that grow with the capacity, each with the names of the fields in it."""
-
         def name(entry: Entry) -> str:
             column, role, _ = entry
             return "episode flags" if entry == MARKS else show(self.columns[column].paths[role])
 
-        for group, array in zip(self.table.groups, arrays.records, strict=True):
-            yield ", ".join(map(name, group)), array
-        for column, held in zip(self.columns, arrays.held, strict=True):
-            yield from ((column.name, array) for array in large_arrays(held))
+        of_records = tuple(", ".join(map(name, group)) for group in self.table.groups)
+        held, of_held = [x.holder.init() for x in self.columns], tuple(x.name for x in self.columns)
+        return StorageArrays(self.table.init(), held, self._encodings, of_records, of_held)
 
     @functools.cached_property
     def _encodings(self) -> tuple[str, ...]:

@@ -39,7 +39,7 @@ class Episodes(View):
     max_length: int = static(whole_number)
 
     reads_runs = True
-    saved_as = ("Episodes", "max_length")
+    _saved_as = "Episodes max_length"
 
     def starts(self, fields: Fields) -> Starts:
         return WholeEpisodes(self.max_length)

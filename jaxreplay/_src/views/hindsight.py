@@ -72,7 +72,8 @@ class Hindsight(NStepView):
         alone decides whether a step of a relabelled row is terminated. The window stops at the
         first such step, and a stored end that it doesn't confirm is a truncation. That shows in
         `batch.discount` and the flags' fields, but not in the arrays that a flag's function reads.
-        Without it, episodes end as they were stored.
+        Where it undoes a termination, that step's own discount of 0 counts as 1. Without it,
+        episodes end as they were stored.
       info_fields: top-level fields, such as the action, that both functions get for each step as
         keyword arguments.
       n_step: as in `Transitions`.
@@ -102,15 +103,8 @@ class Hindsight(NStepView):
     last_fields: tuple[str, ...] = static(field_names, default=())
     next_fields: tuple[str, ...] = static(field_names, default=())
 
-    saved_as = (
-        "Hindsight",
-        "horizon",
-        "strategy",
-        "n_step",
-        "last_fields",
-        "next_fields",
-        "terminated_fn",
-        "info_fields",
+    _saved_as = (
+        "Hindsight horizon strategy n_step last_fields next_fields terminated_fn info_fields"
     )
 
     @property

@@ -65,7 +65,7 @@ class Sequences(View):
     start_fields: tuple[str, ...] = static(field_names, default=())
 
     reads_runs = True
-    saved_as = ("Sequences", "length", "stride", "boundary", "start_fields", "before", "fill")
+    _saved_as = "Sequences length stride boundary start_fields before fill"
 
     def starts(self, fields: Fields) -> Starts:
         return _RULES[self.boundary](self.length, self.stride, self.before)

@@ -22,7 +22,7 @@ class Steps(View):
       {'x': Array([7, 7], dtype=int32)}
     """
 
-    saved_as = ("Steps",)
+    _saved_as = "Steps"
 
     def starts(self, fields: Fields) -> Starts:
         return CrossingWindows(1)

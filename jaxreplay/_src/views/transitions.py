@@ -192,7 +192,7 @@ class Transitions(NStepView):
     last_fields: tuple[str, ...] = static(field_names, default=())
     next_fields: tuple[str, ...] = static(field_names, default=())
 
-    saved_as = ("Transitions", "n_step", "last_fields", "next_fields")
+    _saved_as = "Transitions n_step last_fields next_fields"
 
     def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         rewards = steps.field(steps.schema.fields.reward, self.window_of(steps, at))

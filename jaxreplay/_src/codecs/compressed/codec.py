@@ -10,11 +10,10 @@ import numpy as np
 from jaxreplay._src.base import static
 from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.settings import real_number, settings
-from jaxreplay._src.codecs.base import BaseCodec
 from jaxreplay._src.codecs.compressed.stream import CompressedStream
 from jaxreplay._src.codecs.frame_stream import FrameStream, Stacking
 from jaxreplay._src.steps import show
-from jaxreplay._src.storage.columns import Column
+from jaxreplay._src.storage.columns import BaseCodec, Column
 
 
 def _ratio(name: str, value: Any) -> float:
@@ -52,7 +51,7 @@ class Compressed(BaseCodec):
 
     ratio: float = static(_ratio)
 
-    saved_as = ("Compressed", "ratio")
+    _saved_as = "Compressed ratio"
 
     def apply(self, column: Column) -> Column:
         if not nbytes(column.holder.spec):

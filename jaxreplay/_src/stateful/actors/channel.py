@@ -10,6 +10,7 @@ for closing.
 """
 
 import contextlib
+import ctypes
 import io
 import math
 import os
@@ -32,8 +33,6 @@ KEEP, TRUNCATE, HAS_PRIORITY, IS_STEP = 1, 2, 4, 8
 NUMBER_BYTES, LONGEST_MESSAGE = 8, 4096
 
 _ALIGNMENT = 64  # XLA reads an array that is aligned like this where it is.
-# The numbers at the start of the memory. The actor sets the last, and the learner the others.
-_TAKEN, _IS_CLOSED, _IS_INTERRUPTED = range(3)
 ACCEPTED = b"."  # The message that comes with the pipe and the memory.
 LEARNER_IS_GONE = "The `Stateful` was closed, or its process has ended."
 
@@ -66,6 +65,17 @@ class ConnectionInfo(NamedTuple):
     check: StepCheck | None  # None unless the actor checks its own steps.
 
 
+class _Header(ctypes.Structure):
+    """The start of the shared memory. The actor sets the last field, and the learner the others."""
+
+    _fields_ = (
+        ("taken", ctypes.c_int64),  # The rows that are in the buffer, whose places are free again.
+        # Set before the learner last reads the pipe, so an actor knows if it may be too late.
+        ("is_closed", ctypes.c_bool),
+        ("is_interrupted", ctypes.c_bool),  # The actor closed in mid-write, or on an exception.
+    )
+
+
 class Channel:
     """One side's view. Row `i` of the actor's stream is at `i % num_rows` in each of `arrays`."""
 
@@ -76,36 +86,16 @@ class Channel:
 
         def allocate(size: int) -> memoryview:
             whole = memoryview(memory(_ALIGNMENT + size).buffer)
-            self._numbers = whole[:_ALIGNMENT].cast("q")
+            self.header = _Header.from_buffer(whole)
             return whole[_ALIGNMENT:]
 
         specs = row_specs(info.schema)
         self.arrays = aligned_arrays(specs, (self.num_rows, *lead), allocate)
 
     @property
-    def taken(self) -> int:
-        """How many rows are in the buffer. Their places may be used again."""
-        return self._numbers[_TAKEN]
-
-    @taken.setter
-    def taken(self, number: int) -> None:
-        self._numbers[_TAKEN] = number
-
-    @property
-    def is_closed(self) -> bool:
-        """Set before the learner last reads the pipe, so an actor knows if it may be too late."""
-        return bool(self._numbers[_IS_CLOSED])
-
-    def refuse_more(self) -> None:
-        self._numbers[_IS_CLOSED] = 1
-
-    @property
-    def is_interrupted(self) -> bool:
-        """Whether the actor closed in the middle of a write, or because of an exception."""
-        return bool(self._numbers[_IS_INTERRUPTED])
-
-    def note_interrupt(self) -> None:
-        self._numbers[_IS_INTERRUPTED] = 1
+    def pending(self) -> int:
+        """How many rows have been sent, and are not yet in the buffer."""
+        return self.sent - self.header.taken
 
     def send(self, number: int) -> None:
         """The actor's side. A system call also makes the rows visible first, on any processor."""

@@ -37,7 +37,7 @@ class Connection:
 
     def note_interrupt(self) -> None:
         if (channel := self._channel) and not channel.pipe.closed:
-            channel.note_interrupt()
+            channel.header.is_interrupted = True
 
     def stop_sending(self) -> None:
         """Makes later sends raise, and one that is waiting, which frees the lock for `close`."""
@@ -49,11 +49,11 @@ class Connection:
         if channel is None or channel.pipe.closed:
             return
         if is_interrupting:
-            channel.note_interrupt()
+            channel.header.is_interrupted = True
         with contextlib.suppress(BrokenPipeError):
             channel.send(0)
         reason = self._hang_up(channel)
-        if channel.sent > channel.taken:
+        if channel.pending:
             raise RuntimeError(reason)
 
     def send_row(self, values: list[Any]) -> None:
@@ -70,7 +70,7 @@ class Connection:
             while done < total:
                 channel = self._with_room()
                 start = channel.sent % channel.num_rows
-                room = channel.num_rows - max(start, channel.sent - channel.taken)
+                room = channel.num_rows - max(start, channel.pending)
                 number = min(room, total - done)
                 for array, value in zip(channel.arrays, values, strict=True):
                     if value is not None:
@@ -88,10 +88,10 @@ class Connection:
         except (BrokenPipeError, ValueError):  # The second, if a handler has closed the pipe.
             pass
         else:
-            if not channel.is_closed:
+            if not channel.header.is_closed:
                 return
         # After a handler's `close`, the rows may have got through.
-        if self._channel is channel or channel.sent > channel.taken:
+        if self._channel is channel or channel.pending:
             self._give_up()
 
     def _with_room(self) -> Channel:
@@ -101,10 +101,10 @@ class Connection:
         channel = self._channel
         if channel is None or channel.pipe.closed:  # It is closed in a child of its process.
             channel = self._channel = self._connect()
-        if channel.sent - channel.taken == channel.num_rows:
+        if channel.pending == channel.num_rows:
             self._send(channel, 0)  # In case a Ctrl-C came between counting rows and sending that.
         seconds = _FIRST_POLL_SECONDS
-        while self._refusal is None and channel.sent - channel.taken == channel.num_rows:
+        while self._refusal is None and channel.pending == channel.num_rows:
             if self._has_message(seconds) and self._refusal is None:
                 self._give_up()
             seconds = min(2 * seconds, _LONGEST_POLL_SECONDS)
@@ -174,7 +174,7 @@ class Connection:
         """Returns the learner's reason for ending, after the number of any rows that are lost."""
         close(channel.pipe)
         reason = self._last_message()
-        lost = channel.sent - channel.taken
+        lost = channel.pending
         return f"The last {lost} rows were not added. {reason}" if lost else reason
 
     def _give_up(self) -> NoReturn:

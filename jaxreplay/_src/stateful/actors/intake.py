@@ -40,36 +40,32 @@ class Feed:
     check: StepCheck | None = None  # For steps that the actor can't check itself.
 
     @property
-    def pending(self) -> int:
-        return self.channel.sent - self.channel.taken
-
-    @property
     def may_finish(self) -> bool:
         """`max_lag` lets an actor that has ended finish, since the learner may be joining it.
 
         That doesn't hold for a later writer of the same envs that was too late to begin and ends
         unhurried, or a series of short-lived writers would never be held back.
         """
-        has_begun = self.began_within_lag or self.channel.taken > 0
-        return self.has_ended and (has_begun or self.is_first or self.channel.is_interrupted)
+        has_begun = self.began_within_lag or self.channel.header.taken > 0
+        return self.has_ended and (has_begun or self.is_first or self.channel.header.is_interrupted)
 
     @property
     def columns(self) -> slice:
-        return slice(
-            self.envs.start, self.envs.stop if self.envs.stop >= 0 else None, self.envs.step
-        )
+        envs = self.envs
+        return slice(envs.start, envs.stop if envs.stop >= 0 else None, envs.step)
+
+    @property
+    def _pending_rows(self) -> np.ndarray:
+        return np.arange(self.channel.header.taken, self.channel.sent) % self.channel.num_rows
 
     def pending_steps(self) -> np.ndarray:
         """For each of its envs, the number of pending rows that aren't masked out."""
-        rows = np.arange(self.channel.taken, self.channel.sent) % self.channel.num_rows
-        return np.count_nonzero(self.channel.arrays[-1][rows] & KEEP, axis=0)
+        return np.count_nonzero(self.channel.arrays[-1][self._pending_rows] & KEEP, axis=0)
 
     def next_rows(self) -> tuple[bool, int]:
         """Whether the next row has priorities, and how many rows in a row are like it in that."""
-        channel = self.channel
-        rows = np.arange(channel.taken, channel.sent) % channel.num_rows
-        kinds = channel.arrays[-1][rows, 0] & HAS_PRIORITY
-        return bool(kinds[0]), int((kinds != kinds[0]).argmax()) or len(rows)
+        kinds = self.channel.arrays[-1][self._pending_rows, 0] & HAS_PRIORITY
+        return bool(kinds[0]), int((kinds != kinds[0]).argmax()) or len(kinds)
 
 
 class Intake:
@@ -95,7 +91,7 @@ class Intake:
 
     def take(self, feeds: list[Feed], rows_allowed: float) -> bool:
         """Adds some of the pending rows, and returns whether any could be added."""
-        feeds = [feed for feed in feeds if feed.pending and not feed.error]
+        feeds = [feed for feed in feeds if feed.channel.pending and not feed.error]
         limits = {feed: math.inf if feed.may_finish else rows_allowed for feed in feeds}
         runs = {feed: feed.next_rows() for feed in feeds if limits[feed]}
         has_added = False
@@ -124,7 +120,7 @@ class Intake:
         self._writer.before_adding(max(counts.values()))
         self._writer.write(self._rows(length, has_priority))
         for feed, number in counts.items():
-            feed.channel.taken += number
+            feed.channel.header.taken += number
         return True
 
     def _num_following_on(self, feed: Feed, number: int) -> int:
@@ -149,7 +145,7 @@ class Intake:
 
     def _gather(self, counts: dict[Feed, int]) -> None:
         for feed, number in counts.items():
-            start = feed.channel.taken % feed.channel.num_rows
+            start = feed.channel.header.taken % feed.channel.num_rows
             before_end = min(number, feed.channel.num_rows - start)
             for block, ring in zip(self._block, feed.channel.arrays, strict=True):
                 block[:before_end, feed.columns] = ring[start : start + before_end]

@@ -102,9 +102,11 @@ class Receiver:
         """Adds the last steps, and makes every writer raise."""
         try:
             for feed in self._feeds():
-                feed.channel.refuse_more()
+                feed.channel.header.is_closed = True
             self.catch_up(is_last_call=True)
-            for actor in [actor for actor in self._actors if actor.feed and actor.feed.pending]:
+            for actor in [
+                actor for actor in self._actors if actor.feed and actor.feed.channel.pending
+            ]:
                 self._drop(actor, _CLOSED_WHEN_FULL)
         finally:
             self._disconnect()
@@ -150,15 +152,19 @@ class Receiver:
             if self.is_stopped:
                 return
             self._read_pipes()
-            is_behind = any(f.pending > f.channel.num_rows // 2 for f in self._feeds())
+            is_behind = any(f.channel.pending > f.channel.num_rows // 2 for f in self._feeds())
             has_added = self._add_rows()
             self._greet_callers()
             feeds = self._feeds()
-            if any(f.pending for f in feeds) and not (has_added and self._pace.steps_allowed()):
+            if any(f.channel.pending for f in feeds) and not (
+                has_added and self._pace.steps_allowed()
+            ):
                 self._wait_for_learner()
                 return
-            is_behind |= any(f.pending > f.channel.num_rows // 8 or f.has_ended for f in feeds)
-            is_idle = not any(feed.pending for feed in feeds)
+            is_behind |= any(
+                f.channel.pending > f.channel.num_rows // 8 or f.has_ended for f in feeds
+            )
+            is_idle = not any(feed.channel.pending for feed in feeds)
             sources = [*self._listener.sockets, *(f.channel.pipe for f in feeds)]
         if is_idle:
             wait(sources, interrupts.LONGEST_WAIT)  # type: ignore[arg-type]
@@ -178,7 +184,7 @@ class Receiver:
 
     def _add_rows(self, is_last_call: bool = False) -> bool:
         """Makes one write to each buffer, and lets go of the actors that are done."""
-        num_envs = sum(len(feed.envs) for feed in self._feeds() if feed.pending)
+        num_envs = sum(len(feed.envs) for feed in self._feeds() if feed.channel.pending)
         # The same for every env, whichever buffer of a mixture it is in.
         rows = self._pace.steps_allowed() / num_envs if num_envs and not is_last_call else math.inf
         has_added = False
@@ -188,7 +194,9 @@ class Receiver:
             except Exception as error:  # Such as a full disk. The other buffers' writers go on.
                 self._fail([a for a in self._actors if a.info.source == source], error)
         for actor in list(self._actors):
-            if (feed := actor.feed) and (feed.error or (feed.has_ended and not feed.pending)):
+            if (feed := actor.feed) and (
+                feed.error or (feed.has_ended and not feed.channel.pending)
+            ):
                 self._drop(actor, feed.error or "")
         return has_added
 
@@ -234,7 +242,7 @@ class Receiver:
         self._writers[actor.info.source].take_back(actor)
         if (feed := actor.feed) is None:
             return 0
-        feed.channel.refuse_more()
+        feed.channel.header.is_closed = True
         feed.channel.receive()
         close(feed.channel.pipe)
         dropped = feed.pending_steps()

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base import Array, PyTree
-from jaxreplay._src.buffer import Engine, reading
+from jaxreplay._src.buffer import reading
 from jaxreplay._src.codecs.frame_stream import FrameStream
 from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.stateful.continuity.flags import flag_of
@@ -27,24 +27,21 @@ def _is_exact(storage: Storage, name: str, sparse: PyTree) -> bool:
 class Guard:
     """Checks one buffer's steps. Hold the owner's lock to call `admit`."""
 
-    def __init__(
-        self, owner: Owner, source: str, engine: Engine, storage: Storage, check: StepCheck
-    ):
-        self._owner, self._source, self._engine = owner, source, engine
-        self._storage, self.check = storage, check
+    def __init__(self, owner: Owner, source: str, check: StepCheck):
+        self._owner, self._source, self.check = owner, source, check
         self._leaves = {part.leaf for link in check.links for part in link[:2]}
         self.forget()  # The state may come with episodes in progress.
 
     @classmethod
-    def of(cls, owner: Owner, source: str, engine: Engine, storage: Storage) -> "Guard | None":
+    def of(cls, owner: Owner, source: str) -> "Guard | None":
         """Returns None if the steps have nothing to compare."""
+        engine, storage = owner.sources.engines[source], owner.sources.storage(source)
         schema = storage.schema
         if not (links := links_of(storage, engine.view)):
             return None
         flags = tuple(flag_of(schema, role) for role in FLAGS if schema.knows_episodes)
         reward = jax.tree.leaves(schema.numbered.get(schema.fields.reward))
-        check = StepCheck(links, flags, reward, range(engine.num_envs))
-        return cls(owner, source, engine, storage, check)
+        return cls(owner, source, StepCheck(links, flags, reward, range(engine.num_envs)))
 
     def forget(self) -> None:
         """Makes the next call ask the state. After mere missed steps, only a gap does."""
@@ -80,15 +77,16 @@ class Guard:
 
     def _recall(self, t: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """Reads the `wanted` envs' steps `t` into the check, and returns where that worked."""
-        engine, schema = self._engine, self._storage.schema
-        names = {schema.paths[i][0] for i in self._leaves}
-        if not all(_is_exact(self._storage, x, engine.view.sparse_fields) for x in names):
+        engine = self._owner.sources.engines[self._source]
+        storage = self._owner.sources.storage(self._source)
+        names = {storage.schema.paths[i][0] for i in self._leaves}
+        if not all(_is_exact(storage, x, engine.view.sparse_fields) for x in names):
             return np.zeros_like(wanted)
         index: PyTree = Index(np.arange(len(t), dtype=np.int32), t)
         batch = reading.get(engine, self._owner.states[self._source], index, Steps())
         fields, leaves = children(batch.data)[0], dict[int, Array]()
         for name in names:
-            numbers, values = map(jax.tree.leaves, (schema.numbered[name], fields[name]))
+            numbers, values = map(jax.tree.leaves, (storage.schema.numbered[name], fields[name]))
             leaves.update(zip(numbers, values, strict=True))
         found = wanted & np.asarray(batch.valid)
         self.check.go_on_from(leaves, found)

@@ -54,7 +54,7 @@ def numeric_order(name: object) -> list[str | int]:
 
 def _walk(folder: pathlib.Path, seen: set[pathlib.Path]) -> Iterator[pathlib.Path]:
     seen.add(folder.resolve())
-    theirs: dict = {"archive": shard.numbers(folder), "dopamine": dopamine.suffixes(folder)}
+    theirs: dict = {"archive": shard.numbers(folder), "dopamine": dopamine.log_files(folder)}
     metadata, *data = ((folder / x).exists() for x in ("metadata.json", "main_data.hdf5", "0"))
     theirs |= {"vault": vaults.is_vault(folder), "minari": metadata and any(data)}
     for loader in filter(theirs.get, theirs):
