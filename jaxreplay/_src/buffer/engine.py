@@ -1,4 +1,4 @@
-"""A buffer's settings as its kernels take them, and what follows from those for a state."""
+"""A buffer's settings as its operations take them, and what follows from those for a state."""
 
 import dataclasses
 import functools
@@ -39,7 +39,7 @@ OWN_ITEMS = Pool()
 class Engine:
     """Each buffer has one. Unlike the buffer, it has an env axis always, and checks no argument.
 
-    The methods that read a state's arrays are for kernels, which get it unpacked.
+    The methods that read a state's arrays are for operations, which get it unpacked.
     """
 
     view: View

@@ -1,7 +1,7 @@
-"""Runs a sharded buffer's kernels on each device of its mesh.
+"""Runs a sharded buffer's operations on each device of its mesh.
 
 Each device holds the state of an ordinary buffer with its own envs. The arrays of those states are
-stacked along a first, sharded axis, and every kernel runs under `shard_map`.
+stacked along a first, sharded axis, and every operation runs under `shard_map`.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""The methods that `Buffer` and `Sharded` share. They check arguments, then call a kernel."""
+"""The methods that `Buffer` and `Sharded` share. They check arguments, then call an operation."""
 
 from __future__ import annotations
 

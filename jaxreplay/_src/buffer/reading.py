@@ -1,4 +1,4 @@
-"""The kernels that read items from a state."""
+"""The operations that read items from a state."""
 
 import dataclasses
 
@@ -10,8 +10,8 @@ from jax import lax
 from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar, pytree, static
 from jaxreplay._src.base.arrays import arange, zeroed
 from jaxreplay._src.buffer.engine import Engine, Pool
-from jaxreplay._src.buffer.kernels import kernel
 from jaxreplay._src.buffer.mesh import added_up, globalized
+from jaxreplay._src.buffer.operations import operation
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute import draws
 from jaxreplay._src.rings import Position
@@ -78,13 +78,13 @@ def _draw(engine: Engine, state: State, key: Array, request: Request) -> tuple[D
     return sampler.draw(state.sampler_state, items, key, request.size, request.replace), key
 
 
-@kernel()
+@operation()
 def arrivals(engine: Engine, state: State, key: Array, request: Request) -> PyTree:
     """Returns `Draw.arrival` for the rows that `sample` draws with the same arguments."""
     return _draw(engine, state, key, request)[0].arrival
 
 
-@kernel(is_read=True)
+@operation(is_read=True)
 def sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
     pool, size = request.pool, engine.per_device("batch_size", request.size)
     (at, valid, chance, _), key = _draw(engine, state, key, dataclasses.replace(request, size=size))
@@ -97,7 +97,7 @@ def sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
     return globalized(engine, state, batch, pool)
 
 
-@kernel(is_read=True)
+@operation(is_read=True)
 def get(engine: Engine, state: State, index: Index, view: View | None) -> Batch:
     steps, (at, stored) = engine.steps(state), state.ring.locate(index.env, index.t)
     if view is None:
@@ -110,7 +110,7 @@ def get(engine: Engine, state: State, index: Index, view: View | None) -> Batch:
     return globalized(engine, state, batch)
 
 
-@kernel(is_read=True)
+@operation(is_read=True)
 def episode_span(engine: Engine, state: State, index: Index) -> EpisodeSpan:
     state.schema.require_flags("`episode_span`")
     steps = engine.steps(state)
@@ -121,7 +121,7 @@ def episode_span(engine: Engine, state: State, index: Index) -> EpisodeSpan:
     return ring.platform.computed_once(found)
 
 
-@kernel(is_read=True, on_mesh="any rows")
+@operation(is_read=True, on_mesh="any rows")
 def epoch(engine: Engine, state: State, key: Array, i: AnyArray, *, size: int) -> Batch:
     items = engine.items(state)
     before, total = jnp.int32(0), items.total

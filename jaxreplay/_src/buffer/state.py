@@ -45,7 +45,7 @@ class State(Summarized):
     """
 
     # On an accelerator, and inside a `Stateful`, the small arrays of all the other attributes are
-    # packed into `words`. Kernels get them unpacked.
+    # packed into `words`. Operations get them unpacked.
 
     ring: Ring
     arrays: StorageArrays
@@ -143,7 +143,7 @@ class State(Summarized):
 
 
 def map_states(function: Callable[[State], State], result: PyTree) -> PyTree:
-    """Applies `function` to a kernel's result if that is a state, or to each state in a tuple."""
+    """Applies `function` to an operation's result if that is a state, or to each state in a tuple."""
     if type(result) is tuple:
         return tuple(map_states(function, part) for part in result)
     return function(result) if isinstance(result, State) else result

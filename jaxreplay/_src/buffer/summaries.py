@@ -19,7 +19,7 @@ from jaxreplay._src.base.arrays import (
     with_axes,
 )
 from jaxreplay._src.buffer.engine import Engine, Pool
-from jaxreplay._src.buffer.kernels import kernel
+from jaxreplay._src.buffer.operations import operation
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.steps import Batch, path_of, show
 from jaxreplay._src.steps.returns import return_dtype
@@ -53,13 +53,13 @@ def stored_specs(storage: Storage, env_shape: Shape) -> dict[str, jax.ShapeDtype
     }
 
 
-@kernel(on_mesh="replicated")
+@operation(on_mesh="replicated")
 def num_items(engine: Engine, state: State, view: View | None = None) -> Array:
     total = engine.items(state, Pool(view)).total
     return lax.psum(total, engine.mesh_axes) if engine.mesh_axes else total
 
 
-@kernel(on_mesh="replicated")
+@operation(on_mesh="replicated")
 def num_to_sample(engine: Engine, state: State, *, on_every_device: bool = True) -> Array:
     """The number of items, or 0 unless there is some mass to draw from."""
     total, has_mass = engine.items(state).total, int32(engine.total(state) > 0)
@@ -69,19 +69,19 @@ def num_to_sample(engine: Engine, state: State, *, on_every_device: bool = True)
     return total * has_mass
 
 
-@kernel()
+@operation()
 def total_mass(engine: Engine, state: State, pool: Pool) -> Array:
     """`[1]`, so that on a mesh the result has one entry for each device."""
     return engine.total(state, pool)[None]
 
 
-@kernel()
+@operation()
 def span(engine: Engine, state: State) -> tuple[Array, Array]:
     ring, shape = state.ring, (-1,) if engine.env_shape else ()
     return (ring.end - ring.size).reshape(shape), jnp.copy(ring.end).reshape(shape)
 
 
-@kernel(on_mesh="replicated")
+@operation(on_mesh="replicated")
 def stats(engine: Engine, state: State) -> dict[str, Array]:
     sizes = {"num_items": engine.items(state).total, "num_steps": count(state.ring.size)}
     add_up = functools.partial(lax.psum, axis_name=engine.mesh_axes)
@@ -143,7 +143,7 @@ def episodes(engine: Engine, state: State, last: AnyArray | None) -> tuple[PyTre
     )
 
 
-@kernel(is_read=True, on_mesh="replicated")
+@operation(is_read=True, on_mesh="replicated")
 def episode_stats(engine: Engine, state: State, last: AnyArray | None) -> dict[str, PyTree]:
     returns, lengths, whole = episodes(engine, state, last)
     leaves, treedef = jax.tree.leaves(returns), structure(returns)

@@ -1,4 +1,4 @@
-"""Creates a state, and has the kernels that change one.
+"""Creates a state, and has the operations that change one.
 
 Each takes `reads`, the earlier reads of the state that its writes must wait for.
 """
@@ -17,8 +17,8 @@ from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, int32, put_distinct, take
 from jaxreplay._src.base.jax_internals import explicit_mesh, on_one_device, without_mesh
 from jaxreplay._src.buffer.engine import Engine
-from jaxreplay._src.buffer.kernels import all_reads, kernel, sampler_reads
 from jaxreplay._src.buffer.mesh import globalized, sharded_state
+from jaxreplay._src.buffer.operations import all_reads, operation, sampler_reads
 from jaxreplay._src.buffer.reading import batch_at
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute import after
@@ -79,7 +79,7 @@ def _refused(engine: Engine, state: State, leaves: list[Array], keep: Array) -> 
     return keep & ~engine.storage(state).has_room(state.arrays, leaves, plan)
 
 
-@kernel()
+@operation()
 def refused(engine: Engine, state: State, rows: Rows) -> tuple[Array, Array]:
     """For a buffer that doesn't overwrite, finds the steps that don't fit.
 
@@ -91,7 +91,7 @@ def refused(engine: Engine, state: State, rows: Rows) -> tuple[Array, Array]:
     return _refused(engine, state, rows.leaves, rows.mask).T, is_stuck
 
 
-@kernel(waits_for=all_reads, ends_reads=True)
+@operation(waits_for=all_reads, ends_reads=True)
 def extend(engine: Engine, state: State, reads: PyTree, rows: Rows) -> State:
     rows = _with_both_axes(state, rows)
     leaves, truncate, storage = rows.leaves, rows.truncate, engine.storage(state)
@@ -127,7 +127,7 @@ def _plan_to_end_episodes(
     return plan, cut[0]
 
 
-@kernel(waits_for=all_reads)
+@operation(waits_for=all_reads)
 def truncate(
     engine: Engine, state: State, reads: PyTree, mask: AnyArray | None, dropped: Array | None = None
 ) -> State:
@@ -150,14 +150,14 @@ def with_newest(engine: Engine, state: State, size: Array) -> State:
     )
 
 
-@kernel(waits_for=sampler_reads)
+@operation(waits_for=sampler_reads)
 def clear(engine: Engine, state: State, reads: PyTree, mask: AnyArray | None) -> State:
     plan, cleared = _plan_to_end_episodes(engine, state, reads, mask)
     size = jnp.where(cleared, 0, plan.after.size)
     return with_newest(engine, dataclasses.replace(state, ring=plan.after), size)
 
 
-@kernel(waits_for=sampler_reads)
+@operation(waits_for=sampler_reads)
 def refresh_priorities(engine: Engine, state: State, reads: PyTree) -> State:
     # Every new priority depends on its ring's size, and so waits for the reads.
     size = after((reads, results_of_write(state.sampler_state)), state.ring.size)
@@ -171,7 +171,7 @@ def refresh_priorities(engine: Engine, state: State, reads: PyTree) -> State:
     return dataclasses.replace(state, sampler_state=sampler_state)
 
 
-@kernel(waits_for=sampler_reads)
+@operation(waits_for=sampler_reads)
 def update_priorities(
     engine: Engine,
     state: State,
@@ -200,7 +200,7 @@ def _last_at_each_place(at: Position, mask: Array, length: int) -> Array:
     return mask & put_distinct(mask.ravel(), (order,), is_last, np.True_).reshape(mask.shape)
 
 
-@kernel(waits_for=all_reads)
+@operation(waits_for=all_reads)
 def write_back(
     engine: Engine,
     state: State,
@@ -224,7 +224,7 @@ def write_back(
     return dataclasses.replace(state, arrays=arrays).counted(stale_updates=stale)
 
 
-@kernel(waits_for=sampler_reads, is_read=True)
+@operation(waits_for=sampler_reads, is_read=True)
 def pop(engine: Engine, state: State, reads: PyTree) -> tuple[State, Batch]:
     ring, items, steps = state.ring, engine.items(state), engine.steps(state)
     env, has_item = arange(ring.num_envs), items.counts > 0

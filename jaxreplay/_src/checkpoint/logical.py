@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, saturating_sum, zeroed
-from jaxreplay._src.buffer import Engine, State, kernel, writing
+from jaxreplay._src.buffer import Engine, State, operation, writing
 from jaxreplay._src.buffer.state import COUNTERS
 from jaxreplay._src.rings import Position, Ring
 from jaxreplay._src.steps import Path, path_of
@@ -82,17 +82,17 @@ def _chunk(engine: Engine, state: State, at: Position) -> ByPath:
     return saved
 
 
-@kernel()
+@operation()
 def head_of(engine: Engine, state: State) -> Arrays:
     return _named(_head(engine, state))
 
 
-@kernel()
+@operation()
 def chunk_of(engine: Engine, state: State, chunk: Array, *, width: int) -> Arrays:
     return _named(_chunk(engine, state, _positions(state.ring, chunk, width)))
 
 
-@kernel()
+@operation()
 def shrinking(engine: Engine, state: State, *, saved_steps: int | None) -> State:
     """Prepares an empty state for the head and chunks of longer rings, of `saved_steps`.
 
@@ -107,7 +107,7 @@ def shrinking(engine: Engine, state: State, *, saved_steps: int | None) -> State
     return writing.with_newest(engine, state, storage.num_retained(state.arrays, state.ring))
 
 
-@kernel()
+@operation()
 def with_head(engine: Engine, state: State, arrays: Arrays) -> State:
     """Sets the cursors and counters of an empty state, which is then ready for the chunks."""
     saved = _filled(_head(engine, state), arrays)
@@ -126,7 +126,7 @@ def with_head(engine: Engine, state: State, arrays: Arrays) -> State:
     )
 
 
-@kernel()
+@operation()
 def with_chunk(engine: Engine, state: State, chunk: Array, arrays: Arrays) -> State:
     """Loads one more chunk. Chunks must come oldest first."""
     ring, storage, held = state.ring, engine.storage(state), list(state.arrays.held)

@@ -24,7 +24,7 @@ from jaxreplay._src.buffer import (
     summaries,
     writing,
 )
-from jaxreplay._src.buffer.kernels import record_read
+from jaxreplay._src.buffer.operations import record_read
 from jaxreplay._src.mixture import mixing
 from jaxreplay._src.steps import Batch, Index, inputs
 from jaxreplay._src.views.base import View
@@ -219,7 +219,7 @@ def check_request(members: list[mixing.Member], request: Request) -> None:
 
 
 def _recorded(members: list[mixing.Member], read: T) -> T:
-    """The reads that the buffers' own kernels record are lost with the mixture's `jit`."""
+    """The reads that the buffers' own operations record are lost with the mixture's `jit`."""
     for member in members:
         record_read(member.engine, member.state, read)
     return read

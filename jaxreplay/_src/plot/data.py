@@ -15,7 +15,7 @@ from jaxreplay._src.buffer import (
     Sharded,
     State,
     engine_of,
-    kernel,
+    operation,
     reading,
     summaries,
 )
@@ -78,7 +78,7 @@ def check_batch(batch: object) -> None:
     _check_concrete(batch)
 
 
-@kernel()
+@operation()
 def _marks(engine: Engine, state: State) -> tuple[Array, ...]:
     ring = state.ring
     env, slot = jnp.meshgrid(arange(ring.num_envs), arange(ring.length), indexing="ij")
@@ -104,7 +104,7 @@ def slots(engine: Engine, state: State) -> Slots:
     return Slots(cursor, end, age, stored, terminated, truncated, drawable, chance)
 
 
-@kernel()
+@operation()
 def _episodes(engine: Engine, state: State) -> tuple[PyTree, ...]:
     ring = state.ring
     return *summaries.episodes(engine, state, None), ring.end, ring.episode_steps

@@ -113,7 +113,7 @@ class Owner:
         return self._run(program, *args)
 
     def edit(self, source: str, write: Callable, *args: PyTree, notify: bool = True) -> PyTree:
-        """Runs a kernel that writes to one buffer, and returns any batch that it reads."""
+        """Runs an operation that writes to one buffer, and returns any batch that it reads."""
         return self.change(self.programs.edit, source, write, *args, notify=notify)
 
     def sample(self, plan: SamplePlan, request: Request, key_data: Array) -> PyTree:

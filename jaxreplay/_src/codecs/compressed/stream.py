@@ -28,8 +28,8 @@ from jaxreplay._src.codecs.compressed.store import (
     TrialStore,
 )
 from jaxreplay._src.codecs.compressed.tiling import Tiling
-from jaxreplay._src.codecs.frame_stream import Appends, Entries, Frames, FrameStream
 from jaxreplay._src.rings import Position, WritePlan
+from jaxreplay._src.storage.frame_stream import Appends, Entries, Frames, FrameStream
 from jaxreplay._src.storage.holders import Usage
 from jaxreplay._src.storage.part import Saved
 from jaxreplay._src.storage.table import to_bytes

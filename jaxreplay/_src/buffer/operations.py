@@ -1,6 +1,6 @@
 """The wrapper around every compiled function of a state.
 
-A kernel is `function(engine, state, *arrays, **static)`, with checked arguments, written for one
+An operation is `function(engine, state, *arrays, **static)`, with checked arguments, written for one
 device and an unpacked state. The wrapper compiles it, runs it on each device, unpacks and packs
 the state, and orders writes after reads.
 
@@ -55,14 +55,14 @@ def _record_write(engine: Engine, state: State, earlier_reads: list[PyTree]) -> 
         record_read(engine, state, read, is_split=True)
 
 
-def kernel(
+def operation(
     *,
     waits_for: Callable[[State], PyTree] | None = None,
     ends_reads: bool = False,
     is_read: bool = False,
     on_mesh: Literal["own rows", "any rows", "replicated"] = "own rows",
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Decorates a kernel.
+    """Decorates an operation.
 
     Args:
       waits_for: for a write, picks its `reads`, which it then takes after the state. It returns the
