@@ -14,7 +14,7 @@ from jaxreplay._src.archive.shard import ShardLayout
 from jaxreplay._src.archive.writer import ShardWriter
 from jaxreplay._src.base import PathLike
 from jaxreplay._src.base.settings import whole_number
-from jaxreplay._src.buffer import Buffer, Sharded, State
+from jaxreplay._src.buffer import Buffer, Sharded, State, engine_of
 from jaxreplay._src.host import disk, interrupts
 
 _SHARD_STEPS, _SHARD_BYTES = 100_000, 2**28
@@ -112,7 +112,8 @@ class Archive:
                 )
             source = StateReader(buffer, state)
             writer.flush_at_end_of(self)
-            layout, is_new = self._check_layout(source, state), not len(writer.cursor)
+            settings = state.schema, state.signature, engine_of(buffer).codecs
+            layout, is_new = self._check_layout(source, settings), not len(writer.cursor)
             oldest, end = source.span(None if is_new else writer.cursor)
             if is_new:  # It is attached now, so earlier steps were never its to keep.
                 writer.cursor = oldest.copy()
@@ -156,10 +157,9 @@ class Archive:
             self.flush()
             self._is_closed = True
 
-    def _check_layout(self, source: StateReader, state: State) -> ShardLayout:
+    def _check_layout(self, source: StateReader, settings: object) -> ShardLayout:
         """Returns the archive's layout, and checks that the buffer has the same one."""
         # Reading a buffer's layout runs `get`, so it is repeated only when these settings change.
-        settings = (state.schema, source.settings.codecs, source.settings.num_envs)
         writer = self._writer
         if writer.layout is None or settings != self._checked_settings:
             layout = source.layout()

@@ -12,9 +12,9 @@ from jaxreplay._src.base.jax_internals import generator_of
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.buffer import Buffer, Sharded, State
 from jaxreplay._src.rings import Position
-from jaxreplay._src.steps import FLAGS, Index
-from jaxreplay._src.steps.fields import functions_of, names_of
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.steps import FLAGS, Index, functions_of
+from jaxreplay._src.steps.fields import names_of
+from jaxreplay._src.storage import StoredSteps
 from jaxreplay._src.views.base import Item
 from jaxreplay._src.views.steps import Steps
 
@@ -50,7 +50,6 @@ class StateReader:
 
     def __init__(self, buffer: Buffer | Sharded, state: State):
         self._buffer, self._state = buffer, state
-        self.settings = buffer.buffer if isinstance(buffer, Sharded) else buffer
         span = buffer.span(state)
         if isinstance(span[0], jax.core.Tracer):
             raise ValueError(

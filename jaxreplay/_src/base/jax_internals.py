@@ -147,11 +147,8 @@ def bits_of(dtype: DType) -> int:
     """Returns how many bits a value takes. For int4 and the like, `itemsize` rounds that up."""
     if jnp.issubdtype(dtype, jnp.integer):
         return int(jnp.iinfo(dtype).bits)
-    return (
-        int(jnp.finfo(dtype).bits)
-        if jnp.issubdtype(dtype, jnp.floating)
-        else 8 * jnp.dtype(dtype).itemsize
-    )
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    return int(jnp.finfo(dtype).bits) if is_float else 8 * jnp.dtype(dtype).itemsize
 
 
 def generator_of(key: jax.Array) -> str:
@@ -183,10 +180,8 @@ def inverts_integers(
     def with_high_bits(jaxpr: Any, inputs: list[bool]) -> list[bool]:
         known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
         for equation in jaxpr.eqns:
-            name, given = (
-                equation.primitive.name,
-                [known.get(id(x), False) for x in equation.invars],
-            )
+            name = equation.primitive.name
+            given = [known.get(id(x), False) for x in equation.invars]
             if name in ("jit", "pjit"):
                 results = with_high_bits(equation.params["jaxpr"].jaxpr, given)
             elif name in ("not", "and") and equation.outvars[0].aval.dtype != bool:

@@ -62,8 +62,9 @@ def settings(cls: type[T]) -> type[T]:
 
     def check(self: Any) -> None:
         for field in dataclasses.fields(self):
-            if checked := field.metadata.get("check"):
-                vars(self)[field.name] = checked(field.name, getattr(self, field.name))
+            checked, value = field.metadata.get("check"), getattr(self, field.name)
+            if checked and not (value is None and field.default is None):
+                vars(self)[field.name] = checked(field.name, value)
         further_checks(self)
 
     setattr(cls, "__post_init__", check)  # noqa: B010

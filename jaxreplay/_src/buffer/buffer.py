@@ -1,5 +1,7 @@
 """The buffer on one device: its settings, and the checks on them."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
@@ -17,7 +19,7 @@ from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.steps import Fields, show
-from jaxreplay._src.storage.columns import BaseCodec, Codecs
+from jaxreplay._src.storage import BaseCodec, Codecs
 from jaxreplay._src.views.base import View
 from jaxreplay._src.views.steps import Steps
 
@@ -52,7 +54,7 @@ class Buffer(BufferMethods, Summarized):
 
     capacity: int = static(whole_number)
     _: dataclasses.KW_ONLY
-    num_envs: int | None = static(default=None)
+    num_envs: int | None = static(whole_number, default=None)
     view: View = Steps()
     sampler: Sampler = Uniform()
     codecs: Mapping[Any, BaseCodec | Sequence[BaseCodec]] | Codecs | None = static(default=None)
@@ -62,8 +64,7 @@ class Buffer(BufferMethods, Summarized):
     _saved_as = "Buffer capacity num_envs view sampler codecs fields overwrite"
 
     def __post_init__(self) -> None:
-        num_envs = None if self.num_envs is None else whole_number("num_envs", self.num_envs)
-        rings = num_envs or 1
+        rings = self.num_envs or 1
         length = -(-self.capacity // rings)
         if length > MAX_LENGTH or length * rings > MAX_CAPACITY:
             raise ValueError(
@@ -79,8 +80,7 @@ class Buffer(BufferMethods, Summarized):
             raise ValueError(f"`fields` must be a `Fields(...)`, got {self.fields!r}.")
         checks.ring_holds(self.view, self.view.starts(self.fields).longest, length, rings)
         self.sampler.check(self.view.window)
-        codecs = parse_codecs(self.codecs) or None
-        normalize(self, capacity=length * rings, num_envs=num_envs, codecs=codecs)
+        normalize(self, capacity=length * rings, codecs=parse_codecs(self.codecs) or None)
 
     @functools.cached_property
     def _engine(self) -> Engine:

@@ -19,8 +19,7 @@ from jaxreplay._src.buffer.state import State
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.steps import Index, inputs, show
 from jaxreplay._src.steps.batch import history_of
-from jaxreplay._src.storage.columns import BaseCodec, Codecs
-from jaxreplay._src.storage.holders import SharedHolder
+from jaxreplay._src.storage import BaseCodec, Codecs, FrameStream
 from jaxreplay._src.views.base import View
 
 _LARGE_STATE = 32 * 2**20
@@ -30,8 +29,8 @@ def state(engine: Engine, value: object) -> None:
     """Checks that `value` is one usable state of this engine's buffer."""
     if not isinstance(value, State):
         raise ValueError(
-            f"`state` must come from `buffer.init(example)`, got {type(value).__name__}. It is "
-            "the first argument, and every write returns the next one."
+            f"`state` must come from `buffer.init(example)`, got {type(value).__name__}. Pass "
+            "that state, or the one that the last write returned."
         )
     if value.signature != engine.signature:
         template = "{0}={1} where this one has {0}={2}"
@@ -97,8 +96,6 @@ def request(
     size: object, replace: object, beta: Scalar | None, view: View | None, last: object
 ) -> Request:
     """Checks the arguments of `sample`. `other_view` checks the view against a buffer."""
-    if view is not None:
-        is_view(view)
     if beta is not None:
         beta = inputs.scalar("beta", real_number("beta", beta), jnp.float32)
     pool = Pool(view, None if last is None else last_steps(last))
@@ -132,7 +129,7 @@ def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bo
     starts = view.starts(schema.fields)
     ring_holds(view, starts.shortest, engine.length, engine.num_envs)
     for name, stride in engine.view.sparse_fields.items():
-        is_off_stride = to_sample and starts.stride % stride and name in view.start_names
+        is_off_stride = to_sample and starts.stride % stride and name in view.start_fields
         if name in view.step_names(schema) or is_off_stride:
             raise ValueError(
                 f"{view} reads `{name}` at steps that don't hold it: it is one of the buffer's "
@@ -162,7 +159,7 @@ def written_back(
         if name in schema.flags:
             raise ValueError(f"`{name}` can't be written back. To end an episode, use `truncate`.")
         holders = (storage.columns[i].holder for i, _ in storage.columns_of_field(name))
-        if any(isinstance(holder, SharedHolder) for holder in holders):
+        if any(isinstance(holder, FrameStream) for holder in holders):
             raise ValueError(
                 f"`{name}` can't be written back, since its codec shares it between steps. Remove "
                 "that codec, or keep the new values in a field of their own."

@@ -12,15 +12,14 @@ from jaxreplay._src.base import AnyArray, Array, MeshAxes, Shape, pytree, static
 from jaxreplay._src.base.display import as_data
 from jaxreplay._src.buffer.state import COUNTERS, Signature, State, pytree_keys
 from jaxreplay._src.compute.platforms import Platform
-from jaxreplay._src.rings import GridSize, Items, Ring, StartList, Starts
-from jaxreplay._src.rings.items import items_of
+from jaxreplay._src.rings import GridSize, Items, Ring, StartList, Starts, items_of
 from jaxreplay._src.samplers.base import Sampler
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.steps import Fields, Schema
 from jaxreplay._src.steps.fields import without_functions
 from jaxreplay._src.steps.inputs import detached
-from jaxreplay._src.storage.columns import Codecs, columns_of
-from jaxreplay._src.storage.storage import Storage, StoredSteps
+from jaxreplay._src.storage import Codecs, Storage, StoredSteps
+from jaxreplay._src.storage.columns import columns_of
 from jaxreplay._src.views.base import View
 
 

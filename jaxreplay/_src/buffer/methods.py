@@ -295,8 +295,10 @@ class BufferMethods(abc.ABC):
         """Computes shapes, dtypes and memory use for `init` and `sample`, without allocating.
 
         Returns:
-          An object with the shapes and dtypes as `added`, `stored` and `sampled`, and `nbytes`,
-            the size of the state over all devices.
+          An object with `nbytes`, the size of the state over all devices, and these pytrees of
+            `jax.ShapeDtypeStruct`s: `added`, a step as `add` takes it; `sampled`, a `Batch`; and
+            `stored`, each array after its codecs, by the field's dotted path. The episode flags,
+            and a `next_obs` that shares frames with `obs`, have no entry there.
         """
         engine, state = self._engine, jax.eval_shape(lambda: self.init(example))
         batch = jax.eval_shape(lambda s: self.sample(s, jax.random.key(0), batch_size), state)

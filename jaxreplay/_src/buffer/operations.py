@@ -1,7 +1,7 @@
 """The wrapper around every compiled function of a state.
 
-An operation is `function(engine, state, *arrays, **static)`, with checked arguments, written for one
-device and an unpacked state. The wrapper compiles it, runs it on each device, unpacks and packs
+An operation is `function(engine, state, *arrays, **static)`, with checked arguments, written for
+one device and an unpacked state. The wrapper compiles it, runs it on each device, unpacks and packs
 the state, and orders writes after reads.
 
 If `sample` and then `add` get the same state, nothing tells XLA that the gather comes before the

@@ -18,7 +18,7 @@ from jaxreplay._src.rings import Position
 from jaxreplay._src.samplers.base import Draw
 from jaxreplay._src.steps import Batch, Index
 from jaxreplay._src.steps.batch import importance_weights
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import StoredSteps
 from jaxreplay._src.views.base import View
 
 _LARGEST_BLANKED = 1024

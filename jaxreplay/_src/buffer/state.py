@@ -143,7 +143,7 @@ class State(Summarized):
 
 
 def map_states(function: Callable[[State], State], result: PyTree) -> PyTree:
-    """Applies `function` to an operation's result if that is a state, or to each state in a tuple."""
+    """Applies `function` to a result if that is a state, or to each state in a tuple."""
     if type(result) is tuple:
         return tuple(map_states(function, part) for part in result)
     return function(result) if isinstance(result, State) else result

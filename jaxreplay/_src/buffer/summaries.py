@@ -23,21 +23,13 @@ from jaxreplay._src.buffer.operations import operation
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.steps import Batch, path_of, show
 from jaxreplay._src.steps.returns import return_dtype
-from jaxreplay._src.storage.storage import Storage
+from jaxreplay._src.storage import Storage
 from jaxreplay._src.views.base import View
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """What `Buffer.spec` returns. Shapes and dtypes are `jax.ShapeDtypeStruct`s.
-
-    Attributes:
-      added: a step as `add` takes it.
-      stored: each array of steps or frames after its codecs, by the field's dotted path. The
-        episode flags, and a `next_obs` that shares frames with `obs`, have no entry.
-      sampled: a `Batch`.
-      nbytes: the size of the whole state.
-    """
+    """What `Buffer.spec` returns."""
 
     added: PyTree
     stored: dict[str, jax.ShapeDtypeStruct]
@@ -53,20 +45,21 @@ def stored_specs(storage: Storage, env_shape: Shape) -> dict[str, jax.ShapeDtype
     }
 
 
+def _over_devices(reduce: Callable[..., Array], value: Array, mesh_axes: MeshAxes) -> Array:
+    return reduce(value, mesh_axes) if mesh_axes else value
+
+
 @operation(on_mesh="replicated")
 def num_items(engine: Engine, state: State, view: View | None = None) -> Array:
-    total = engine.items(state, Pool(view)).total
-    return lax.psum(total, engine.mesh_axes) if engine.mesh_axes else total
+    return _over_devices(lax.psum, engine.items(state, Pool(view)).total, engine.mesh_axes)
 
 
 @operation(on_mesh="replicated")
 def num_to_sample(engine: Engine, state: State, *, on_every_device: bool = True) -> Array:
     """The number of items, or 0 unless there is some mass to draw from."""
-    total, has_mass = engine.items(state).total, int32(engine.total(state) > 0)
-    if engine.mesh_axes:
-        total = lax.psum(total, engine.mesh_axes)
-        has_mass = (lax.pmin if on_every_device else lax.pmax)(has_mass, engine.mesh_axes)
-    return total * has_mass
+    has_mass, axes = int32(engine.total(state) > 0), engine.mesh_axes
+    has_mass = _over_devices(lax.pmin if on_every_device else lax.pmax, has_mass, axes)
+    return _over_devices(lax.psum, engine.items(state).total, axes) * has_mass
 
 
 @operation()
@@ -95,10 +88,7 @@ def stats(engine: Engine, state: State) -> dict[str, Array]:
 def _moments(values: Array, whole: Array, mesh_axes: MeshAxes) -> dict[str, Array]:
     """Summarizes the `[E, length, ...]` values where `whole` is true. NaN if it never is."""
     where = jnp.broadcast_to(leading(whole, values), values.shape)
-
-    def over_devices(reduce: Callable[..., Array], value: Array) -> Array:
-        return reduce(value, mesh_axes) if mesh_axes else value
-
+    over_devices = functools.partial(_over_devices, mesh_axes=mesh_axes)
     number = over_devices(lax.psum, count(whole))
 
     def mean_of(terms: Array) -> Array:
@@ -136,11 +126,8 @@ def episodes(engine: Engine, state: State, last: AnyArray | None) -> tuple[PyTre
 
     rewards = steps.field(state.schema.fields.reward, at)
     returns = jax.tree.map(lambda x: per_episode(x.astype(return_dtype(x.dtype))), rewards)
-    return (
-        returns,
-        per_episode(jnp.ones(shape, jnp.int32)),
-        per_episode(marks.first.astype(jnp.int32)) > 0,
-    )
+    lengths = per_episode(jnp.ones(shape, jnp.int32))
+    return returns, lengths, per_episode(int32(marks.first)) > 0
 
 
 @operation(is_read=True, on_mesh="replicated")

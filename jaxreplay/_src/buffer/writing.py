@@ -25,8 +25,7 @@ from jaxreplay._src.compute import after
 from jaxreplay._src.compute.compiling import REPLICATED
 from jaxreplay._src.compute.platforms import platform_of
 from jaxreplay._src.rings import Position, WritePlan
-from jaxreplay._src.steps import FLAGS, Batch, Index, Rows, Schema
-from jaxreplay._src.steps.fields import functions_of
+from jaxreplay._src.steps import FLAGS, Batch, Index, Rows, Schema, functions_of
 from jaxreplay._src.storage.part import results_of_write
 
 

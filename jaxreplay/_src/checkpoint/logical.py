@@ -16,8 +16,8 @@ from jaxreplay._src.buffer import Engine, State, operation, writing
 from jaxreplay._src.buffer.state import COUNTERS
 from jaxreplay._src.rings import Position, Ring
 from jaxreplay._src.steps import Path, path_of
-from jaxreplay._src.storage.part import Saved
-from jaxreplay._src.storage.storage import MARKS, Marks
+from jaxreplay._src.storage import Marks, Saved
+from jaxreplay._src.storage.storage import MARKS
 
 Arrays = dict[str, Array]
 # What is saved for each field, by its path, and for the buffer as a whole, under `()`.

@@ -21,10 +21,9 @@ from jaxreplay._src.base.arrays import from_bits, is_key, to_bits, with_axes
 from jaxreplay._src.base.jax_internals import without_mesh
 from jaxreplay._src.buffer import Engine, State
 from jaxreplay._src.codecs.general import Codec
-from jaxreplay._src.steps import Schema, path_of, show
-from jaxreplay._src.steps.fields import functions_of
-from jaxreplay._src.storage.columns import Column, numbered
-from jaxreplay._src.storage.frame_stream import FrameStream
+from jaxreplay._src.steps import Schema, functions_of, path_of, show
+from jaxreplay._src.storage import Column, FrameStream
+from jaxreplay._src.storage.columns import numbered
 
 # Part of the format, as is the way in which values are picked and steps are made up.
 _MOST_VALUES, _NUM_STEPS = 512, 64

@@ -9,7 +9,7 @@ from jaxreplay._src.base import Array, DType, static
 from jaxreplay._src.base.arrays import value_range
 from jaxreplay._src.base.settings import normalize, settings
 from jaxreplay._src.steps import path_of, show
-from jaxreplay._src.storage.columns import BaseCodec, Column
+from jaxreplay._src.storage import BaseCodec, Column
 
 
 def _nearest_integer(values: Array, dtype: np.dtype) -> Array:

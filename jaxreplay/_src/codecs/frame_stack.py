@@ -7,8 +7,7 @@ import jax
 from jaxreplay._src.base import static
 from jaxreplay._src.base.settings import boolean, settings, whole_number
 from jaxreplay._src.steps import path_of, show
-from jaxreplay._src.storage.columns import BaseCodec, Column
-from jaxreplay._src.storage.frame_stream import FrameStream, Stacking
+from jaxreplay._src.storage import BaseCodec, Column, FrameStream, Stacking
 
 
 @settings

@@ -2,7 +2,7 @@
 
 from jaxreplay._src.base import Function, static
 from jaxreplay._src.base.settings import function, settings
-from jaxreplay._src.storage.columns import BaseCodec, Column
+from jaxreplay._src.storage import BaseCodec, Column
 
 
 @settings

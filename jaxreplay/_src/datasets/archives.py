@@ -12,8 +12,7 @@ from jaxreplay._src.archive.shard import ShardLayout
 from jaxreplay._src.base import AnyArray, PathLike, PyTree
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.datasets.common import existing_directory, format_numbers, nested
-from jaxreplay._src.steps import FLAGS, Path, path_of, show
-from jaxreplay._src.steps.schema import children
+from jaxreplay._src.steps import FLAGS, Path, children, path_of, show
 
 _COMPUTED_TRUNCATION = shard_files.COMPUTED_FLAGS["truncated"]
 

@@ -1,7 +1,7 @@
 """Copies what the plots show to the host: a few numbers for each step, never the observations."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -57,12 +57,9 @@ def read(reader: Callable[[Engine, State], T], buffer: Plottable, state: State |
             f"`buffer` must be a `Buffer`, a `Sharded` or a `Stateful`, got "
             f"{type(buffer).__name__}. For a `Mixture`, plot each of its buffers."
         )
-    if not isinstance(state, State):
-        raise ValueError(
-            f"`state` must be this buffer's state, got {type(state).__name__}. Pass it second."
-        )
+    engine = engine_of(buffer, state)
     _check_concrete(state)
-    return reader(engine_of(buffer, state), state)
+    return reader(engine, cast(State, state))
 
 
 def _check_concrete(tree: PyTree) -> None:

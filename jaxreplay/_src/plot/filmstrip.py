@@ -10,7 +10,7 @@ from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.plot.axes import BLACK, RED, axes_or_new
 from jaxreplay._src.plot.data import check_batch
 from jaxreplay._src.steps import Batch, path_of, show
-from jaxreplay._src.steps.batch import start_position
+from jaxreplay._src.steps.batch import history_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -61,7 +61,7 @@ def filmstrip(
         mask = np.asarray(batch.mask)[row]
         first = np.zeros_like(mask) if batch.first is None else np.asarray(batch.first)[row]
         cells, real = _frames(value[mask], name, stack_axis), np.flatnonzero(mask)
-        times = t - start_position(batch) + real
+        times = t - (history_of(batch.index) or (0,))[0] + real
         labels = [
             (f"{time}, first", RED) if is_first else (str(time), BLACK)
             for time, is_first in zip(times, first[real], strict=True)

@@ -127,9 +127,7 @@ class Starts(abc.ABC):
 class CrossingWindows(Starts):
     """Windows that may cross episode ends. The stride counts from the env's first step."""
 
-    @property
-    def evenly_spaced(self) -> bool:
-        return True
+    evenly_spaced = True
 
     @property
     def shortest(self) -> int:
@@ -222,9 +220,7 @@ class BootstrappedWindows(PaddedWindows):
     A truncated episode's last step has none after it to bootstrap from, so it starts no item.
     """
 
-    @property
-    def evenly_spaced(self) -> bool:
-        return False
+    evenly_spaced = False
 
     def completed(self, plan: WritePlan) -> CompletedStarts:
         completed = super().completed(plan)
@@ -257,6 +253,8 @@ class FullWindows(_WindowsInEpisodes):
 class WholeEpisodes(Starts):
     """Each episode's first step, once that episode has ended."""
 
+    loses_episodes = True
+
     def completed(self, plan: WritePlan) -> CompletedStarts:
         return CompletedStarts(
             plan.added - plan.episode_length, plan.ends, _rows(plan), look_back=None, is_run=False
@@ -267,7 +265,3 @@ class WholeEpisodes(Starts):
 
     def is_pending(self, ring: Ring, at: Position) -> Array:
         return at.age == take(self.oldest_pending(ring), at.env)
-
-    @property
-    def loses_episodes(self) -> bool:
-        return True

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from jaxreplay._src.base import Array, MeshAxes, PyTree, Scalar
 from jaxreplay._src.rings import CompletedStarts, Items, Position, Ring, WritePlan
 from jaxreplay._src.steps import Schema
-from jaxreplay._src.storage.part import Saved, nothing_to_save
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import Saved, StoredSteps, nothing_to_save
 
 
 class Draw(NamedTuple):

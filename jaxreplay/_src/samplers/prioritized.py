@@ -5,6 +5,8 @@ for a step that isn't drawable yet, its leaf holds that mass with the sign bit s
 zero. Other leaves are zero.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Literal
@@ -25,8 +27,7 @@ from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.sum_tree import SumTree, empty_tree
 from jaxreplay._src.samplers.sum_tree.rows import PENDING, to_entry, to_mass
 from jaxreplay._src.steps import Schema
-from jaxreplay._src.storage.part import Saved
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import Saved, StoredSteps
 
 
 @pytree

@@ -1,5 +1,7 @@
 """Initial priorities that are computed from an item's rewards."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import jax
@@ -11,7 +13,7 @@ from jaxreplay._src.base.settings import settings, traceable, whole_number
 from jaxreplay._src.rings import Position
 from jaxreplay._src.steps import Schema
 from jaxreplay._src.steps.returns import window_sum
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import StoredSteps
 
 
 @settings

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jaxreplay._src.base import Json
 from jaxreplay._src.base.settings import real_number, whole_number
 from jaxreplay._src.buffer import summaries
 from jaxreplay._src.stateful.owner import Owner
@@ -24,7 +25,7 @@ class Pace:
         self._owner, self._ratio = owner, samples_per_step
         self._max_lag = None if max_lag is None else whole_number("max_lag", max_lag, 0)
         # These are counted only with `samples_per_step`.
-        self._steps_added = self.rows_sampled = 0
+        self._steps_added = self._rows_sampled = 0
         self._end = None if samples_per_step is None else self._ends()
         self._counted_at, self._learner_waits = owner.num_changes, False
 
@@ -39,12 +40,15 @@ class Pace:
             self._steps_added += int((self._end - before).view(np.uint32).sum(dtype=np.int64))
         return self._steps_added
 
-    def resume(self, steps_added: int, rows_sampled: int) -> None:
-        self._steps_added, self.rows_sampled = steps_added, rows_sampled
+    def progress(self) -> Json:
+        return {"steps_added": self.steps_added(), "rows_sampled": self._rows_sampled}
+
+    def resume(self, progress: Json) -> None:
+        self._steps_added, self._rows_sampled = progress["steps_added"], progress["rows_sampled"]
 
     def _rows_owed(self, ratio: float) -> int:
         # The margin keeps the rounding of a ratio such as 0.1 from costing a sample.
-        return int(ratio * self.steps_added() + 1e-6) - self.rows_sampled
+        return int(ratio * self.steps_added() + 1e-6) - self._rows_sampled
 
     def check_allowance(self, rows: int) -> None:
         if self._ratio is not None and rows > (allowed := self._rows_owed(self._ratio)):
@@ -54,7 +58,7 @@ class Pace:
             )
 
     def note_sample(self, rows: int) -> None:
-        self.rows_sampled += 0 if self._ratio is None else rows
+        self._rows_sampled += 0 if self._ratio is None else rows
         self._learner_waits = False
         if self._max_lag is not None:
             self._owner.lock.notify_all()

@@ -132,10 +132,8 @@ class Programs:
     def _written(self, states: States, writes: Writes) -> States:
         states = dict(states)
         for name, (env, t, *update) in writes.updates.items():
-            index = Index(env, t)
-            states[name] = writing.update_priorities(
-                self._engines[name], states[name], index, *update
-            )
+            engine, index = self._engines[name], Index(env, t)
+            states[name] = writing.update_priorities(engine, states[name], index, *update)
         for name, rows in writes.rows.items():
             states[name] = writing.extend(self._engines[name], states[name], rows)
         return states
@@ -177,19 +175,15 @@ class Programs:
         return {**states, source: state}, out
 
     def _apply(self, states: States, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-        result = interrupts.allowing_ctrl_c(
-            fn, as_passed(self._sources.replay, dict(states)), *args
-        )
-        if not (
-            isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], State | dict)
-        ):
+        replay = self._sources.replay
+        result = interrupts.allowing_ctrl_c(fn, as_passed(replay, dict(states)), *args)
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if not (is_pair and isinstance(result[0], State | dict)):
             raise ValueError(
                 f"`fn` must return `(state, out)`, got {type(result).__name__}. Return "
                 "`state, None` if there is no output."
             )
-        changed = {
-            member.name: member.state for member in members_of(self._sources.replay, result[0])
-        }
+        changed = {name: state for name, _, state in members_of(replay, result[0])}
         if structure(changed) != structure(states):
             raise ValueError(
                 "`fn` returned a state with other fields. Return the one it was given."

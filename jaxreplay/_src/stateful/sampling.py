@@ -114,12 +114,8 @@ class Sampling:
 
     def progress(self) -> Json:
         """Returns what a checkpoint keeps, as JSON data."""
-        return {
-            "keys": [self._key.tolist(), self._epoch_key.tolist()],
-            "seed": self._seed,
-            "steps_added": self._pace.steps_added(),
-            "rows_sampled": self._pace.rows_sampled,
-        }
+        keys = [self._key.tolist(), self._epoch_key.tolist()]
+        return {"keys": keys, "seed": self._seed} | self._pace.progress()
 
     def resume(self, progress: Json, has_seed: bool) -> None:
         """Goes on with the saved keys, unless the user asked for another seed than theirs."""
@@ -127,4 +123,4 @@ class Sampling:
         if not has_seed or self._seed == saved_seed:
             self._seed = saved_seed
             self._key, self._epoch_key = jnp.array(progress["keys"], np.uint32)
-        self._pace.resume(progress["steps_added"], progress["rows_sampled"])
+        self._pace.resume(progress)

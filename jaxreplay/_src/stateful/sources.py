@@ -7,7 +7,7 @@ from jaxreplay._src.base.arrays import with_axes
 from jaxreplay._src.mixture.mixing import Member, index_of
 from jaxreplay._src.mixture.mixture import ALONE, Mixture, Replay, States, named_buffers
 from jaxreplay._src.steps import Index, inputs
-from jaxreplay._src.storage.storage import Storage
+from jaxreplay._src.storage import Storage
 
 
 class Sources:

@@ -1,5 +1,7 @@
 """What `sample` and `get` return."""
 
+from __future__ import annotations
+
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -87,11 +89,6 @@ class Batch(Summarized):
         title = "Batch" if valid is None else f"Batch: {valid.sum()} of {valid.size} rows valid"
         leaves = jax.tree_util.tree_leaves_with_path(self)
         return title, [(show(path_of(keys)), array_type(leaf)) for keys, leaf in leaves]
-
-
-def start_position(batch: Batch) -> int:
-    """Returns where each row's start is on the time axis, which is after any history."""
-    return batch._before
 
 
 def with_notes_of(original: Index, index: Index) -> Index:

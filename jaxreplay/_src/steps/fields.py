@@ -1,5 +1,7 @@
 """The settings that tell a buffer what the fields of a step mean."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 
@@ -13,7 +15,7 @@ FlagFunction = Callable[[PyTree], Scalar]
 
 
 def _the_buffers_function(step: PyTree) -> Scalar:
-    raise AssertionError("A state has no flag functions. Use the schema of `Config.storage`.")
+    raise AssertionError("A state has no flag functions. Use the schema of `Engine.storage`.")
 
 
 @settings

@@ -11,7 +11,7 @@ from jaxreplay._src.base import Function, PyTree
 from jaxreplay._src.base.arrays import structure, with_axes
 from jaxreplay._src.rings import GridSize, Position
 from jaxreplay._src.steps import Path, Schema, show
-from jaxreplay._src.storage.holders import AtStarts, Holder, SharedHolder
+from jaxreplay._src.storage.holders import AtStarts, Holder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Column:
 
     def then(self, encode: Function, decode: Function) -> "Column":
         """Returns the column with one more `(encode, decode)` pair at the end of its chain."""
-        if isinstance(self.holder, SharedHolder):
-            return dataclasses.replace(self, holder=self.holder.then(encode, decode))
+        if then := getattr(self.holder, "then", None):  # It applies codecs to its own entries.
+            return dataclasses.replace(self, holder=then(encode, decode))
         transform = self.transform.then(encode, decode)
         holder = Holder(transform.spec, self.holder.size)
         return dataclasses.replace(self, transform=transform, holder=holder)

@@ -19,7 +19,7 @@ from jaxreplay._src.base.arrays import arange, delayed, select, take, to_bits, w
 from jaxreplay._src.rings import GridSize, Position, WritePlan
 from jaxreplay._src.steps import show
 from jaxreplay._src.storage.columns import Column, Transform
-from jaxreplay._src.storage.holders import RingArrays, SharedHolder, Usage, Written
+from jaxreplay._src.storage.holders import RingArrays, RingHolder, Usage, Written
 from jaxreplay._src.storage.part import Saved
 
 _MOST_SLICES, _VECTOR = 32, 256
@@ -99,7 +99,12 @@ def _continues(earlier: PyTree, later: PyTree, shift: int) -> Array:
     return ~functools.reduce(jnp.logical_or, jax.tree.leaves(differs))
 
 
-class FrameStream(SharedHolder):
+class FrameStream(RingHolder):
+    """A holder whose steps share entries, so the room that they need depends on their values.
+
+    A value can't be rewritten, and old steps are evicted early when the entries run out.
+    """
+
     def __init__(
         self,
         added: PyTree,
@@ -163,10 +168,11 @@ class FrameStream(SharedHolder):
 
     @property
     def always_held(self) -> int:
+        """How many of an env's newest steps are sure to be kept, whatever their values."""
         return self.length // self.frames_per_step
 
     def most_evicted(self, num_rows: int) -> int:
-        # No two steps begin at the same frame, so each new frame evicts at most one step.
+        """The most steps of an env that a write evicts. No two begin at the same frame."""
         return num_rows * self.frames_per_step
 
     def _appends(self, arrays: Frames, values: list[PyTree], plan: WritePlan) -> Appends:
@@ -230,16 +236,10 @@ class FrameStream(SharedHolder):
         usual = [0, 1] if self.num_stacks == 2 else [1]
         unshared = (appends.fresh[0] > usual[0]) & (plan.episode_length > 1)
         unshared |= (appends.fresh[-1] > 1) & (self.num_stacks == 2)
-        cursor = wrap(arrays.cursor + total, self.length)
+        cursor, end = wrap(arrays.cursor + total, self.length), arrays.end + total
+        arrays = dataclasses.replace(arrays, values=frames, cursor=cursor, end=end)
         has_newest = arrays.has_newest | (total > 0)
-        arrays = dataclasses.replace(
-            arrays,
-            values=frames,
-            cursor=cursor,
-            end=arrays.end + total,
-            newest=appends.newest,
-            has_newest=has_newest,
-        )
+        arrays = dataclasses.replace(arrays, newest=appends.newest, has_newest=has_newest)
         return Written(arrays, records, unshared, usage)
 
     def _first_slot(self, arrays: Frames, record: Array, env: Array) -> Array:
@@ -255,6 +255,7 @@ class FrameStream(SharedHolder):
         return _each(self.stacking.join, self.after.decode(frames, slot.ndim), env.ndim)
 
     def usage(self, arrays: Frames, record: Array, env: Array) -> list[Usage]:
+        """Locates the entries that records point to, in each of the rings that a write reports."""
         return [Usage(record, take(arrays.end, env), self.length)]
 
     def _oldest_after(
@@ -269,6 +270,7 @@ class FrameStream(SharedHolder):
     def has_room(
         self, arrays: Frames, values: list[PyTree], plan: WritePlan, oldest: Array
     ) -> Array:
+        """`[T, E]`, true for the rows that fit without evicting the step with record `oldest`."""
         appends = self._appends(arrays, values, plan)
         base = self._oldest_after(arrays, appends, plan, oldest)
         in_use = delayed(appends.ends[-1], jnp.zeros_like(base)) - base[None]

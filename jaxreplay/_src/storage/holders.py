@@ -4,14 +4,13 @@ A holder turns each value into a record, which the storage keeps in the step's o
 holder's record is the value itself. One with arrays of its own makes the record point into them.
 """
 
-import abc
 import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import Array, Function, PyTree, pytree
+from jaxreplay._src.base import Array, PyTree, pytree
 from jaxreplay._src.base.arrays import from_bits, take, to_bits, with_axes, wrap, zeroed
 from jaxreplay._src.base.display import Row
 from jaxreplay._src.compute import after
@@ -130,7 +129,7 @@ class RingArrays:
         return []
 
 
-class RingHolder(Holder, abc.ABC):
+class RingHolder(Holder):
     """A holder with a ring of entries for each env. A record is one int32 that points into it.
 
     Checkpoints locate entries as they do steps, by age: the newest has age 1.
@@ -158,36 +157,6 @@ class RingHolder(Holder, abc.ABC):
             arrays.values, _from_bits(saved["entries"], self.entry), *place
         )
         return dataclasses.replace(arrays, values=values)
-
-
-class SharedHolder(RingHolder):
-    """A holder whose steps share entries, so the room that they need depends on their values.
-
-    A value can't be rewritten, and old steps are evicted early when the entries run out.
-    """
-
-    @abc.abstractmethod
-    def then(self, encode: Function, decode: Function) -> Holder:
-        """Returns the same holder, with one more codec applied to the entries that it stores."""
-
-    @property
-    @abc.abstractmethod
-    def always_held(self) -> int:
-        """How many of an env's newest steps are sure to be kept, whatever their values."""
-
-    @abc.abstractmethod
-    def most_evicted(self, num_rows: int) -> int:
-        """The most steps of one env that a write of `num_rows` can evict."""
-
-    @abc.abstractmethod
-    def usage(self, arrays: PyTree, record: Array, env: Array) -> list[Usage]:
-        """Locates the entries that records point to, in each of the rings that a write reports."""
-
-    @abc.abstractmethod
-    def has_room(
-        self, arrays: PyTree, values: list[PyTree], plan: WritePlan, oldest: Array
-    ) -> Array:
-        """`[T, E]`, true for the rows that fit without evicting the step with record `oldest`."""
 
 
 class AtStarts(RingHolder):

@@ -13,10 +13,10 @@ from jaxreplay._src.base import Array, PyTree, pytree, static
 from jaxreplay._src.base.arrays import arange, count, int32, structure, take, to_bits, with_axes
 from jaxreplay._src.base.display import Row, array_type
 from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
-from jaxreplay._src.steps import FLAGS, Schema, show
-from jaxreplay._src.steps.fields import functions_of
+from jaxreplay._src.steps import FLAGS, Schema, functions_of, show
 from jaxreplay._src.storage.columns import Column, numbered
-from jaxreplay._src.storage.holders import AtStarts, RingArrays, SharedHolder, Usage
+from jaxreplay._src.storage.frame_stream import FrameStream
+from jaxreplay._src.storage.holders import AtStarts, RingArrays, Usage
 from jaxreplay._src.storage.table import RecordTable
 
 # The table entry with each step's marks, in one int32: its two flags, whether it is an episode's
@@ -134,9 +134,9 @@ class Storage:
         nonzero = (bits.astype(bool).any(range(2, bits.ndim)) for bits in map(to_bits, leaves))
         return (terminated | truncated) & ~functools.reduce(jnp.logical_or, nonzero)
 
-    def _shared(self) -> Iterator[tuple[int, SharedHolder]]:
+    def _shared(self) -> Iterator[tuple[int, FrameStream]]:
         for i, column in enumerate(self.columns):
-            if isinstance(column.holder, SharedHolder):
+            if isinstance(column.holder, FrameStream):
                 yield i, column.holder
 
     def _encoded(self, column: Column, role: int, leaves: PyTree, num_axes: int) -> PyTree:

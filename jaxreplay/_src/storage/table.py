@@ -14,8 +14,8 @@ from jax import lax
 from jaxreplay._src.base import Array, PyTree, Shape, jax_internals
 from jaxreplay._src.base.arrays import from_bits, structure, to_bits, unless_in_grad
 from jaxreplay._src.compute.platforms import Platform
-from jaxreplay._src.rings import GridSize
-from jaxreplay._src.rings.grids import Grid, grid_for
+from jaxreplay._src.rings import GridSize, grid_for
+from jaxreplay._src.rings.grids import Grid
 
 Key = Any  # Hashable and ordered.
 

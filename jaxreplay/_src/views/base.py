@@ -10,7 +10,7 @@ from jaxreplay._src.base.arrays import arange, zeroed
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.steps import Fields, Schema
 from jaxreplay._src.steps.field_names import has_unread_ends
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import StoredSteps
 
 
 class Item(NamedTuple):
@@ -28,6 +28,7 @@ class View(abc.ABC):
     """
 
     reads_runs = False  # Whether an item holds every field of consecutive steps.
+    start_fields: tuple[str, ...] = ()  # Fields that it must find at an item's first step.
 
     @abc.abstractmethod
     def starts(self, fields: Fields) -> Starts:
@@ -56,11 +57,6 @@ class View(abc.ABC):
     def joins_steps(self) -> bool:
         """Whether an item can draw on more than one step."""
         return self.starts(Fields()).longest > 1
-
-    @property
-    def start_names(self) -> tuple[str, ...]:
-        """Fields that it must find at an item's first step."""
-        return ()
 
     def step_names(self, schema: Schema) -> tuple[str, ...]:
         """Fields that it must find at every step."""

@@ -7,7 +7,7 @@ from jaxreplay._src.base.settings import settings, whole_number
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import WholeEpisodes
 from jaxreplay._src.steps import Fields
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 
 
@@ -39,6 +39,7 @@ class Episodes(View):
     max_length: int = static(whole_number)
 
     reads_runs = True
+    joins_steps = True
     _saved_as = "Episodes max_length"
 
     def starts(self, fields: Fields) -> Starts:
@@ -47,10 +48,6 @@ class Episodes(View):
     @property
     def batch_kind(self) -> str:
         return f"Episodes({self.max_length})"
-
-    @property
-    def joins_steps(self) -> bool:
-        return True
 
     def start_of(self, steps: StoredSteps, at: Position) -> Position:
         return steps.earliest_of_episode(at)

@@ -1,5 +1,7 @@
 """The view that relabels a transition's goal with one that the agent went on to achieve."""
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -20,19 +22,14 @@ from jaxreplay._src.base.settings import (
 )
 from jaxreplay._src.compute import draws
 from jaxreplay._src.rings import Position
-from jaxreplay._src.steps import Schema
+from jaxreplay._src.steps import Schema, children
 from jaxreplay._src.steps.returns import return_dtype
-from jaxreplay._src.steps.schema import children
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import StoredSteps
 from jaxreplay._src.views.base import Item
 from jaxreplay._src.views.transitions import NStepView, WindowEnd
 
 Strategy = Literal["future", "final", "episode"]
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
-
-
-def _optional_function(name: str, value: object) -> object:
-    return None if value is None else function(name, value)
 
 
 def _achieved_by(steps: StoredSteps, at: Position) -> PyTree:
@@ -96,20 +93,17 @@ class Hindsight(NStepView):
     horizon: int = static(whole_number)
     strategy: Strategy = static(one_of, choices=get_args(Strategy), default="future")
     ratio: Scalar = traceable(default=0.8, maximum=1)
-    terminated_fn: Callable[..., ArrayLike] | None = static(_optional_function, default=None)
+    terminated_fn: Callable[..., ArrayLike] | None = static(function, default=None)
     info_fields: tuple[str, ...] = static(field_names, default=())
     n_step: int = static(whole_number, default=1)
     discount: Scalar = traceable(default=0.99, maximum=1)
     last_fields: tuple[str, ...] = static(field_names, default=())
     next_fields: tuple[str, ...] = static(field_names, default=())
 
+    joins_steps = True
     _saved_as = (
         "Hindsight horizon strategy n_step last_fields next_fields terminated_fn info_fields"
     )
-
-    @property
-    def joins_steps(self) -> bool:
-        return True
 
     def step_names(self, schema: Schema) -> tuple[str, ...]:
         return schema.fields.obs, *self.info_fields, *super().step_names(schema)

@@ -11,7 +11,7 @@ from jaxreplay._src.base.settings import field_names, one_of, settings, whole_nu
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import CrossingWindows, FullWindows, PaddedWindows
 from jaxreplay._src.steps import Fields, Schema
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View, read_run
 
 Boundary = Literal["cross", "pad", "drop"]
@@ -83,10 +83,6 @@ class Sequences(View):
     def batch_kind(self) -> str:
         size = f"{self.length}, before={self.before}" if self.before else self.length
         return f"Sequences({size}) with start_fields={sorted(self.start_fields)}"
-
-    @property
-    def start_names(self) -> tuple[str, ...]:
-        return self.start_fields
 
     def check(self, schema: Schema) -> None:
         if not self.crosses_episodes:

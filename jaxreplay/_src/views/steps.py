@@ -7,7 +7,7 @@ from jaxreplay._src.base.settings import settings
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import CrossingWindows
 from jaxreplay._src.steps import Fields, Schema
-from jaxreplay._src.storage.storage import StoredSteps
+from jaxreplay._src.storage import StoredSteps
 from jaxreplay._src.views.base import Item, View
 
 
@@ -22,14 +22,11 @@ class Steps(View):
       {'x': Array([7, 7], dtype=int32)}
     """
 
+    crosses_episodes = True
     _saved_as = "Steps"
 
     def starts(self, fields: Fields) -> Starts:
         return CrossingWindows(1)
-
-    @property
-    def crosses_episodes(self) -> bool:
-        return True
 
     def check(self, schema: Schema) -> None:
         pass

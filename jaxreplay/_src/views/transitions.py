@@ -1,5 +1,7 @@
 """The view in which an item is an n-step transition."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ from jaxreplay._src.steps.returns import (
     weighted_sum,
     window_sum,
 )
-from jaxreplay._src.storage.storage import Marks, StoredSteps
+from jaxreplay._src.storage import Marks, StoredSteps
 from jaxreplay._src.views.base import Item, View
 
 

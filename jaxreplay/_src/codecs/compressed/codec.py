@@ -12,8 +12,7 @@ from jaxreplay._src.base.arrays import nbytes
 from jaxreplay._src.base.settings import real_number, settings
 from jaxreplay._src.codecs.compressed.stream import CompressedStream
 from jaxreplay._src.steps import show
-from jaxreplay._src.storage.columns import BaseCodec, Column
-from jaxreplay._src.storage.frame_stream import FrameStream, Stacking
+from jaxreplay._src.storage import BaseCodec, Column, FrameStream, Stacking
 
 
 def _ratio(name: str, value: Any) -> float:

@@ -28,9 +28,8 @@ from jaxreplay._src.base.arrays import (
     zeroed,
 )
 from jaxreplay._src.base.jax_internals import NO_WRAPPING
-from jaxreplay._src.rings import GridSize
-from jaxreplay._src.rings.grids import grid_for
-from jaxreplay._src.storage.part import Saved
+from jaxreplay._src.rings import GridSize, grid_for
+from jaxreplay._src.storage import Saved
 
 POINTER_RANGE = 2**16
 _LOW_HALF = POINTER_RANGE - 1

@@ -29,9 +29,9 @@ from jaxreplay._src.codecs.compressed.store import (
 )
 from jaxreplay._src.codecs.compressed.tiling import Tiling
 from jaxreplay._src.rings import Position, WritePlan
-from jaxreplay._src.storage.frame_stream import Appends, Entries, Frames, FrameStream
+from jaxreplay._src.storage import FrameStream, Saved
+from jaxreplay._src.storage.frame_stream import Appends, Entries, Frames
 from jaxreplay._src.storage.holders import Usage
-from jaxreplay._src.storage.part import Saved
 from jaxreplay._src.storage.table import to_bytes
 
 _MOST_NODES = 2**30

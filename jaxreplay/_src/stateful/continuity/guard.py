@@ -9,10 +9,8 @@ from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.stateful.continuity.flags import flag_of
 from jaxreplay._src.stateful.continuity.links import links_of
 from jaxreplay._src.stateful.owner import Owner
-from jaxreplay._src.steps import FLAGS, Index, Rows
-from jaxreplay._src.steps.schema import children
-from jaxreplay._src.storage.frame_stream import FrameStream
-from jaxreplay._src.storage.storage import Storage
+from jaxreplay._src.steps import FLAGS, Index, Rows, children
+from jaxreplay._src.storage import FrameStream, Storage
 from jaxreplay._src.views.steps import Steps
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from jaxreplay._src.base import PyTree
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.steps import Path, Schema, show
-from jaxreplay._src.storage.frame_stream import FrameStream, Stacking
-from jaxreplay._src.storage.storage import Storage
+from jaxreplay._src.storage import FrameStream, Stacking, Storage
 from jaxreplay._src.views.base import View
 
 
