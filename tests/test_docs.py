@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pydoc
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import jaxreplay
+from jaxreplay._src.steps import field_names
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -169,3 +171,20 @@ def test_broken_links_fail_the_site_build(tmp_path):
     assert done.returncode != 0
     assert re.search(r"WARNING.*'missing\.py'", done.stderr), done.stderr
     assert re.search(r"WARNING.*'limits\.md#missing'", done.stderr), done.stderr
+
+
+def test_the_table_of_fields_has_every_name_that_the_code_looks_for():
+    def plain(name):
+        return re.sub("[^a-z]", "", name.lower()).removesuffix("s")
+
+    section = (ROOT / "docs/guides/steps.md").read_text().split("\n## ")[1]
+    named = re.findall("`(.*?)`", "".join(re.findall(r"^\|.*", section, re.MULTILINE)))
+    looked_for = *field_names.ACTIONS, *field_names._FLAG_LIKE, *vars(jaxreplay.Fields()), "next"
+    assert set(map(plain, looked_for)) - set(map(plain, named)) == set()
+
+
+def test_signatures_name_their_types_and_do_not_spell_them_out():
+    for name in public_names() + public_methods():
+        signature = str(inspect.signature(pydoc.locate(name)))
+        assert len(signature) < 450, name
+        assert "numpy.number" not in signature, name

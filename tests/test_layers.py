@@ -1,6 +1,8 @@
 """The rules that keep the source in layers. `docs/internals/architecture.md` explains them."""
 
 import ast
+import collections
+import re
 from pathlib import Path
 
 import pytest
@@ -85,3 +87,19 @@ def test_no_file_reaches_into_anothers_private_attributes():
     assert private_attributes("buffer._engine") == {"_engine"}
     found = {name: private_attributes(text) for name, text in FILES.items()}
     assert {name: attributes for name, attributes in found.items() if attributes} == {}
+
+
+def test_no_name_of_a_class_or_a_type_means_two_things():
+    names = collections.Counter()
+    for text in FILES.values():
+        for node in ast.parse(text).body:
+            is_alias = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
+            name = node.targets[0].id if is_alias else getattr(node, "name", "")
+            names[name.lstrip("_")] += bool(re.match("_?[A-Z].*[a-z]", name))
+    assert names["Buffer"] == names["PyTree"] == 1
+    assert [name for name, number in names.items() if number > 1] == []
+
+
+def test_states_are_packed_only_around_compiled_programs():
+    found = {name for name, text in FILES.items() if re.search(r"\.unpacked\(", text)}
+    assert found == {"buffer/operations.py", "stateful/programs.py"}

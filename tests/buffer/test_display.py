@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import KEY
 
-from jaxreplay import Buffer, Cast, Prioritized, Transitions
+from jaxreplay import Buffer, Cast, Mixture, Prioritized, Stateful, Transitions
 
 EXAMPLE = {"obs": {"<b>": np.zeros(250, np.float32)}, "action": 0}
 BUFFER = Buffer(1000, num_envs=2, sampler=Prioritized())
@@ -58,4 +58,31 @@ def test_traced_abstract_and_donated_values_can_be_shown():
         "State of 1000 steps, 1.01 MB",
         "State of 1000 steps",
         "State of 1000 steps, 1.01 MB, donated and no longer usable",
+    ]
+
+
+def test_a_stateful_shows_its_buffer_and_its_state():
+    assert repr(Stateful(BUFFER, half_full())).splitlines() == [
+        "Stateful Buffer: 1,000 steps in 2 rings of 500",
+        "  view                     Steps()",
+        f"  sampler                  {Prioritized()}",
+        "  state                    State: 500 of 1,000 steps (50%), 1.01 MB",
+        "    action                 int32[]",
+        "    obs.<b>                float32[250]",
+        "    ! rejected_priorities  500",
+    ]
+
+
+def test_each_buffer_of_a_mixture_has_its_own_lines():
+    mixture = Mixture(
+        {"online": Buffer(8, num_envs=2), "demos": Buffer(4)}, {"online": 3, "demos": 1}
+    )
+    states = {name: buffer.init({"x": 0}) for name, buffer in mixture.buffers.items()}
+    lines = [" ".join(line.split()) for line in repr(Stateful(mixture, states)).splitlines()]
+    assert [line.partition(",")[0] for line in lines] == [
+        "Stateful Mixture: fixed shares",
+        *("online (share 3) Buffer: 8 steps in 2 rings of 4", "view Steps()", "sampler Uniform()"),
+        *("demos (share 1) Buffer: 4 steps", "view Steps()", "sampler Uniform()"),
+        *("state['demos'] State: 0 of 4 steps (0%)", "x int32[]"),
+        *("state['online'] State: 0 of 8 steps (0%)", "x int32[]"),
     ]

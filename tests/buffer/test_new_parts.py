@@ -159,3 +159,7 @@ def test_a_part_that_does_not_save_its_arrays_is_never_restored_as_zeros(
         save(tmp_path, buffer, buffer.extend(buffer.init(EXAMPLE), STEPS))
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
         restore(tmp_path, buffer, EXAMPLE)
+
+
+def test_a_samplers_interface_stays_small():
+    assert len([name for name in dir(Sampler) if name[0] != "_"]) <= 14

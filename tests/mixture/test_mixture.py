@@ -164,3 +164,40 @@ def test_members_that_do_not_match_are_refused():
         mixture.get(states, Index(0, [0]))
     with pytest.raises(ValueError, match="`view` must be a view"):
         mixture.sample(states, KEY, 2, view=Steps)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    ("shares", "demos", "most"),
+    [
+        ({"online": 1, "demos": 1}, {}, 0),
+        ({"online": 1, "demos": 1}, {1: 0.0}, 0),
+        ({"online": 1, "demos": 1}, ITEMS["demos"], 5),
+        ({"online": 1, "demos": 0}, ITEMS["demos"], 3),
+        (None, ITEMS["demos"], 5),
+        (None, {}, 3),
+    ],
+)
+def test_can_sample_counts_the_buffers_that_a_batch_comes_from(shares, demos, most):
+    mixture, states = mixed(PROPORTIONAL, shares, ITEMS | {"demos": demos})
+    can_sample = jax.jit(lambda mixture, states, number: mixture.can_sample(states, number))
+    answers = [bool(can_sample(mixture, states, number)) for number in range(1, 7)]
+    assert answers == [number <= most for number in range(1, 7)]
+    assert mixture.can_sample(states) == mixture.sample(states, KEY, 8).valid.all()
+    with pytest.raises(ValueError, match="can never hold more than"):
+        mixture.can_sample(states, 9)
+
+
+def test_write_back_reaches_each_rows_own_buffer():
+    buffers = {name: Buffer(4, view=Sequences(2, before=1)) for name in ("online", "demos")}
+    mixture = Mixture(buffers)
+    states = {name: filled(b, [{"x": x} for x in range(4)]) for name, b in buffers.items()}
+    batch = mixture.get(states, Index(0, [1, 2, 1], source=[1, 0, 0]))
+    with pytest.raises(ValueError, match=r"values\[:, 1:\]"):
+        mixture.write_back(states, batch.index, batch.data)
+
+    values, mask = {"x": np.array([[11, 12], [22, 23], [31, 32]])}, np.array([True, True, False])
+    states = jax.jit(mixture.write_back)(states, batch.index, values, mask=mask)
+    stored = {n: b.get(states[n], Index(0, range(4)), view=Steps()) for n, b in buffers.items()}
+    assert stored["demos"].data["x"].tolist() == [0, 11, 12, 3]
+    assert stored["online"].data["x"].tolist() == [0, 1, 22, 23]

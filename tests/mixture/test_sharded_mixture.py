@@ -163,3 +163,32 @@ def test_sharded_buffers_must_share_a_mesh():
         n: b.add(b.init(0), np.arange(4) + 4 * (n == "b")) for n, b in mixture.buffers.items()
     }
     assert sorted(mixture.sample(states, KEY, 8, replace=False).data.tolist()) == list(range(8))
+
+
+@pytest.mark.slow
+@axis_types
+def test_can_sample_and_write_back_across_devices(axis_type):
+    halves = {"online": 1, "demos": 1}
+    for shares, on_devices, expected in [
+        (None, ON_DEVICES, True),
+        (halves, ON_DEVICES, False),  # One device can't fill its rows.
+        (halves, [[3], [4], [5], [6]], True),
+    ]:
+        mixture, states = mixed(Uniform(), axis_type, shares, on_devices)
+        assert mixture.can_sample(states) == expected
+
+    buffers = mixture.buffers
+    states = {
+        name: buffer.extend(buffer.init({"x": 0}), {"x": np.zeros(shape, int)})
+        for (name, buffer), shape in zip(buffers.items(), [(1, 4), (2,)], strict=True)
+    }
+    states = jax.jit(mixture.write_back)(
+        states, Index(*np.int32([[3, 0], [0, 1], [0, 1]])), {"x": np.int32([7, 8])}
+    )
+    assert buffers["online"].get(states["online"], Index(range(4), [0] * 4)).data["x"].tolist() == [
+        0,
+        0,
+        0,
+        7,
+    ]
+    assert buffers["demos"].get(states["demos"], Index(0, [0, 1])).data["x"].tolist() == [0, 8]

@@ -1,6 +1,7 @@
 """Inputs are taken as people have them, and bad ones are refused with the field and the fix."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 import chex
@@ -24,6 +25,7 @@ from jaxreplay import (
     ReturnPriority,
     Sequences,
     SharedNext,
+    Stateful,
     Steps,
     Transitions,
 )
@@ -300,6 +302,7 @@ BOTH = stack([step(memory=0.0)] * 2)
         (lambda s: BUFFER.add(s, BOTH, mask=[True]), ValueError, r"`mask`.*\(2,\)"),
         (lambda s: BUFFER.add(s, BOTH, priority=1.0), ValueError, "`priority`"),
         (lambda s: BUFFER.add(BOTH, s), ValueError, "`state` must come from"),
+        (lambda s: BUFFER.add(s, [step(memory=0.0)] * 2), ValueError, "list of 2.*Stack them"),
         (lambda s: BUFFER.extend(s, BOTH), ValueError, r"\(2, 2\)"),
         (lambda s: BUFFER.extend(s, step(memory=0.0)), ValueError, "time axis"),
         (lambda s: BUFFER.sample(s, 0, 4), TypeError, "`key`"),
@@ -408,3 +411,22 @@ def test_a_jax_number_from_outside_jit_is_checked_against_its_dtype(dtype, fits,
     assert everything(buffer, added(fits)).data["x"].tolist() == [fits]
     with pytest.raises(ValueError, match=f"`x` holds {too_large}, which does not fit"):
         added(too_large)
+
+
+@pytest.mark.parametrize("is_stateful", [False, True])
+@pytest.mark.parametrize("obs", [lambda x: x, lambda x: [x, x]], ids=["number", "list"])
+def test_a_list_of_steps_is_told_how_to_stack_them(obs, is_stateful):
+    buffer, steps = Buffer(240), [{"obs": obs(x), "done": False} for x in range(240)]
+    state = buffer.init(example := {"obs": np.array(obs(0)), "done": False})
+    replay = Stateful(buffer, state) if is_stateful else None
+    extend = replay.extend if is_stateful else lambda steps: buffer.extend(state, steps)
+    with pytest.raises(ValueError, match="list of 240") as refusal:
+        extend(steps)
+    assert len(str(refusal.value)) < 200
+
+    (advice,) = re.findall("`(.*)`", str(refusal.value))
+    state = (
+        extend(eval(advice, {"jax": jax, "np": np, "example": example, "steps": steps}))
+        or replay.state
+    )
+    assert everything(buffer, state).data["obs"].tolist() == list(map(obs, range(240)))

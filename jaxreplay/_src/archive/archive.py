@@ -14,7 +14,7 @@ from jaxreplay._src.archive.shard import ShardLayout
 from jaxreplay._src.archive.writer import ShardWriter
 from jaxreplay._src.base import PathLike
 from jaxreplay._src.base.settings import whole_number
-from jaxreplay._src.buffer import Buffer, Sharded, State, engine_of
+from jaxreplay._src.buffer import Buffer, Sharded, State
 from jaxreplay._src.host import disk, interrupts
 
 _SHARD_STEPS, _SHARD_BYTES = 100_000, 2**28
@@ -112,7 +112,8 @@ class Archive:
                 )
             source = StateReader(buffer, state)
             writer.flush_at_end_of(self)
-            settings = state.schema, state.signature, engine_of(buffer).codecs
+            codecs = (buffer.buffer if isinstance(buffer, Sharded) else buffer).codecs
+            settings = state.schema, state.signature, codecs
             layout, is_new = self._check_layout(source, settings), not len(writer.cursor)
             oldest, end = source.span(None if is_new else writer.cursor)
             if is_new:  # It is attached now, so earlier steps were never its to keep.

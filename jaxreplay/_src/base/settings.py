@@ -62,7 +62,7 @@ def settings(cls: type[T]) -> type[T]:
 
     def check(self: Any) -> None:
         for field in dataclasses.fields(self):
-            checked, value = field.metadata.get("check"), getattr(self, field.name)
+            checked, value = field.metadata.get("check"), vars(self).get(field.name)
             if checked and not (value is None and field.default is None):
                 vars(self)[field.name] = checked(field.name, value)
         further_checks(self)

@@ -29,8 +29,8 @@ def state(engine: Engine, value: object) -> None:
     """Checks that `value` is one usable state of this engine's buffer."""
     if not isinstance(value, State):
         raise ValueError(
-            f"`state` must come from `buffer.init(example)`, got {type(value).__name__}. Pass "
-            "that state, or the one that the last write returned."
+            f"`state` must come from `buffer.init(example)`, got {type(value).__name__}. It is "
+            "the first argument, and every write returns the next one."
         )
     if value.signature != engine.signature:
         template = "{0}={1} where this one has {0}={2}"
@@ -100,7 +100,7 @@ def request(
         beta = inputs.scalar("beta", real_number("beta", beta), jnp.float32)
     pool = Pool(view, None if last is None else last_steps(last))
     size = whole_number("batch_size", size, most=INT32_MAX)
-    return Request(size, boolean("replace", replace), beta, pool)
+    return Request(size, replace is True or boolean("replace", replace), beta, pool)
 
 
 def is_view(value: object) -> None:

@@ -38,17 +38,15 @@ class _Hold(threading.local):
 _hold = _Hold()
 
 
-class _Deferring:
-    """Replaces a signal handler, and records the signal instead while a `held` call runs."""
+def _defer(handler: Handler, number: int, frame: FrameType | None) -> None:
+    if _hold.depth:
+        _hold.pending[number] = handler, frame
+    if not _hold.depth or (_hold.allows_ctrl_c and handler is _signal.default_int_handler):
+        handler(number, frame)
 
-    def __init__(self, handler: Handler):
-        self.handler = handler
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _hold.depth:
-            _hold.pending[number] = self.handler, frame
-        if not _hold.depth or (_hold.allows_ctrl_c and self.handler is _signal.default_int_handler):
-            self.handler(number, frame)
+class _Deferring(functools.partial):
+    """`_defer` for one signal's handler, whose place it takes while a `held` call runs."""
 
 
 def deliver() -> None:
@@ -115,14 +113,14 @@ def _replace_handlers(replaced: dict[int, _Deferring]) -> None:
     for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
         if callable(handler):
             # Ours is still installed if two signals in a row interrupted `_restore_handlers`.
-            replaced[number] = handler if type(handler) is _Deferring else _Deferring(handler)
-            _set_handler(number, replaced[number])
+            ours = handler if type(handler) is _Deferring else _Deferring(_defer, handler)
+            _set_handler(number, replaced.setdefault(number, ours))
 
 
 def _restore_handlers(replaced: dict[int, _Deferring]) -> None:
     for number, ours in replaced.items():
         if _signal.getsignal(number) is ours:  # Otherwise a handler has installed a new one.
-            _set_handler(number, ours.handler)
+            _set_handler(number, ours.args[0])
 
 
 def held(function: Callable[P, T]) -> Callable[P, T]:

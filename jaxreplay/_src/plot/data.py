@@ -1,7 +1,7 @@
 """Copies what the plots show to the host: a few numbers for each step, never the observations."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -57,9 +57,12 @@ def read(reader: Callable[[Engine, State], T], buffer: Plottable, state: State |
             f"`buffer` must be a `Buffer`, a `Sharded` or a `Stateful`, got "
             f"{type(buffer).__name__}. For a `Mixture`, plot each of its buffers."
         )
-    engine = engine_of(buffer, state)
+    if not isinstance(state, State):
+        raise ValueError(
+            f"`state` must be this buffer's state, got {type(state).__name__}. Pass it second."
+        )
     _check_concrete(state)
-    return reader(engine, cast(State, state))
+    return reader(engine_of(buffer, state), state)
 
 
 def _check_concrete(tree: PyTree) -> None:

@@ -123,13 +123,14 @@ class Owner:
         draw that has fitted in memory before, and that has no host callback, which could raise.
         """
         args = plan, request, key_data
-        if self._pending is not _NO_WRITES and plan.can_follow_writes:
+        if is_joined := self._pending is not _NO_WRITES and bool(plan.can_follow_writes):
             out = self._run(self.programs.write_and_sample, self._pending, *args)
         else:
             self._flush()
             out = self.programs.sample(self._leaves, *args)
         # If a program has failed, converting its output to NumPy can hang, but this raises.
         out[-1].block_until_ready()
+        self._is_known_whole |= is_joined  # One program has succeeded or failed as a whole.
         if plan.can_follow_writes is None:
             lowered = self.programs.sample.lower(self._leaves, *args)
             plan.can_follow_writes = not jax_internals.has_host_callback(lowered)

@@ -138,7 +138,7 @@ class Writer:
             self._archiver.before_adding(self.source, 1)
             if self.guard is not None:
                 self.guard.admit(rows)
-            self.write(self._outside_lent_envs(rows), may_defer=True)
+            self.write(self._outside_lent_envs(rows) if self._lent else rows, may_defer=True)
 
         with self._turn(deadline, rows.mask, rows.truncate):
             deadline.retry(attempt)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.base import AnyArray, Array, DType, PyTree, Shape
-from jaxreplay._src.base.arrays import native, structure, value_range
+from jaxreplay._src.base.arrays import native, value_range
 from jaxreplay._src.base.types import PyTreeDef
 from jaxreplay._src.steps.batch import Index, with_notes_of
 from jaxreplay._src.steps.fields import functions_of
@@ -75,13 +75,10 @@ def _shape_fix(found: Shape, lead: Shape, shape: Shape) -> str:
     return "Nothing is broadcast: use `jnp.broadcast_to` if that is what you mean."
 
 
-def _check_shape(name: str, array: AnyArray, lead: Shape, shape: Shape = ()) -> None:
-    if array.shape != lead + shape:
-        parts = f" (leading axes {lead}, then the example's {shape})" if lead and shape else ""
-        raise ValueError(
-            f"`{name}` must have shape {lead + shape}{parts}, got {array.shape}. "
-            + _shape_fix(array.shape, lead, shape)
-        )
+def _shape_error(name: str, array: AnyArray, lead: Shape, shape: Shape = ()) -> ValueError:
+    parts = f" (leading axes {lead}, then the example's {shape})" if lead and shape else ""
+    fix = _shape_fix(array.shape, lead, shape)
+    return ValueError(f"`{name}` must have shape {lead + shape}{parts}, got {array.shape}. {fix}")
 
 
 @functools.cache
@@ -158,16 +155,17 @@ def _convert(name: str, value: object, array: AnyArray, dtype: np.dtype) -> AnyA
 def array_like(name: str, value: object, spec: jax.ShapeDtypeStruct, lead: Shape) -> AnyArray:
     """Converts `value` to an array of shape `lead + spec.shape` and dtype `spec.dtype`."""
     array = _as_array(name, value)
-    _check_shape(name, array, lead, spec.shape)
+    if array.shape != lead + spec.shape:
+        raise _shape_error(name, array, lead, spec.shape)
     return _convert(name, value, array, spec.dtype)
 
 
 def flag(name: str, value: object, shape: Shape, *, or_scalar: bool = False) -> AnyArray:
     """Converts `value` to bools of the given shape. Nonzero is true."""
     array = _as_array(name, value)
-    if not (or_scalar and array.ndim == 0):
-        _check_shape(name, array, shape)
-    return detached(array) if array.dtype == np.bool_ else array.astype(bool)
+    if array.shape != shape and not (or_scalar and array.ndim == 0):
+        raise _shape_error(name, array, shape)
+    return array if isinstance(array, Array) and array.dtype == bool else array.astype(bool)
 
 
 def any_mask(value: object, shape: Shape) -> AnyArray | None:
@@ -177,12 +175,11 @@ def any_mask(value: object, shape: Shape) -> AnyArray | None:
 
 def priorities(value: object, shape: Shape) -> AnyArray:
     """Converts `value` to float32 of the given shape."""
-    if type(value) is np.ndarray and value.dtype == np.float32 and value.shape == shape:
-        return value.copy()
     array = _as_array("priority", value)
-    _check_shape("priority", array, shape)
+    if array.shape != shape:
+        raise _shape_error("priority", array, shape)
     if array.dtype == np.float32:
-        return detached(array)
+        return array if isinstance(array, Array) else array.copy()
     if _kind(array.dtype) not in (0, 1, 2):
         raise TypeError(f"`priority` must be real, got {array.dtype}. Pass its absolute value.")
     if array.dtype == np.float64:
@@ -261,10 +258,11 @@ def flatten_like(treedef: PyTreeDef, value: PyTree, path: Path = ()) -> list[PyT
         return list(treedef.flatten_up_to(value))
     except (TypeError, ValueError) as error:
         expected = treedef.unflatten(range(treedef.num_leaves))
-        if isinstance(value, list | tuple) and value and structure(value[0]) == treedef:
+        names = children(expected)[0].keys()
+        if isinstance(value, list | tuple) and value and children(value[0])[0].keys() == names:
             raise ValueError(
                 f"Got a {type(value).__name__} of {len(value)}, each like the example. Stack them "
-                "into one, with `jax.tree.map(lambda *x: np.stack(x), *steps)`."
+                "into one, with `jax.tree.map(lambda _, *x: np.stack(x), example, *steps)`."
             ) from None
         reason = _structure_error(path, expected, value) or error
         raise ValueError(

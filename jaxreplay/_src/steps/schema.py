@@ -24,6 +24,7 @@ def path_of(keys: Sequence[object]) -> Path:
     return tuple(map(key_name, keys))
 
 
+@functools.cache
 def show(path: Path) -> str:
     return ".".join(path) or "the step"
 
