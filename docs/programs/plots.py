@@ -30,7 +30,8 @@ state = buffer.extend(
     priority=rng.lognormal(sigma=2, size=(44, 5)),
 )
 plot.rings(buffer, state)
-plt.savefig("rings.png", dpi=130)
+with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+    plt.savefig("rings.svg", metadata={"Date": None})
 
 # The distributions of a larger buffer.
 buffer = jaxreplay.Buffer(40_000, num_envs=8, sampler=jaxreplay.Prioritized())
