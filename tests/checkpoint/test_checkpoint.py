@@ -309,3 +309,12 @@ def test_a_terminal_gets_a_progress_bar(is_terminal, tmp_path, monkeypatch, caps
         restore(tmp_path, buffer, example)
         shown = capsys.readouterr().err
         assert ("Saving" in shown) == ("Restoring" in shown) == (is_terminal and example is large)
+
+
+@pytest.mark.slow
+def test_only_the_settings_of_a_subclass_are_compared(tmp_path):
+    class Mine(Buffer):
+        pass
+
+    save(tmp_path, Mine(4), Mine(4).extend(Mine(4).init(0), [7, 8]))
+    assert everything(Mine(8), restore(tmp_path, Mine(8), 0)).data.tolist() == [7, 8]

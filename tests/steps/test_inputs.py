@@ -430,3 +430,8 @@ def test_a_list_of_steps_is_told_how_to_stack_them(obs, is_stateful):
         or replay.state
     )
     assert everything(buffer, state).data["obs"].tolist() == list(map(obs, range(240)))
+
+
+def test_a_flag_that_a_device_would_flush_to_zero_is_true():
+    buffer, last = Buffer(4, view=Transitions()), step() | {"terminated": np.array(1e-42, "f")}
+    assert everything(buffer, buffer.add(buffer.init(last), last)).discount.tolist() == [0]

@@ -86,7 +86,7 @@ def as_data(value: Any) -> Any:
     if not is_dataclass(value):
         return value if isinstance(value, int | float | str | None) else str(value)
     own = vars(type(value)).get("_saved_as")
-    kind, *names = own.split() if own else (type(value).__name__, *vars(value))
+    kind, *names = own.split() if own else (type(value).__name__, *(x.name for x in fields(value)))
     static = {field.name for field in fields(value) if field.metadata.get("static")}
     return {"kind": kind} | {
         name: as_data(part)

@@ -29,7 +29,7 @@ COUNTERS = (
 
 # Raise this whenever the same settings give arrays with other meanings. Orbax, Flax and pickle
 # save the arrays as they are, so they must then refuse the states of earlier releases.
-_LAYOUT = 1
+_LAYOUT = 2
 _ARRAYS = ("ring", "arrays", "listed", "sampler_state", "counters", "words")
 
 # The static settings of a buffer: each argument's name, with its value as text.

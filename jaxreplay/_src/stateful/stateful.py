@@ -221,10 +221,11 @@ class Stateful(Summarized):
     def apply(self, fn: Callable[..., tuple[PyTree, T]], *args: PyTree) -> T:
         """Runs your own function on the state: jitted, in place, and with other threads kept out.
 
-        `fn(state, *args)` returns `(state, out)`, and `out` is returned. Pass the same function
-        each time, or it is compiled again. Its sampling doesn't count towards `samples_per_step`.
-        If a host callback in it raises, the state is lost. If it overwrites steps that an archive
-        never got, the rest are archived, and then this raises `RuntimeError`.
+        `fn(state, *args)` returns `(state, out)`, and `out` is returned. `args` are pytrees of
+        arrays, and a mixture's `state` is its dict. Pass the same function each time, or it is
+        compiled again. Its sampling doesn't count towards `samples_per_step`. If a host callback in
+        it raises, the state is lost. If it overwrites steps that an archive never got, the rest are
+        archived, and then this raises `RuntimeError`.
         """
         owner, archiver, args = self._owner, self._archiver, jax.tree.map(inputs.detached, args)
         if self._transfers.batch_device is not None:

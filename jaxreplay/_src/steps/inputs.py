@@ -331,7 +331,7 @@ def rows(
 
     Without `copies`, a leaf that needs no converting stays as it is, even a Python number.
     """
-    leaves = flatten_like(schema.treedef, steps)
+    leaves, flags = flatten_like(schema.treedef, steps), schema.flags
     for i, (value, spec) in enumerate(zip(leaves, schema.leaves, strict=True)):
         # A Python loop comes here at every step, and most values are quickly seen to be right.
         if type(value) is np.ndarray:
@@ -339,7 +339,7 @@ def rows(
         else:
             bounds = None if lead or spec.shape else _scalars_that_fit(spec.dtype).get(type(value))
             is_right = bounds is not None and bounds[0] <= value <= bounds[1]
-        if not is_right:
+        if not is_right or (flags and schema.paths[i][0] in flags and spec.dtype.kind != "b"):
             leaves[i] = _step_leaf(schema, i, value, lead)
         elif copies:
             leaves[i] = np.array(value, spec.dtype, order="C")
