@@ -82,7 +82,7 @@ def _decoded(column: Column, probe: PyTree) -> dict[str, np.ndarray]:
     """
     if isinstance(column.holder, FrameStream):
         probe = jax.vmap(column.holder.decode)(probe)
-    values, found = column.transform.decode(probe, 1), {}
+    values, found = jax.vmap(lambda x: column.transform.decode(x, 0))(probe), {}
     for keys, leaf in jax.tree_util.tree_leaves_with_path(values):
         flat = np.asarray(to_bits(leaf) if is_key(leaf) else leaf).ravel()
         flat = np.concatenate([flat.real, flat.imag]) if np.iscomplexobj(flat) else flat

@@ -329,7 +329,7 @@ def rows(
 ) -> Rows:
     """Checks the arguments of `add` or `extend`, whose leading shape is `lead`.
 
-    Without `copies`, a leaf that needs no converting stays as it is, even a Python number.
+    Without `copies`, they are for NumPy, and one that is right stays as it is, even a number.
     """
     leaves, flags = flatten_like(schema.treedef, steps), schema.flags
     for i, (value, spec) in enumerate(zip(leaves, schema.leaves, strict=True)):
@@ -340,7 +340,8 @@ def rows(
             bounds = None if lead or spec.shape else _scalars_that_fit(spec.dtype).get(type(value))
             is_right = bounds is not None and bounds[0] <= value <= bounds[1]
         if not is_right or (flags and schema.paths[i][0] in flags and spec.dtype.kind != "b"):
-            leaves[i] = _step_leaf(schema, i, value, lead)
+            leaf = _step_leaf(schema, i, value, lead)
+            leaves[i] = leaf if copies else np.asarray(leaf)
         elif copies:
             leaves[i] = np.array(value, spec.dtype, order="C")
     return Rows(
