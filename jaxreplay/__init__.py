@@ -2,9 +2,7 @@
 
 from jaxreplay import datasets, plot
 from jaxreplay._src.archive.archive import Archive
-from jaxreplay._src.buffer.buffer import Buffer
-from jaxreplay._src.buffer.sharded import Sharded
-from jaxreplay._src.buffer.state import State
+from jaxreplay._src.buffer import Buffer, Sharded, State
 from jaxreplay._src.checkpoint.api import restore, save
 from jaxreplay._src.codecs.cast import Cast
 from jaxreplay._src.codecs.compressed.codec import Compressed
@@ -17,8 +15,7 @@ from jaxreplay._src.samplers.prioritized import Prioritized
 from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.stateful.stateful import Stateful
-from jaxreplay._src.steps.batch import Batch, Index
-from jaxreplay._src.steps.fields import Fields
+from jaxreplay._src.steps import Batch, Fields, Index
 from jaxreplay._src.steps.returns import discounted_returns, n_step_returns
 from jaxreplay._src.views.episodes import Episodes
 from jaxreplay._src.views.hindsight import Hindsight

@@ -16,7 +16,7 @@ NUM_ENVS = 4
 
 @pytest.fixture
 def _only_ctrl_c_is_handled():
-    """Each other Python handler, such as a test runner's, is deferred in two more calls."""
+    """Each other Python handler, such as a test runner's, is deferred in more calls."""
     numbers = [n for n in signal.valid_signals() - {signal.SIGINT} if callable(signal.getsignal(n))]
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
     yield

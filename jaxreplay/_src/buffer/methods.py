@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Mapping
 
 import jax
@@ -21,12 +20,10 @@ from jaxreplay._src.steps.field_names import check_flags
 from jaxreplay._src.views.base import View
 
 
-class BufferMethods(abc.ABC):
+class BufferMethods:
     """Every method is pure, and works under `jit`, `scan` and `vmap`. A write returns a state."""
 
-    @property
-    @abc.abstractmethod
-    def _engine(self) -> Engine: ...
+    _engine: Engine
 
     def init(self, example: PyTree, *, device: jax.Device | None = None) -> State:
         """Creates an empty state.

@@ -41,7 +41,6 @@ from jaxreplay._src.views.base import View
 P = ParamSpec("P")
 T = TypeVar("T")
 
-
 # A call made while tracing would run once, and not each time that the compiled code does.
 _IS_TRACED = (
     "A `Stateful` can't be called inside `jit`, `scan` or another transform. Call the buffer's own "

@@ -17,6 +17,8 @@ from jaxreplay._src.stateful.programs import Writes
 from jaxreplay._src.stateful.waiting import Deadline, Full, NotYet
 from jaxreplay._src.steps import Batch, Rows
 
+_BEHIND = "The learner is more than `max_lag` rows behind. Nothing was written."
+
 
 class Writer:
     """Adds steps to one buffer, and pops items from it."""
@@ -69,10 +71,6 @@ class Writer:
         is_free = ~np.any(list(self._lent.values()), 0).reshape(self.engine.env_shape)
         is_step = np.ones(rows.mask.shape, bool) if rows.is_step is None else rows.is_step
         return rows._replace(is_step=is_step & is_free)
-
-    def _check_lag(self) -> None:
-        if not self._pace.steps_allowed():
-            raise NotYet("The learner is more than `max_lag` rows behind. Nothing was written.")
 
     def _envs_of(self, mask: AnyArray | None, truncate: AnyArray | None = None) -> np.ndarray:
         """Returns `[E]`, true for the envs that a write touches."""
@@ -129,8 +127,8 @@ class Writer:
 
     def add(self, rows: Rows, deadline: Deadline) -> None:
         def attempt() -> None:
-            if deadline.waits:
-                self._check_lag()
+            if deadline.waits and not self._pace.steps_allowed():
+                raise NotYet(_BEHIND)
             if self._is_queue:
                 mask = np.ones(self.engine.env_shape, bool) if rows.mask is None else rows.mask
                 if self._first_refused(rows._replace(mask=mask)) is not None:
@@ -150,8 +148,8 @@ class Writer:
 
         def attempt() -> None:
             nonlocal piece, size, start, added
-            if deadline.waits and not added:
-                self._check_lag()
+            if deadline.waits and not added and not self._pace.steps_allowed():
+                raise NotYet(_BEHIND)
             while added < lead[0]:
                 if start == size:
                     (piece, size), start = next(remaining), 0

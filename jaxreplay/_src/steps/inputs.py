@@ -304,19 +304,6 @@ def ndim(name: str, value: object) -> int:
     return int(_as_array(name, value).ndim)
 
 
-@functools.cache
-def _scalars_that_fit(dtype: np.dtype) -> dict[type, tuple[float, float]]:
-    """The range in which each type of scalar is stored by NumPy just as `_convert` would."""
-    if not isinstance(dtype, np.dtype) or (dtype.kind not in "biu" and dtype.char not in "fd"):
-        return {}
-    types: list[type] = [dtype.type, bool, np.bool_]
-    if dtype.kind == "f":
-        types += [float, np.float64]
-    elif dtype.kind != "b":
-        types += [int, np.int64] if dtype.itemsize >= 4 else [int]
-    return dict.fromkeys(types, value_range(dtype))
-
-
 def rows(
     schema: Schema,
     steps: PyTree,
@@ -331,19 +318,19 @@ def rows(
 
     Without `copies`, they are for NumPy, and one that is right stays as it is, even a number.
     """
-    leaves, flags = flatten_like(schema.treedef, steps), schema.flags
-    for i, (value, spec) in enumerate(zip(leaves, schema.leaves, strict=True)):
-        # A Python loop comes here at every step, and most values are quickly seen to be right.
-        if type(value) is np.ndarray:
-            is_right = value.dtype == spec.dtype and value.shape == lead + spec.shape
+    leaves = flatten_like(schema.treedef, steps)
+    # A Python loop comes here at every step, and most values are quickly seen to be right.
+    for i, shape, dtype, scalars in schema.accepted_as_is:
+        if type(value := leaves[i]) is np.ndarray:
+            is_right = dtype is not None and value.dtype == dtype and value.shape == lead + shape
         else:
-            bounds = None if lead or spec.shape else _scalars_that_fit(spec.dtype).get(type(value))
+            bounds = None if lead else scalars.get(type(value))
             is_right = bounds is not None and bounds[0] <= value <= bounds[1]
-        if not is_right or (flags and schema.paths[i][0] in flags and spec.dtype.kind != "b"):
+        if not is_right:
             leaf = _step_leaf(schema, i, value, lead)
             leaves[i] = leaf if copies else np.asarray(leaf)
         elif copies:
-            leaves[i] = np.array(value, spec.dtype, order="C")
+            leaves[i] = np.array(value, dtype, order="C")
     return Rows(
         leaves,
         None if mask is None else flag("mask", mask, lead),

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, PyTree
+from jaxreplay._src.base import Array, PyTree, Shape
+from jaxreplay._src.base.arrays import is_key, value_range
 from jaxreplay._src.base.display import array_type
 from jaxreplay._src.base.jax_internals import inputs_used, key_name
 from jaxreplay._src.base.types import PyTreeDef
@@ -38,7 +39,7 @@ def children(tree: PyTree) -> tuple[dict[str, PyTree], PyTreeDef]:
 def _leaf_spec(path: Path, leaf: Any) -> jax.ShapeDtypeStruct:
     if not hasattr(leaf, "dtype"):
         leaf = np.asarray(leaf)
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf):
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
     if not (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == np.bool_):
         raise TypeError(
@@ -48,6 +49,18 @@ def _leaf_spec(path: Path, leaf: Any) -> jax.ShapeDtypeStruct:
     dtype = np.dtype(leaf.dtype)
     dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
     return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _scalars_that_fit(dtype: np.dtype | None) -> dict[type, tuple[float, float]]:
+    """The range in which each type of scalar is stored by NumPy just as `inputs` would."""
+    if not isinstance(dtype, np.dtype) or (dtype.kind not in "biu" and dtype.char not in "fd"):
+        return {}
+    types: list[type] = [dtype.type, bool, np.bool_]
+    if dtype.kind == "f":
+        types += [float, np.float64]
+    elif dtype.kind != "b":
+        types += [int, np.int64] if dtype.itemsize >= 4 else [int]
+    return dict.fromkeys(types, value_range(dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +96,15 @@ class Schema:
         """Maps the name of each episode flag in the steps to `"terminated"` or `"truncated"`."""
         named = names_of(self.fields).items()
         return {name: role for role, name in named if role in FLAGS and name in self.numbered}
+
+    @functools.cached_property
+    def accepted_as_is(self) -> list[tuple[int, Shape, Any, dict[type, tuple[float, float]]]]:
+        """Each leaf's number and shape, and the dtype and scalars that need no converting."""
+        flags, found = jax.tree.leaves([self.numbered[name] for name in self.flags]), []
+        for i, leaf in enumerate(self.leaves):
+            dtype = None if i in flags and leaf.dtype != np.bool_ else leaf.dtype
+            found.append((i, leaf.shape, dtype, {} if leaf.shape else _scalars_that_fit(dtype)))
+        return found
 
     @property
     def knows_episodes(self) -> bool:
