@@ -23,7 +23,9 @@ from jaxreplay._src.views.base import View
 class BufferMethods:
     """Every method is pure, and works under `jit`, `scan` and `vmap`. A write returns a state."""
 
-    _engine: Engine
+    @property
+    def _engine(self) -> Engine:
+        raise NotImplementedError
 
     def init(self, example: PyTree, *, device: jax.Device | None = None) -> State:
         """Creates an empty state.
