@@ -1,5 +1,7 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import contextlib
+import functools
 import gc
 import os
 import signal
@@ -11,9 +13,10 @@ import pytest
 from jax._src import compiler
 
 import jaxreplay
-from jaxreplay._src.base.jax_internals import HAS_MESHES
+from jaxreplay._src.base.jax_internals import HAS_FFI, HAS_MESHES
 from jaxreplay._src.buffer import sharded
 from jaxreplay._src.compute import platforms
+from jaxreplay._src.kernel import library
 
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -126,6 +129,51 @@ def layout(request, use_layout):
     """Runs a test once in each platform's layout."""
     use_layout(request.param)
     return request.param
+
+
+@pytest.fixture
+def kernel(monkeypatch, use_layout):
+    """The native kernel, switched on. With a JAX that it knows, the install must have built it."""
+    if not HAS_FFI or jax.default_backend() != "cpu":
+        pytest.skip("needs a newer JAX, and a CPU")
+    use_layout("cpu")
+    monkeypatch.setenv("JAXREPLAY_NATIVE", "1")
+    found = library.current()
+    assert not isinstance(found, str), found
+    return found
+
+
+@pytest.fixture(params=["fastest", "baseline"])
+def each_build(request, kernel, monkeypatch):
+    """Runs a test with the kernel's build for this processor, and with the one for any."""
+    if request.param == "baseline":
+        monkeypatch.setattr(library, "load", functools.partial(library.load, "baseline"))
+    return library.current()
+
+
+@pytest.fixture
+def on_path(request, monkeypatch):
+    """`with on_path("kernel", "Sample")` checks that the code inside reaches that operation.
+
+    With `"jax"`, it turns the kernel off, and checks that the code reaches none.
+    """
+
+    def calls():
+        found = library.load()
+        return {} if isinstance(found, str) else found.calls()
+
+    @contextlib.contextmanager
+    def running_on(path, *operations):
+        if path == "kernel":
+            request.getfixturevalue("kernel")
+        with monkeypatch.context() as patch:
+            patch.setenv("JAXREPLAY_NATIVE", "1" if path == "kernel" else "0")
+            before = calls()
+            yield
+        reached = {name for name, number in calls().items() if number > before[name]}
+        assert reached >= set(operations) if path == "kernel" else not reached
+
+    return running_on
 
 
 @pytest.fixture(autouse=True)

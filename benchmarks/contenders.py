@@ -14,6 +14,13 @@ def ours(work, wrap=lambda buffer: buffer):
     return Contender(state, cycle_of(work, buffer))
 
 
+def over_seeds(contender, seeds):
+    """The same cycle under `vmap`, with a state and a key for each seed."""
+    states = jax.jit(jax.vmap(lambda state: state, None, axis_size=seeds))(contender.state)
+    cycle = jax.vmap(contender.cycle, (0, None, 0))
+    return Contender(states, lambda state, steps, key: cycle(state, steps, jax.random.split(key, seeds)))
+
+
 def sharded(work):
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
     return ours(work, lambda buffer: jaxreplay.Sharded(buffer, mesh, "data"))

@@ -32,6 +32,7 @@ class Workload:
     has_next_obs: bool = True
     view: Any = None  # In place of transitions and of sequences that cross.
     initial: Any = "max"
+    seeds: int = 0  # How many states to `vmap` over, each with this capacity.
 
     @property
     def ring_length(self):

@@ -12,6 +12,7 @@ SOURCE = Path(__file__).parent.parent / "jaxreplay/_src"
 LAYERS = [
     ["base"],
     ["compute"],
+    ["kernel"],
     ["steps"],
     ["rings"],
     ["storage"],

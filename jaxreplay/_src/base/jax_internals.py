@@ -23,6 +23,8 @@ NO_WRAPPING: dict[str, Any] = {"wrap_negative_indices": False} if VERSION >= (0,
 # Explicit mesh axes, `jax.shard_map` and layout constraints all work from here on.
 _FIRST_WITH_MESHES = (0, 8, 2)
 HAS_MESHES = VERSION >= _FIRST_WITH_MESHES
+# From here on, `jax.ffi` and the rules of a primitive are as the native kernel needs them.
+HAS_FFI = VERSION >= (0, 6)
 _TRACE_ATTRIBUTE, _GENERATOR_ATTRIBUTE = "_trace", "_impl"
 
 on_one_device = (
@@ -69,6 +71,33 @@ def with_derivative(rule: Callable[..., tuple[Any, Any]]) -> Callable[..., jax.A
 def values_behind(array: Any) -> Any:
     """Returns all the values of an array that only `vmap` traces. Otherwise it is still traced."""
     return values_behind(array.val) if hasattr(array, "batch_dim") else array
+
+
+def is_mapped(array: object) -> bool:
+    """Inside `vmap`, whether an array has its axis."""
+    return is_of_innermost_transform(array) and getattr(array, "batch_dim", None) is not None
+
+
+def has_tangent(array: Any) -> bool:
+    """Inside `jax.jvp`, whether an array's tangent may be other than zero."""
+    return is_of_innermost_transform(array) and type(array.tangent) is not ad.Zero
+
+
+def zero_tangent(array: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
+
+
+def has_mesh(arrays: Iterable[Any]) -> bool:
+    """Whether a mesh is set, as in `shard_map`, or any of `arrays` is known to be on one."""
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
+    return not all(mesh.empty for mesh in meshes)
+
+
+def stays_on_one_device(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the program being lowered is for one device, in this process and not for export."""
+    module = context.module_context
+    is_split = getattr(module.axis_context, "num_devices", None) != 1
+    return not (is_split or module.lowering_parameters.for_export)
 
 
 def is_inside_transform() -> bool:
@@ -156,6 +185,12 @@ def generator_of(key: jax.Array) -> str:
     if VERSION < (0, 4, 38):  # Here `key_impl` prints only an abbreviation.
         return str(getattr(key.dtype, _GENERATOR_ATTRIBUTE).name)
     return str(jax.random.key_impl(key))
+
+
+def is_plain_threefry(key: jax.Array) -> bool:
+    """Whether a key's splits and bits are Threefry's blocks for the counters 0, 1 and so on."""
+    is_counted = jax.config.values.get("jax_threefry_partitionable", True)
+    return is_counted and generator_of(key) == "threefry2x32"
 
 
 def wrap_key_data(bits: jax.Array, key_dtype: Any) -> jax.Array:

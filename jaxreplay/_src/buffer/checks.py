@@ -13,8 +13,7 @@ from jaxreplay._src.base.arrays import INT32_MAX, nbytes
 from jaxreplay._src.base.display import differences
 from jaxreplay._src.base.jax_internals import values_behind
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
-from jaxreplay._src.buffer.engine import Engine, Pool
-from jaxreplay._src.buffer.reading import Request
+from jaxreplay._src.buffer.engine import Engine, Pool, Request
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.steps import Index, inputs, show

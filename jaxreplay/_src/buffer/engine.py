@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import AnyArray, Array, MeshAxes, Shape, pytree, static
+from jaxreplay._src.base import AnyArray, Array, MeshAxes, Scalar, Shape, pytree, static
 from jaxreplay._src.base.display import as_data
+from jaxreplay._src.buffer import routing
 from jaxreplay._src.buffer.state import COUNTERS, Signature, State, pytree_keys
 from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.rings import GridSize, Items, Ring, StartList, Starts, items_of
@@ -32,6 +33,16 @@ class Pool:
 
 
 OWN_ITEMS = Pool()
+
+
+@pytree
+class Request:
+    """The checked arguments of `sample`, apart from the key."""
+
+    size: int = static()
+    replace: bool = static()
+    beta: Scalar | None
+    pool: Pool
 
 
 @pytree
@@ -133,9 +144,8 @@ class Engine:
         counters = {name: jnp.zeros((), jnp.int32) for name in COUNTERS}
         schema = dataclasses.replace(schema, fields=without_functions(self.fields))
         keys = pytree_keys(schema, self.signature, platform, arrays.encodings)
-        state = State(
-            ring, arrays, listed, of_sampler, counters, None, schema, self.signature, keys
-        )
+        fixed = schema, self.signature, keys, routing.obstacles(self, schema, platform)
+        state = State(ring, arrays, listed, of_sampler, counters, None, *fixed)
         self.check(state)
         return state.packed()
 

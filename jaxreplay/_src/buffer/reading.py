@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar, pytree, static
-from jaxreplay._src.base.arrays import arange, zeroed
-from jaxreplay._src.buffer.engine import Engine, Pool
+from jaxreplay._src.base import AnyArray, Array, PyTree
+from jaxreplay._src.base.arrays import arange, int32, zeroed
+from jaxreplay._src.buffer.engine import Engine, Pool, Request
 from jaxreplay._src.buffer.mesh import added_up, globalized
-from jaxreplay._src.buffer.operations import operation
+from jaxreplay._src.buffer.native import reads
+from jaxreplay._src.buffer.operations import Twin, operation
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute import draws
 from jaxreplay._src.rings import Position
@@ -25,16 +26,6 @@ _LARGEST_BLANKED = 1024
 
 # `(first, last, ended)`, each `[B]`. For a step that isn't stored, they are 0, -1 and false.
 EpisodeSpan = tuple[Array, Array, Array]
-
-
-@pytree
-class Request:
-    """The checked arguments of `sample`, apart from the key."""
-
-    size: int = static()
-    replace: bool = static()
-    beta: Scalar | None
-    pool: Pool
 
 
 def batch_at(
@@ -84,8 +75,7 @@ def arrivals(engine: Engine, state: State, key: Array, request: Request) -> PyTr
     return _draw(engine, state, key, request)[0].arrival
 
 
-@operation(is_read=True)
-def sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
+def _sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
     pool, size = request.pool, engine.per_device("batch_size", request.size)
     (at, valid, chance, _), key = _draw(engine, state, key, dataclasses.replace(request, size=size))
     batch = batch_at(engine.steps(state), pool.view or engine.view, at, valid, chance, key=key)
@@ -95,6 +85,24 @@ def sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
         weight = importance_weights(chance, valid, beta, engine.mesh_axes)
         batch = dataclasses.replace(batch, weight=weight)
     return globalized(engine, state, batch, pool)
+
+
+@operation(is_read=True, twin=Twin("sample", reads.sample))
+def sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
+    return _sample(engine, state, key, request)
+
+
+@operation(twin=Twin("sample", reads.sample_next))
+def sample_next(
+    engine: Engine, state: State, key_data: Array, request: Request
+) -> tuple[Array, Batch, Array]:
+    """For a loop on one device. Returns the next key, a batch, and `[items, all rows valid]`."""
+    next_key, key = jax.random.split(jax.random.wrap_key_data(key_data))
+    batch, items = (
+        _sample(engine, state, key, request),
+        engine.items(state, Pool(request.pool.view)),
+    )
+    return jax.random.key_data(next_key), batch, jnp.stack([items.total, int32(batch.valid.all())])
 
 
 @operation(is_read=True)

@@ -11,6 +11,7 @@ import jax
 from jaxreplay._src.base import Array, PyTree, serialization
 from jaxreplay._src.base.arrays import is_key, nbytes, saturating_add
 from jaxreplay._src.base.display import Row, Summarized, array_type, known, size_in_words
+from jaxreplay._src.buffer import routing
 from jaxreplay._src.compute.packing import pack, unpack
 from jaxreplay._src.compute.platforms import Platform
 from jaxreplay._src.rings import Ring, StartList
@@ -56,6 +57,7 @@ class State(Summarized):
     schema: Schema
     signature: Signature
     keys: tuple[str, ...]  # The pytree key of each attribute above that holds arrays.
+    obstacles: routing.Obstacles
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -122,7 +124,7 @@ class State(Summarized):
             title += ", donated and no longer usable"
         fields = zip(self.schema.paths, self.schema.leaves, strict=True)
         rows: list[Row] = [(show(path), array_type(leaf)) for path, leaf in fields]
-        rows += on_host.arrays.summary()
+        rows += [*on_host.arrays.summary(), ("runs on", routing.in_words(self))]
         counts = {name: known(number) for name, number in on_host.counters.items()}
         return title, rows + [
             (f"! {name}", f"{n.sum():,}") for name, n in counts.items() if n is not None and n.any()
@@ -162,7 +164,7 @@ def pytree_keys(
 
 
 def _flatten(state: State) -> tuple[list[PyTree], Hashable]:
-    fixed = state.schema, state.signature, state.keys
+    fixed = state.schema, state.signature, state.keys, state.obstacles
     return [getattr(state, name) for name in _ARRAYS], fixed
 
 

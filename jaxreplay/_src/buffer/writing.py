@@ -5,7 +5,6 @@ Each takes `reads`, the earlier reads of the state that its writes must wait for
 
 import contextlib
 import dataclasses
-import math
 
 import chex
 import jax
@@ -18,7 +17,8 @@ from jaxreplay._src.base.arrays import arange, count, int32, put_distinct, take
 from jaxreplay._src.base.jax_internals import explicit_mesh, on_one_device, without_mesh
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.mesh import globalized, sharded_state
-from jaxreplay._src.buffer.operations import all_reads, operation, sampler_reads
+from jaxreplay._src.buffer.native import writes
+from jaxreplay._src.buffer.operations import Twin, all_reads, operation, sampler_reads
 from jaxreplay._src.buffer.reading import batch_at
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute import after
@@ -64,14 +64,6 @@ def _after_storing(engine: Engine, state: State, plan: WritePlan, priority: Arra
     return state.counted(lost_episodes=lost, **counts or {})
 
 
-def _with_both_axes(state: State, rows: Rows) -> PyTree:
-    """Reshapes the rows of `add` or `extend`, which may lack either axis, to `[T, E, ...]`."""
-    lead = rows.leading_shape(state.schema)
-    chex.assert_tree_shape_prefix(rows, lead)
-    both = math.prod(lead) // state.ring.num_envs, state.ring.num_envs
-    return jax.tree.map(lambda leaf: leaf.reshape(both + leaf.shape[len(lead) :]), rows)
-
-
 def _refused(engine: Engine, state: State, leaves: list[Array], keep: Array) -> Array:
     never = jnp.zeros_like(keep)
     plan = WritePlan.plan(state.ring, keep, engine.starts.stride, never, never)
@@ -84,15 +76,16 @@ def refused(engine: Engine, state: State, rows: Rows) -> tuple[Array, Array]:
 
     Returns those as `[E, T]` flags, and `[E]` flags for the envs where `pop` can't make room.
     """
-    rows, starts, ring = _with_both_axes(state, rows), engine.starts, state.ring
+    starts, ring = engine.starts, state.ring
+    rows = rows.with_both_axes(state.schema, ring.num_envs)
     needs_all = starts.steps_needed(engine.steps(state), starts.oldest_pending(ring)) == ring.size
     is_stuck = needs_all & (engine.items(state).counts == 0)
     return _refused(engine, state, rows.leaves, rows.mask).T, is_stuck
 
 
-@operation(waits_for=all_reads, ends_reads=True)
+@operation(waits_for=all_reads, ends_reads=True, twin=Twin("add", writes.extend))
 def extend(engine: Engine, state: State, reads: PyTree, rows: Rows) -> State:
-    rows = _with_both_axes(state, rows)
+    rows = rows.with_both_axes(state.schema, state.ring.num_envs)
     leaves, truncate, storage = rows.leaves, rows.truncate, engine.storage(state)
     keep = jnp.ones(leaves[0].shape[:2], bool) if rows.mask is None else rows.mask
     # After several rows, the rings alone no longer show which episodes fitted when they ended.
@@ -170,7 +163,7 @@ def refresh_priorities(engine: Engine, state: State, reads: PyTree) -> State:
     return dataclasses.replace(state, sampler_state=sampler_state)
 
 
-@operation(waits_for=sampler_reads)
+@operation(waits_for=sampler_reads, twin=Twin("update_priorities", writes.update_priorities))
 def update_priorities(
     engine: Engine,
     state: State,
@@ -216,9 +209,9 @@ def write_back(
         width = next(iter(leaves.values())).shape[1]
         length = at.age if engine.view.crosses_episodes else steps.run_length(at, width)
         window = state.ring.window(at, width)
-        writes = wanted[:, :width] & stored[:, None] & (arange(width)[None] < length[:, None])
-        writes = _last_at_each_place(window, writes, engine.length)
-        arrays = steps.storage.rewrite(arrays, name, leaves, window, writes)
+        is_written = wanted[:, :width] & stored[:, None] & (arange(width)[None] < length[:, None])
+        is_written = _last_at_each_place(window, is_written, engine.length)
+        arrays = steps.storage.rewrite(arrays, name, leaves, window, is_written)
     stale = count(wanted.any(1) & ~stored)
     return dataclasses.replace(state, arrays=arrays).counted(stale_updates=stale)
 

@@ -22,8 +22,11 @@ def seeds(key: Array, number: int) -> Array:
     generator is a loop of 80 small kernels unless its output is tiny. The hash fuses into the
     kernels that use it.
     """
-    bits = jax.random.bits(key, (2, 2, 1), jnp.uint32)
-    return word(bits, arange(number)[None])
+    return word(batch_bits(key), arange(number)[None])
+
+
+def batch_bits(key: Array) -> Array:
+    return jax.random.bits(key, (2, 2, 1), jnp.uint32)
 
 
 def _scramble(word: Array) -> Array:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, Array, PyTree
+from jaxreplay._src.base import AnyArray, Array, PyTree, Shape, pytree, static
 
 
 @jax.tree_util.register_static
@@ -22,6 +22,34 @@ class Packed:
     start: int
     shape: tuple[int, ...]
     dtype: np.dtype
+
+
+@pytree
+class Embedded:
+    """Stands for an array whose bytes are those of the int32 vector `words`, from word `start`."""
+
+    words: Array
+    start: int = static()
+    shape: Shape = static()
+    dtype: np.dtype = static()  # Of at most 32 bits.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+def extracted(tree: PyTree) -> PyTree:
+    """Replaces each `Embedded` with the array that it stands for."""
+
+    def extract(leaf: Array | Embedded) -> Array:
+        if not isinstance(leaf, Embedded):
+            return leaf
+        size, is_bool = math.prod(leaf.shape), leaf.dtype == np.bool_
+        words = leaf.words[leaf.start : leaf.start + -(-size * leaf.dtype.itemsize // 4)]
+        values = jax.lax.bitcast_convert_type(words, np.uint8 if is_bool else leaf.dtype)
+        return values.ravel()[:size].reshape(leaf.shape).astype(leaf.dtype)
+
+    return jax.tree.map(extract, tree, is_leaf=lambda leaf: isinstance(leaf, Embedded))
 
 
 def pack(tree: PyTree) -> tuple[PyTree, Array]:

@@ -49,6 +49,11 @@ class Grid(abc.ABC):
     def shape(self) -> tuple[int, ...]:
         """The shape of the array."""
 
+    @property
+    def strides(self) -> tuple[int, int]:
+        """Without tiles: how many entries lie between the records of two envs, and of two slots."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def read(self, array: Array, env: Array, slot: Array, start: int, size: int) -> Array:
         """Returns `[..., size]`: each record's entries from `start` on."""
@@ -80,6 +85,10 @@ class _Plain(Grid):
     @property
     def shape(self) -> tuple[int, ...]:
         return *self._axes(self.num_envs, self.length), self.width
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        return self._axes(self.shape[1] * self.width, self.width)
 
     def read(self, array: Array, env: Array, slot: Array, start: int, size: int) -> Array:
         if self.whole_records:  # Then the reads of several entries share one gather.

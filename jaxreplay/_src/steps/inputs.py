@@ -5,8 +5,10 @@ copied, since a compiled program may read them after the call that started it ha
 """
 
 import functools
+import math
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +36,13 @@ class Rows(NamedTuple):
 
     def leading_shape(self, schema: Schema) -> Shape:
         return self.leaves[0].shape[: self.leaves[0].ndim - schema.leaves[0].ndim]
+
+    def with_both_axes(self, schema: Schema, num_envs: int) -> PyTree:
+        """Reshapes the rows of `add` or `extend`, which may lack either axis, to `[T, E, ...]`."""
+        lead = self.leading_shape(schema)
+        chex.assert_tree_shape_prefix(self, lead)
+        both = math.prod(lead) // num_envs, num_envs
+        return jax.tree.map(lambda leaf: leaf.reshape(both + leaf.shape[len(lead) :]), self)
 
 
 def detached(value: PyTree) -> PyTree:

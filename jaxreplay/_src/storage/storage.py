@@ -23,6 +23,7 @@ from jaxreplay._src.storage.table import RecordTable
 # first step, and the low 29 bits of that episode's number.
 MARKS = (-1, 0, 0)
 _TERMINATED, _TRUNCATED, _FIRST, _EPISODE_SHIFT = 1, 2, 4, 3
+MARK_BITS = {"terminated": _TERMINATED, "truncated": _TRUNCATED, "first": _FIRST}
 
 # Up to this length, looking at every step of a window costs less than a binary search.
 _SHORT_WINDOW = 16
@@ -275,7 +276,7 @@ class StoredSteps:
         word, latest = self._word(at), take(self.ring.episode, at.env)
         difference = (latest << _EPISODE_SHIFT) - (word & -(1 << _EPISODE_SHIFT))
         episodes_since = lax.shift_right_logical(difference, jnp.int32(_EPISODE_SHIFT))
-        flags = (word & bit != 0 for bit in (_TERMINATED, _TRUNCATED, _FIRST))
+        flags = (word & bit != 0 for bit in MARK_BITS.values())
         return Marks(*flags, latest - episodes_since)  # type: ignore[call-arg]
 
     def field(self, name: str, at: Position) -> PyTree:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import chex
 import jax
@@ -14,6 +14,7 @@ from jax import lax
 from jaxreplay._src.base import Array, PyTree, Shape, jax_internals
 from jaxreplay._src.base.arrays import from_bits, structure, to_bits, unless_in_grad
 from jaxreplay._src.compute.platforms import Platform
+from jaxreplay._src.kernel.pages import large_zeros
 from jaxreplay._src.rings import GridSize, grid_for
 from jaxreplay._src.rings.grids import Grid
 
@@ -98,6 +99,16 @@ class _Placement:
     start: int  # Where it begins within that array's record.
 
 
+class EntryBytes(NamedTuple):
+    """Where an entry's bytes are, in a CPU's layout."""
+
+    array: int
+    offset: int
+    size: int
+    env_stride: int
+    slot_stride: int
+
+
 class RecordTable:
     """The layout of `[num_envs, length]` records. Their arrays are passed in and out as a list.
 
@@ -133,7 +144,7 @@ class RecordTable:
         self._entries: dict[Key, _Placement] = {}
         self._gradients: dict[Key, _Placement] = {}
         self._grids: list[Grid] = []
-        self._dtypes: list[np.dtype] = []
+        self.specs: list[jax.ShapeDtypeStruct] = []  # Of the arrays.
         for array, (group, keys) in enumerate(groups.items()):
             entries, width = self._gradients if group == _GRADIENTS else self._entries, 0
             for key in keys:
@@ -141,7 +152,8 @@ class RecordTable:
                 width += stored[key].size
             is_shared = group in (_WORDS, _GRADIENTS)
             self._grids.append(grid_for(size, width, time_major=time_major and not is_shared))
-            self._dtypes.append(jnp.dtype(jnp.uint32 if group == _WORDS else stored[keys[0]].dtype))
+            dtype = jnp.uint32 if group == _WORDS else stored[keys[0]].dtype
+            self.specs.append(jax.ShapeDtypeStruct(self._grids[-1].shape, dtype))
 
     @staticmethod
     def of_tree(spec: PyTree, size: GridSize) -> "RecordTable":
@@ -149,8 +161,13 @@ class RecordTable:
         return RecordTable(dict(enumerate(jax.tree.leaves(spec))), size, time_major=False)
 
     def init(self) -> list[Array]:
-        pairs = zip(self._grids, self._dtypes, strict=True)
-        return [jnp.zeros(grid.shape, dtype) for grid, dtype in pairs]
+        return [large_zeros(x.shape, x.dtype, self._platform, i) for i, x in enumerate(self.specs)]
+
+    def bytes_of(self, key: Key) -> EntryBytes:
+        entry = self._entries[key]
+        in_entries = entry.start, entry.stored.size, *self._grids[entry.array].strides
+        itemsize = self.specs[entry.array].dtype.itemsize
+        return EntryBytes(entry.array, *(number * itemsize for number in in_entries))
 
     def read(self, arrays: list[Array], key: Key, env: Array, slot: Array) -> Array:
         """Returns one entry of the records at `env` and `slot`, with their leading shape."""

@@ -107,17 +107,19 @@ class NStepView(View):
         """Returns the `[B, n]` discounts that the steps hold in the field `name`."""
         return steps.field(name, self.window_of(steps, at))
 
-    def _discounted(
-        self, steps: StoredSteps, at: Position, rewards: PyTree, end: WindowEnd
+    def discounted(
+        self, rewards: PyTree, length: Array, of_steps: Array | None, width: int
     ) -> tuple[PyTree, Array]:
-        """Returns each window's sum of rewards, and the discount for what follows the window."""
-        length, dtype = end.length, return_dtype(*(leaf.dtype for leaf in jax.tree.leaves(rewards)))
-        if (name := steps.schema.fields.discount) is None:
-            factors = powers(self.discount, min(self.n_step, steps.ring.length) + 1, dtype)
+        """Returns each window's sum of rewards, and the discount for what follows the window.
+
+        The rewards, and any discounts `of_steps`, are `[B, width]`. The first `length` count.
+        """
+        dtype = return_dtype(*(leaf.dtype for leaf in jax.tree.leaves(rewards)))
+        if of_steps is None:
             sums = jax.tree.map(lambda x: window_sum(x, length, self.discount), rewards)
-            return sums, take(factors, length)
-        of_steps = self.step_discounts(steps, name, at, end).astype(dtype)
-        factors = running_products(of_steps * jnp.asarray(self.discount, dtype), length)
+            return sums, take(powers(self.discount, width + 1, dtype), length)
+        discounts = of_steps.astype(dtype) * jnp.asarray(self.discount, dtype)
+        factors = running_products(discounts, length)
         sums = jax.tree.map(lambda x: weighted_sum(x, length, factors[:, :-1]), rewards)
         return sums, factors[:, -1]
 
@@ -138,7 +140,9 @@ class NStepView(View):
         for name in filter(None, (names.next_obs, *self.last_fields)):
             data[name] = steps.field(name, last)
         data |= {name: steps.flag_field(name, marks) for name in schema.flags}
-        data[names.reward], factor = self._discounted(steps, at, rewards, end)
+        of_steps = self.step_discounts(steps, names.discount, at, end) if names.discount else None
+        width = min(self.n_step, ring.length)
+        data[names.reward], factor = self.discounted(rewards, length, of_steps, width)
         extras: dict[str, PyTree] = {"discount": jnp.where(marks.terminated, 0, factor)}
 
         next_fields = self.next_fields if names.next_obs else (names.obs, *self.next_fields)
