@@ -16,7 +16,7 @@ import jaxreplay
 from jaxreplay._src.base.jax_internals import HAS_FFI, HAS_MESHES
 from jaxreplay._src.buffer import sharded
 from jaxreplay._src.compute import platforms
-from jaxreplay._src.kernel import library
+from jaxreplay._src.kernel import availability
 
 # Where the `chips` extra is installed, its TPU library would ask a cloud server about the machine.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -138,7 +138,7 @@ def kernel(monkeypatch, use_layout):
         pytest.skip("needs a newer JAX, and a CPU")
     use_layout("cpu")
     monkeypatch.setenv("JAXREPLAY_NATIVE", "1")
-    found = library.current()
+    found = availability.current()
     assert not isinstance(found, str), found
     return found
 
@@ -147,8 +147,10 @@ def kernel(monkeypatch, use_layout):
 def each_build(request, kernel, monkeypatch):
     """Runs a test with the kernel's build for this processor, and with the one for any."""
     if request.param == "baseline":
-        monkeypatch.setattr(library, "load", functools.partial(library.load, "baseline"))
-    return library.current()
+        monkeypatch.setattr(
+            availability, "connect", functools.partial(availability.connect, "baseline")
+        )
+    return availability.current()
 
 
 @pytest.fixture
@@ -159,7 +161,7 @@ def on_path(request, monkeypatch):
     """
 
     def calls():
-        found = library.load()
+        found = availability.connect()
         return {} if isinstance(found, str) else found.calls()
 
     @contextlib.contextmanager

@@ -18,7 +18,9 @@ def over_seeds(contender, seeds):
     """The same cycle under `vmap`, with a state and a key for each seed."""
     states = jax.jit(jax.vmap(lambda state: state, None, axis_size=seeds))(contender.state)
     cycle = jax.vmap(contender.cycle, (0, None, 0))
-    return Contender(states, lambda state, steps, key: cycle(state, steps, jax.random.split(key, seeds)))
+    return Contender(
+        states, lambda state, steps, key: cycle(state, steps, jax.random.split(key, seeds))
+    )
 
 
 def sharded(work):

@@ -77,7 +77,16 @@ ROWS = {
         initial=ReturnPriority(10),
     ),
 }
-PYTHON_LOOP = "Python loop, prioritized, 1-step"
+ONE_STEP = change(PRIORITIZED, n_step=1)
+# Each row's workload, and whether it feeds a learner.
+PYTHON_LOOPS = {
+    "Python loop": (ONE_STEP, False),
+    "Python loop, with a learner": (ONE_STEP, True),
+    "Python loop, with a learner, 1 env, batch 32": (
+        change(ONE_STEP, num_envs=1, batch_size=32),
+        True,
+    ),
+}
 
 
 def report(name, timings):
@@ -144,10 +153,11 @@ def main():
     if is_chosen(name := f"Sharded over {jax.device_count()}, prioritized"):
         contenders = {"jaxreplay": sharded(PRIORITIZED), "not sharded": ours(PRIORITIZED)}
         row(name, PRIORITIZED, contenders)
-    if is_chosen(PYTHON_LOOP):
-        from python_loop import race_from_python
+    for name, (work, has_learner) in PYTHON_LOOPS.items():
+        if is_chosen(name):
+            from python_loop import race_from_python
 
-        report(PYTHON_LOOP, race_from_python(change(PRIORITIZED, n_step=1), args.turns))
+            report(name, race_from_python(work, args.turns, has_learner))
     if args.chart:
         save_chart(results, f"{hardware()}, jax {jax.__version__}", args.chart)
 

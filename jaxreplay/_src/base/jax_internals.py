@@ -100,6 +100,11 @@ def stays_on_one_device(context: mlir.LoweringRuleContext) -> bool:
     return not (is_split or module.lowering_parameters.for_export)
 
 
+def register_dce_rule(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:
+    """`rule` takes which outputs are used, and the equation. Newer versions pass more between."""
+    partial_eval.dce_rules[primitive] = lambda is_used, *rest: rule(is_used, rest[-1])
+
+
 def is_inside_transform() -> bool:
     """Whether `jit`, `scan`, `vmap` or another transform is tracing the calling code."""
     if VERSION < (0, 4, 36):

@@ -9,7 +9,7 @@ import jax
 from jaxreplay._src.base.arrays import is_key
 from jaxreplay._src.base.jax_internals import bits_of
 from jaxreplay._src.compute.platforms import CPU, Platform
-from jaxreplay._src.kernel import library
+from jaxreplay._src.kernel import availability
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.samplers.prioritized import Prioritized
 from jaxreplay._src.samplers.return_priority import ReturnPriority
@@ -70,8 +70,13 @@ def target_for(call: str, engine: Engine, state: State, request: Request | None)
         pool = request.pool
         if not (request.replace and pool.last is None and engine.has_items_of(pool.view)):
             return None
-    kernel = library.current()
+    kernel = availability.current()
     return None if isinstance(kernel, str) else kernel.target
+
+
+def is_all_native(state: State) -> bool:
+    """Whether the kernel takes a state's adds, usual samples and priority updates."""
+    return not (any(why for _, why in state.obstacles) or isinstance(availability.current(), str))
 
 
 def in_words(state: State) -> str:
@@ -80,7 +85,7 @@ def in_words(state: State) -> str:
     in_jax = {call: reason for call, reason in state.obstacles if reason}
     if len(in_jax) == len(state.obstacles):
         return f"JAX, because of {in_jax['add']}"
-    if isinstance(kernel := library.current(), str):
+    if isinstance(kernel := availability.current(), str):
         return f"JAX ({kernel})"
     is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     if is_placed and [device.platform for device in array.sharding.device_set] != ["cpu"]:

@@ -9,6 +9,7 @@ signals are only recorded. Their handlers run when the call ends, or where it sa
 import _signal  # `signal` wraps it in enums, which would make each call ten times as slow.
 import ctypes
 import functools
+import itertools
 import os
 import threading
 import time
@@ -110,11 +111,11 @@ def _set_handler(number: int, handler: Handler) -> None:
 
 
 def _replace_handlers(replaced: dict[int, _Deferring]) -> None:
-    for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
-        if callable(handler):
-            # Ours is still installed if two signals in a row interrupted `_restore_handlers`.
-            ours = handler if type(handler) is _Deferring else _Deferring(_defer, handler)
-            _set_handler(number, replaced.setdefault(number, ours))
+    for number in itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+        handler = _signal.getsignal(number)
+        # Ours is still installed if two signals in a row interrupted `_restore_handlers`.
+        ours = handler if type(handler) is _Deferring else _Deferring(_defer, handler)
+        _set_handler(number, replaced.setdefault(number, ours))
 
 
 def _restore_handlers(replaced: dict[int, _Deferring]) -> None:

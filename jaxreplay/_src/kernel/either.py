@@ -119,8 +119,9 @@ def _without_unused(is_used: list[bool], equation: Any) -> tuple[list[bool], Any
     return [True] * len(equation.invars), equation.replace(outvars=outputs, params=params)
 
 
-mlir.register_lowering(_primitive, mlir.lower_fun(_by_definition))
-mlir.register_lowering(_primitive, _lowered_for_cpu, platform="cpu")
-ad.primitive_jvps[_primitive] = _differentiated
-batching.primitive_batchers[_primitive] = _batched
-partial_eval.dce_rules[_primitive] = _without_unused
+def register_rules() -> None:
+    mlir.register_lowering(_primitive, mlir.lower_fun(_by_definition))
+    mlir.register_lowering(_primitive, _lowered_for_cpu, platform="cpu")
+    ad.primitive_jvps[_primitive] = _differentiated
+    batching.primitive_batchers[_primitive] = _batched
+    jax_internals.register_dce_rule(_primitive, _without_unused)

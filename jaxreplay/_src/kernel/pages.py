@@ -8,7 +8,7 @@ import numpy as np
 from jaxreplay._src.base import Array, DType, Shape
 from jaxreplay._src.base.jax_internals import bits_of
 from jaxreplay._src.compute.platforms import CPU, Platform
-from jaxreplay._src.kernel import library
+from jaxreplay._src.kernel import availability
 from jaxreplay._src.kernel.calls import Call
 from jaxreplay._src.kernel.either import either
 
@@ -19,7 +19,7 @@ def large_zeros(shape: Shape, dtype: DType, platform: Platform, number: int = 0)
     """`jnp.zeros`. Like arrays need different `number`s, or XLA makes one and copies that."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     is_large = platform == CPU and size >= _HUGE_PAGE and bits_of(dtype) >= 8
-    if not is_large or isinstance(kernel := library.current(), str):
+    if not is_large or isinstance(kernel := availability.current(), str):
         return jnp.zeros(shape, dtype)
 
     def native() -> Array:

@@ -9,9 +9,9 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import batching, mlir, partial_eval
+from jax.interpreters import batching, mlir
 
-from jaxreplay._src.base import Array, Shape
+from jaxreplay._src.base import Array, Shape, jax_internals
 from jaxreplay._src.kernel.library import OPERATIONS
 
 
@@ -132,6 +132,7 @@ def _without_unused(is_used: list[bool], equation: Any) -> tuple[list[bool], Any
     return [True] * len(equation.invars), equation.replace(outvars=outputs, params=params)
 
 
-mlir.register_lowering(_primitive, mlir.lower_fun(_foreign_call), platform="cpu")
-batching.primitive_batchers[_primitive] = _batched
-partial_eval.dce_rules[_primitive] = _without_unused
+def register_rules() -> None:
+    mlir.register_lowering(_primitive, mlir.lower_fun(_foreign_call), platform="cpu")
+    batching.primitive_batchers[_primitive] = _batched
+    jax_internals.register_dce_rule(_primitive, _without_unused)

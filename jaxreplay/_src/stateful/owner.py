@@ -16,9 +16,8 @@ from jaxreplay._src.mixture.mixing import Member
 from jaxreplay._src.mixture.mixture import placed_together
 from jaxreplay._src.stateful.programs import Leaves, Program, Programs, SamplePlan, Writes
 from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.stateful.staging import NOTHING_STAGED, Stager
 from jaxreplay._src.stateful.transfers import Transfers
-
-_NO_WRITES = Writes({}, {})
 
 
 class Owner:
@@ -38,7 +37,8 @@ class Owner:
         self.times_closed, self.is_closed = 0, False
         self.num_changes, self._pid = 0, os.getpid()
         self._leaves: Leaves = jax.tree.leaves(self.programs.as_held(states))
-        self._pending, self._is_known_whole = _NO_WRITES, False
+        self._pending, self._is_known_whole = NOTHING_STAGED, False
+        self._stager, self._has_rows = Stager(), False  # Whether the last pending write is an add.
         self._unreported: list[tuple[str, Exception | None]] = []
 
     def __enter__(self) -> None:
@@ -92,11 +92,11 @@ class Owner:
     def _run(self, program: Program, *args: PyTree) -> PyTree:
         self._is_known_whole, self.num_changes = False, self.num_changes + 1
         self._leaves, out, structure = program(self._leaves, *args)
-        self._pending = _NO_WRITES
+        self._pending = NOTHING_STAGED
         return structure.treedef.unflatten(out)
 
     def _flush(self) -> None:
-        if self._pending is not _NO_WRITES:
+        if self._pending is not NOTHING_STAGED:
             self._run(self.programs.write, self._pending)
 
     @property
@@ -123,8 +123,10 @@ class Owner:
         draw that has fitted in memory before, and that has no host callback, which could raise.
         """
         args = plan, request, key_data
-        if is_joined := self._pending is not _NO_WRITES and bool(plan.can_follow_writes):
-            out = self._run(self.programs.write_and_sample, self._pending, *args)
+        if is_joined := self._pending is not NOTHING_STAGED and bool(plan.can_follow_writes):
+            out = self._run(
+                self.programs.write_and_sample, self._pending, *args
+            )
         else:
             self._flush()
             out = self.programs.sample(self._leaves, *args)
@@ -138,11 +140,11 @@ class Owner:
 
     def write(self, writes: Writes, *, may_defer: bool = True) -> None:
         """Updates or adds. It doesn't defer device arrays, which their owner could donate."""
-        if not (may_defer and set(map(type, jax.tree.leaves(writes))) == {np.ndarray}):
+        if self._pending is not NOTHING_STAGED and (self._has_rows or writes.updates):
+            self._flush()
+        if not (staged := may_defer and self._stager.after(self._pending, writes)):
             self.change(self.programs.write, writes)
             return
-        if self._pending.rows or (writes.updates and self._pending.updates):
-            self._flush()
+        self._pending, self._has_rows = staged, bool(writes.rows)
         self.num_changes += 1
-        self._pending = Writes(writes.updates or self._pending.updates, writes.rows)
         self.lock.notify_all()

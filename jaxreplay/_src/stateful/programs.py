@@ -13,13 +13,14 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import int32, nbytes, structure
-from jaxreplay._src.buffer import Request, State, reading, summaries, writing
+from jaxreplay._src.buffer import Request, State, reading, routing, summaries, writing
 from jaxreplay._src.compute import after
 from jaxreplay._src.compute.packing import Packed, pack
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture import mixing
 from jaxreplay._src.mixture.mixture import States, as_passed, members_of, shares_of
 from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.stateful.staging import Staged
 from jaxreplay._src.steps import Batch, Index, Rows
 
 Leaves = list[Array]
@@ -34,7 +35,7 @@ class Structure:
 
 
 class Writes(NamedTuple):
-    """The checked arguments of a priority update, and of an add after it, by buffer."""
+    """The checked arguments of a priority update or of an add, by buffer."""
 
     # Each update is `(env, t, priority, mask)`.
     updates: dict[str, tuple[AnyArray, AnyArray, AnyArray, AnyArray | None]]
@@ -93,8 +94,8 @@ class Programs:
     def __init__(self, sources: Sources, states: States, packs_batches: bool):
         self._sources, self._engines, self._packs_batches = sources, sources.engines, packs_batches
         self.treedef = structure(jax.eval_shape(self.as_held, states))
-        self.write = self._donating(lambda *args: (self._written(*args), None))
-        self.write_and_sample = self._donating(self._write_and_sample, 2)
+        self.write = self._donating(lambda *args: (self._written(*args), None), keeps_packed=True)
+        self.write_and_sample = self._donating(self._write_and_sample, 2, keeps_packed=True)
         self.apply = self._donating(self._apply, 1, is_users=True)
         self.edit = self._donating(self._edit, 1, 2)
         self.sample = jax.jit(self._sample_leaves, static_argnums=1)
@@ -108,10 +109,15 @@ class Programs:
         return {n: s.packed(even_on_cpu=self._engines[n].mesh is None) for n, s in states.items()}
 
     def _donating(
-        self, function: Callable[..., tuple[States, PyTree]], *static: int, is_users: bool = False
+        self,
+        function: Callable[..., tuple[States, PyTree]],
+        *static: int,
+        is_users: bool = False,
+        keeps_packed: bool = False,
     ) -> Program:
         def program(leaves: Leaves, *args: PyTree) -> tuple[Leaves, Leaves, Structure]:
-            states, out = function(as_given(self.treedef.unflatten(leaves)), *args)
+            states = self.treedef.unflatten(leaves)
+            states, out = function(states if keeps_packed else as_given(states), *args)
             flat, out_treedef = jax.tree.flatten(out)
             return jax.tree.leaves(self.as_held(states)), flat, Structure(out_treedef)
 
@@ -129,43 +135,51 @@ class Programs:
 
         return run
 
-    def _written(self, states: States, writes: Writes) -> States:
+    def _written(self, states: States, given: Writes | Staged) -> States:
         states = dict(states)
-        for name, (env, t, *update) in writes.updates.items():
-            engine, index = self._engines[name], Index(env, t)
-            states[name] = writing.update_priorities(engine, states[name], index, *update)
-        for name, rows in writes.rows.items():
-            states[name] = writing.extend(self._engines[name], states[name], rows)
+        for writes in given.embedded() if isinstance(given, Staged) else [given]:
+            for name, (env, t, *update) in writes.updates.items():
+                engine, index = self._engines[name], Index(env, t)
+                states[name] = writing.update_priorities(engine, states[name], index, *update)
+            for name, rows in writes.rows.items():
+                states[name] = writing.extend(self._engines[name], states[name], rows)
         return states
 
     def _sample(
         self, states: States, plan: SamplePlan, request: Request, key_data: Array
     ) -> tuple[Array, Batch | PackedBatch, Array]:
         """Returns the next key, the batch, and `[*items of each buffer, all rows valid]`."""
-        next_key, key = jax.random.split(jax.random.wrap_key_data(key_data))
         members = self._sources.members(plan.source, states)
-        if plan.source is None:
-            batch = mixing.sample(members, shares_of(self._sources.replay), key, request)
+        _, engine, state = members[0]
+        if plan.source is not None and engine.mesh is None:
+            key_data, batch, status = reading.sample_next(engine, state, key_data, request)
         else:
-            batch = reading.sample(members[0].engine, members[0].state, key, request)
-        view = request.pool.view
-        stored = (summaries.num_items(self._engines[n], states[n], view) for n in plan.needs)
-        status = jnp.array([*stored, int32(batch.valid.all())])
+            next_key, key = jax.random.split(jax.random.wrap_key_data(key_data))
+            if plan.source is None:
+                batch = mixing.sample(members, shares_of(self._sources.replay), key, request)
+            else:
+                batch = reading.sample(engine, state, key, request)
+            view, key_data = request.pool.view, jax.random.key_data(next_key)
+            stored = (summaries.num_items(self._engines[n], states[n], view) for n in plan.needs)
+            status = jnp.array([*stored, int32(batch.valid.all())])
         leaves, treedef = jax.tree.flatten(batch)
         out = PackedBatch(Structure(treedef), *pack(leaves)) if self._packs_batches else batch
-        return jax.random.key_data(next_key), out, status
+        return key_data, out, status
 
     def _sample_leaves(self, leaves: Leaves, *args: PyTree) -> PyTree:
         return self._sample(self.treedef.unflatten(leaves), *args)
 
-    def _write_and_sample(self, states: States, writes: Writes, *args: PyTree) -> PyTree:
+    def _write_and_sample(self, states: States, writes: Staged, *args: PyTree) -> PyTree:
         def step(states: States) -> tuple[States, PyTree]:
             states = self._written(states, writes)
             return states, self._sample(states, *args)
 
-        if any(self._engines[n].mesh or s.ring.platform.saves_kernels for n, s in states.items()):
+        if any(
+            self._engines[n].mesh or s.ring.platform.saves_kernels or routing.is_all_native(s)
+            for n, s in states.items()
+        ):
             return step(states)
-        return _as_one_kernel(step, states)
+        return _as_one_kernel(step, as_given(states))
 
     def _edit(
         self, states: States, source: str, write: Callable[..., PyTree], *args: PyTree

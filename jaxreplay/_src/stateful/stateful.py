@@ -377,6 +377,8 @@ class Stateful(Summarized):
     ) -> None:
         """As `Buffer.update_priorities`. Items that were overwritten meanwhile are skipped."""
         updates, (index, priority, mask) = {}, self._transfers.to_state((index, priority, mask))
+        if self._transfers.is_on_host and isinstance(priority, Array) and priority.is_ready():
+            priority = np.asarray(priority)  # That takes no waiting, and the write can be deferred.
         for name, rows in self._sources.indices(index, source).items():
             values, flags = inputs.update(rows, priority, mask)
             place = (rows.env, rows.t)

@@ -38,6 +38,7 @@ class Transfers:
         if isinstance(self._home, jax.NamedSharding):
             self._home = jax.NamedSharding(self._home.mesh, jax.sharding.PartitionSpec())
         is_on_host = len(self._devices) == 1 and all(map(is_host, self._devices))
+        self.is_on_host = is_on_host
         self.packs_batches = is_on_host and batch_device is not None
         is_device = isinstance(batch_device, jax.Device)
         self._target: Any = on_one_device(batch_device) if is_device else batch_device
@@ -46,6 +47,8 @@ class Transfers:
     def _is_elsewhere(self, leaf: PyTree) -> bool:
         # On old versions of JAX, a key that wraps a NumPy array has no sharding.
         if isinstance(leaf, jax.core.Tracer) or not hasattr(leaf, "sharding"):
+            return False
+        if leaf.sharding == self._home:
             return False
         devices = leaf.sharding.device_set
         return leaf.committed if devices < self._devices else devices != self._devices

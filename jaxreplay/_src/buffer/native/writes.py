@@ -87,7 +87,7 @@ def update_priorities(
         mask = jnp.broadcast_to(extracted(mask), (size,))
     counters = "stale_updates", "rejected_priorities"
     members = {
-        **of_state.shared(with_marks=False),
+        **of_state.shared(with_marks=state.listed is not None),
         **{name: of_state.scalar(state.counters[name], np.int32) for name in counters},
         "size": size,
         "env": call.reads(index.env, size, np.int32),

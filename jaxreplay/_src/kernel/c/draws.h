@@ -2,17 +2,18 @@
 #pragma once
 
 #include "rings.h"
+#include "rows.h"
 #include "tree.h"
 
-// A batch is handled in chunks whose rows stay in the cache between one pass and the next.
+// A batch is handled in chunks, in several short loops whose cache misses overlap.
 enum { CHUNK = 256 };
+enum { FIRST_STEP, LAST_STEP, NEXT_STEP };  // Of an item, as in `Column.which`.
 
 typedef struct {
   int64_t first_row, size;
   uint32_t high[CHUNK], low[CHUNK];  // Each row's seed.
-  int32_t env[CHUNK], age[CHUNK];
-  // The slots of an item's first step, its last, and the one after that or else -1.
-  int32_t slots[3][CHUNK];
+  int32_t env[CHUNK], age[CHUNK], slots[NEXT_STEP + 1][CHUNK];
+  uint32_t last_marks[CHUNK];
 } Draws;
 
 // The 128 bits from which all of a batch's seeds are hashed.
@@ -32,14 +33,14 @@ INLINE void seed(const uint32_t bits[4], Draws *draws) {
 }
 
 // Fills in `items_before`, and returns the number of all items.
-INLINE int64_t count_items(const Sample *call) {
-  int64_t total = call->items_before[0] = 0;
-  for (int64_t env = 0; env < call->rings.num_envs; env++)
-    call->items_before[env + 1] = total += num_items(&call->rings, &call->starts, env);
+INLINE int64_t count_items(const Sample call) {
+  int64_t total = call.items_before[0] = 0;
+  for (int64_t env = 0; env < call.rings.num_envs; env++)
+    call.items_before[env + 1] = total += num_items(ring_of(&call.rings, env), &call.starts);
   return total;
 }
 
-// Finds the env of the item with this `rank`. A `guess` is right if the envs are about equally full.
+// Finds the env of the item with this `rank`. The `guess` is right if the envs are about as full.
 INLINE int64_t env_of(const Sample *call, int64_t rank, int64_t guess) {
   const int32_t *before = call->items_before;
   if (before[guess] <= rank && rank < before[guess + 1]) return guess;
@@ -49,54 +50,49 @@ INLINE int64_t env_of(const Sample *call, int64_t rank, int64_t guess) {
   return env;
 }
 
+INLINE void start_at(const Sample *call, Draws *draws, int64_t i, Ring ring, int64_t age) {
+  int64_t slot = draws->slots[FIRST_STEP][i] = slot_at(ring, draws->age[i] = age);
+  call->t[draws->first_row + i] = ring.end - age;
+  __builtin_prefetch(marks_at(&call->rings, ring.env, slot));
+  __builtin_prefetch(marks_at(&call->rings, ring.env, slot + max(call->n_step, 1)) - 1);
+}
+
 INLINE void draw_uniformly(const Sample *call, int64_t total, Draws *draws) {
-  const Rings *rings = &call->rings;
   const Starts *starts = &call->starts;
-  for (int i = 0; i < draws->size; i++) {
+  int64_t size = draws->size;
+  int32_t *entries[CHUNK];
+  for (int64_t i = 0; i < size; i++) {
     int64_t rank = below(draws->high[i], draws->low[i], total);
-    int64_t env = draws->env[i] = env_of(call, rank, below(draws->high[i], 0, rings->num_envs));
+    int64_t env = draws->env[i] = env_of(call, rank, below(draws->high[i], 0, call->rings.num_envs));
+    Ring ring = ring_of(&call->rings, env);
     if (starts->listed_t) {
-      draws->age[i] = rank - call->items_before[env];  // Until the list's entry has been loaded.
-      __builtin_prefetch(listed(rings, starts, env, draws->age[i]));
+      __builtin_prefetch(entries[i] = listed(ring, starts, rank - call->items_before[env]));
     } else {
       int64_t newer = call->items_before[env + 1] - 1 - rank;
-      draws->age[i] = youngest(rings, starts, env) + newer * starts->stride;
+      start_at(call, draws, i, ring, youngest(ring, starts) + newer * starts->stride);
     }
   }
-  float probability = total ? 1 / (float)total : 0;
-  for (int i = 0; i < draws->size; i++) {
-    int64_t env = draws->env[i];
-    if (starts->listed_t) draws->age[i] = rings->end[env] - *listed(rings, starts, env, draws->age[i]);
-    draws->slots[0][i] = slot_at(rings, env, draws->age[i]);
-    call->probability[draws->first_row + i] = probability;
-    call->valid[draws->first_row + i] = total > 0;
+  for (int64_t i = 0; starts->listed_t && i < size; i++) {
+    Ring ring = ring_of(&call->rings, draws->env[i]);
+    start_at(call, draws, i, ring, ring.end - *entries[i]);
   }
+  float probability = total ? 1 / (float)total : 0;
+  for (int64_t row = draws->first_row; row < draws->first_row + size; row++)
+    call->probability[row] = probability, call->weight[row] = 1;
+  memset(call->valid + draws->first_row, total > 0, size);
 }
 
 INLINE void draw_by_priority(const Sample *call, Draws *draws) {
-  const Rings *rings = &call->rings;
   int32_t leaves[CHUNK];
   descend(&call->tree, draws->high, draws->low, draws->size, leaves);
   float total = *call->tree.total > 0 ? *call->tree.total : 1;
-  for (int i = 0; i < draws->size; i++) {
-    uint32_t leaf = min(leaves[i], rings->num_envs * rings->length - 1), length = rings->length;
-    int64_t env = draws->env[i] = leaf / length, slot = draws->slots[0][i] = leaf % length;
-    draws->age[i] = wrapped(rings, rings->cursor[env] - slot - 1) + 1;
+  uint32_t length = call->rings.length, last = call->rings.num_envs * length - 1;
+  for (int64_t i = 0; i < draws->size; i++) {
+    uint32_t leaf = min(leaves[i], last);
+    Ring ring = ring_of(&call->rings, draws->env[i] = leaf / length);
+    start_at(call, draws, i, ring, wrapped(ring.cursor - (int64_t)(leaf % length) - 1, length) + 1);
     float mass = mass_of(call->tree.leaves[leaf]);
     call->probability[draws->first_row + i] = mass / total;
     call->valid[draws->first_row + i] = mass > 0;
-  }
-}
-
-// `importance_weights`.
-INLINE void weigh(const Sample *call) {
-  float rarest = 1, tiny = 0x1p-126f;
-  for (int64_t i = 0; i < call->size; i++) {
-    float probability = call->weight[i] = call->probability[i] > tiny ? call->probability[i] : tiny;
-    rarest = call->valid[i] && probability < rarest ? probability : rarest;
-  }
-  for (int64_t i = 0; i < call->size; i++) {
-    float probability = call->weight[i] < 1 ? call->weight[i] : 1;
-    call->weight[i] = call->valid[i] ? powf(rarest / probability, *call->beta) : 0;
   }
 }

@@ -4,7 +4,8 @@
 #include "rows.h"
 #include "tree.h"
 
-enum { LONG_EPISODE = 1 << 30, MAX_LENGTH = 1 << 28, MOST_CHANGES = 2048, ENVS_AHEAD = 8 };
+enum { LONG_EPISODE = 1 << 30, MAX_LENGTH = 1 << 28, MOST_CHANGES = 2048 };
+enum { ENVS_AHEAD = 16, ENVS_AT_A_TIME = 256 };
 
 // The blocks of leaves whose ancestors are out of date.
 typedef struct {
@@ -16,13 +17,15 @@ INLINE bool flag(const uint8_t *flags, int64_t i, bool otherwise) {
   return flags ? flags[i] != 0 : otherwise;
 }
 
-INLINE void set_leaf(const Tree *tree, Changes *changes, int64_t leaf, int32_t entry) {
+INLINE void set_leaf(const Tree *tree, Changes *changes, uint64_t leaf, int32_t entry) {
   tree->leaves[leaf] = entry;
   // An env's changes are in two runs, at its cursor and at its youngest item.
-  int64_t size = changes->size, block = leaf / BLOCK;
-  if (size >= 2 && (changes->blocks[size - 1] == block || changes->blocks[size - 2] == block)) return;
-  changes->blocks[changes->size++] = block;
-  if (changes->size == MOST_CHANGES) refresh(tree, changes->blocks, MOST_CHANGES), changes->size = 0;
+  int32_t block = leaf / BLOCK, *next = changes->blocks + changes->size;
+  if (changes->size >= 2 && (next[-1] == block || next[-2] == block)) return;
+  *next = block;
+  if (++changes->size < MOST_CHANGES) return;
+  refresh(*tree, changes->blocks, MOST_CHANGES);
+  changes->size = 0;
 }
 
 static bool is_neither(float own, float current, float first) {
@@ -40,120 +43,110 @@ static void prepare_priorities(const Extend *call) {
                                     is_neither(*call->own_eps, *tree->eps, *call->first_eps));
   int64_t num_envs = call->rings.num_envs;
   for (int64_t row = 0; row < call->num_rows; row++) {
-    float before = *tree->largest;
     for (int64_t i = row * num_envs; call->priority && i < (row + 1) * num_envs; i++) {
       if (!flag(call->mask, i, true)) continue;
       float size = fabsf(call->priority[i]);
       if (!isfinite(size)) count(call->rejected_priorities, 1);
       else if (size > *tree->largest) *tree->largest = size;
     }
-    call->initial_entries[row] = row && *tree->largest == before
-                                     ? call->initial_entries[row - 1]
-                                     : entry_of(tree, *(call->initial ? call->initial : tree->largest));
+    call->initial_entries[row] = entry_of(tree, call->initial ? *call->initial : *tree->largest);
   }
 }
 
 // Moves the cursor past a new step, and drops the item that has expired.
-INLINE void advance(const Extend *call, Changes *changes, int64_t env, int64_t slot) {
-  const Rings *rings = &call->rings;
+INLINE void advance(const Extend *call, Changes *changes, Ring *ring) {
   const Starts *starts = &call->starts;
-  bool was_full = rings->size[env] >= rings->length;
-  rings->end_wraps[env] += rings->end[env] == -1;
-  rings->end[env]++;
-  rings->cursor[env] = next_slot(rings, slot);
-  rings->size[env] += !was_full;
-  if (!was_full) return;
-  if (starts->listed_t && starts->listed_count[env] > 0 &&
-      rings->end[env] - *listed(rings, starts, env, 0) > rings->length) {
-    starts->listed_head[env] = wrapped(rings, starts->listed_head[env] + 1);
-    starts->listed_count[env]--;
+  ring->end_wraps += ++ring->end == 0;
+  ring->cursor = wrapped(ring->cursor + 1, ring->length);
+  if (ring->size < ring->length) return (void)ring->size++;
+  if (starts->listed_t && starts->listed_count[ring->env] > 0 &&
+      ring->end - *listed(*ring, starts, 0) > ring->length) {
+    starts->listed_head[ring->env] = list_position(*ring, starts, 1);
+    starts->listed_count[ring->env]--;
   }
   if (call->tree.leaves && starts->before)
-    set_leaf(&call->tree, changes, place(rings, env, wrapped(rings, slot + starts->before)), 0);
+    set_leaf(&call->tree, changes, place(*ring, slot_at(*ring, oldest(*ring, starts) + 1)), 0);
 }
 
 // Makes the item at this age drawable, with the priority that it was given, or else the row's.
-INLINE void complete(const Extend *call, Changes *changes, int64_t row, int64_t env, int64_t age) {
-  const Rings *rings = &call->rings;
+INLINE void complete(const Extend *call, Changes *changes, int64_t row, Ring ring, int64_t age) {
   const Starts *starts = &call->starts;
-  int64_t start = place(rings, env, slot_at(rings, env, age));
+  int64_t start = place(ring, slot_at(ring, age));
   if (starts->listed_t) {
-    int32_t *entry = listed(rings, starts, env, starts->listed_count[env]++);
-    *entry = rings->end[env] - age;
-    starts->listed_position[start] = entry - starts->listed_t - place(rings, env, 0);
+    int64_t position = list_position(ring, starts, starts->listed_count[ring.env]++);
+    starts->listed_t[place(ring, position)] = ring.end - age;
+    starts->listed_position[start] = position;
   }
   if (call->tree.leaves) {
     int32_t given = call->tree.leaves[start];
-    set_leaf(&call->tree, changes, start, given < 0 ? given & ~PENDING : call->initial_entries[row]);
+    set_leaf(&call->tree, changes, start, given < 0 ? given - PENDING : call->initial_entries[row]);
   }
 }
 
-// All but copying one step. Returns its slot, or -1 if it is masked out.
-INLINE int64_t add(const Extend *call, Changes *changes, int64_t row, int64_t env) {
-  const Rings *rings = &call->rings;
+// Does all for one step but copy its fields. Returns its slot, or -1 if it is masked out.
+INLINE int64_t add(const Extend *call, Changes *changes, int64_t row, Ring *ring) {
   const Starts *starts = &call->starts;
-  int64_t i = row * rings->num_envs + env, slot = slot_at(rings, env, 0);
+  int64_t i = row * call->rings.num_envs + ring->env, slot = slot_at(*ring, 0);
   bool keep = flag(call->mask, i, true);
   uint32_t flags = flag(call->terminated, i, false) * TERMINATED;
   flags |= flag(call->truncated, i, false) * TRUNCATED;
+  int64_t was_pending = num_pending(*ring, starts);
+  ring->episode_steps += keep;
+  uint32_t marks = (uint32_t)ring->episode << EPISODE_SHIFT | (ring->episode_steps == 1) * FIRST;
+
   // The next step can't follow on from a last step, whether that is stored or not.
   bool closes = flag(call->truncate, i, false) || (flags && (keep || flag(call->is_step, i, true)));
-  int64_t steps_before = rings->episode_steps[env], steps = steps_before + keep;
-  bool ends = closes && steps > 0;
-  if (!keep || !flags) flags = ends * TRUNCATED;
-
-  uint32_t marks = (uint32_t)rings->episode[env] << EPISODE_SHIFT | (steps == 1) * FIRST | flags;
-  if (keep) {
-    *marks_at(rings, env, slot) = marks;
-    advance(call, changes, env, slot);
-  } else if (ends && rings->size[env] > 0) {
-    *marks_at(rings, env, slot_at(rings, env, 1)) = marks;
+  bool ends = closes && ring->episode_steps > 0;
+  if (ends) {
+    marks |= keep && flags ? flags : TRUNCATED;
+    ring->episode++, ring->episode_steps = 0;
+  } else if (ring->episode_steps > LONG_EPISODE) {
+    // An endless episode must not overflow. Beyond any ring's length, only its phase matters.
+    ring->episode_steps -= MAX_LENGTH / starts->stride * starts->stride;
   }
-  rings->episode[env] += ends;
-  // An endless episode must not overflow. Beyond any ring's length, only its phase matters.
-  if (steps > LONG_EPISODE) steps -= MAX_LENGTH / starts->stride * starts->stride;
-  rings->episode_steps[env] = steps = closes ? 0 : steps;
+  if (keep) advance(call, changes, ring);
+  if (keep || (ends && ring->size > 0))
+    *marks_at(&call->rings, ring->env, keep ? slot : slot_at(*ring, 1)) = marks;
 
   if (keep && call->tree.leaves) {
     bool is_given = call->priority && isfinite(call->priority[i]);
-    int32_t given = is_given ? entry_of(&call->tree, call->priority[i]) | PENDING : 0;
-    set_leaf(&call->tree, changes, place(rings, env, slot), given);
+    int32_t given = is_given ? entry_of(&call->tree, call->priority[i]) + PENDING : 0;
+    set_leaf(&call->tree, changes, place(*ring, slot), given);
   }
   if (call->tree.leaves || starts->listed_t) {
-    int64_t first = num_pending(starts, steps_before) + keep, last = num_pending(starts, steps) + 1;
-    if (starts->crosses_episodes) first = keep * starts->window, last = youngest(rings, starts, env);
-    // A truncated episode's last step has none after it to bootstrap from.
-    if (starts->listed_t && ends && !(flags & TERMINATED)) last = 2;
-    for (int64_t age = min(first, oldest(rings, starts, env)); age >= last; age--)
-      complete(call, changes, row, env, age);
+    int64_t first = starts->crosses_episodes ? keep * starts->window : was_pending + keep;
+    int64_t last = youngest(*ring, starts) + only_bootstraps(starts, marks);
+    for (int64_t age = min(first, oldest(*ring, starts)); age >= last; age--)
+      complete(call, changes, row, *ring, age);
   }
   return keep ? slot : -1;
 }
 
-INLINE void prefetch_env(const Extend *call, int64_t env) {
-  const Rings *rings = &call->rings;
-  int64_t slot = slot_at(rings, env, 0);
-  __builtin_prefetch(marks_at(rings, env, slot) + rings->record_words - 1);
-  if (call->tree.leaves) __builtin_prefetch(call->tree.leaves + place(rings, env, slot));
+INLINE void prefetch_env(const Extend *call, Ring ring) {
+  int64_t slot = slot_at(ring, 0);
+  __builtin_prefetch(marks_at(&call->rings, ring.env, slot + 1) - 1);
+  if (call->tree.leaves) __builtin_prefetch(call->tree.leaves + place(ring, slot));
   if (call->starts.listed_t) {
-    __builtin_prefetch(listed(rings, &call->starts, env, 0));
-    __builtin_prefetch(call->starts.listed_position + place(rings, env, slot));
+    __builtin_prefetch(listed(ring, &call->starts, 0));
+    __builtin_prefetch(call->starts.listed_position + place(ring, slot));
   }
 }
 
-static void write_column(const Extend *call, Column column) {
-  const int32_t *slot = call->slots;
-  int64_t num_envs = call->rings.num_envs;
-  for (int64_t row = 0; row < call->num_rows; row++)
-    for (int64_t env = 0; env < num_envs; env++, slot++, column.rows += column.size)
-      if (*slot >= 0) copy(stored_at(&column, env, *slot), column.rows, column.size);
+// Writes one field of some envs' steps.
+INLINE void write_column(const Extend *call, Column column, int64_t from, int64_t to, int most) {
+  for (int64_t row = 0; row < call->num_rows; row++) {
+    const int32_t *slots = call->slots + row * call->rings.num_envs;
+    const char *steps = column.rows + row * call->rings.num_envs * column.size;
+    for (int64_t env = from; env < to; env++)
+      if (slots[env] >= 0)
+        copy(stored_at(&column, env, slots[env]), steps + env * column.size, column.size, most);
+  }
 }
 
 // `init` asks for huge pages, but `vmap` stacks its results in memory of XLA's own.
 static void move_to_huge_pages(const Extend *call) {
-  const Rings *rings = &call->rings;
-  int64_t capacity = rings->num_envs * rings->length;
-  use_huge_pages(rings->marks, 4 * capacity * rings->record_words);
+  int64_t capacity = call->rings.num_envs * call->rings.length;
+  use_huge_pages(call->rings.marks, 4 * capacity * call->rings.record_words);
   use_huge_pages(call->tree.leaves, 4 * call->tree.num_blocks * BLOCK);
   for (int64_t c = 0; c < call->num_columns; c++)
     use_huge_pages(call->columns[c].stored, capacity * call->columns[c].size);
@@ -162,19 +155,28 @@ static void move_to_huge_pages(const Extend *call) {
 void extend(const Extend *arguments, bool is_stacked) {
   const Extend call = *arguments;  // The compiler knows that no write to an array changes a copy.
   const Rings *rings = &call.rings;
-  bool is_new = !rings->end[0] && !rings->end_wraps[0] && flag(call.mask, 0, true);
-  if (is_stacked && is_new) move_to_huge_pages(arguments);
+  bool is_first = !rings->end[0] && !rings->end_wraps[0] && flag(call.mask, 0, true);
+  if (is_stacked && is_first) move_to_huge_pages(arguments);
   if (call.tree.leaves) prepare_priorities(arguments);
 
   Changes changes;
   changes.size = 0;
-  for (int64_t env = 0; env < rings->num_envs; env++) {
-    if (env + ENVS_AHEAD < rings->num_envs) prefetch_env(&call, env + ENVS_AHEAD);
-    for (int64_t row = 0; row < call.num_rows; row++)
-      call.slots[row * rings->num_envs + env] = add(&call, &changes, row, env);
+  // A few envs at a time, whose records are still in the cache when their fields are written.
+  for (int64_t from = 0, to; from < rings->num_envs; from = to) {
+    to = min(from + ENVS_AT_A_TIME, rings->num_envs);
+    for (int64_t env = from; env < to; env++) {
+      if (env + ENVS_AHEAD < rings->num_envs) prefetch_env(&call, ring_of(rings, env + ENVS_AHEAD));
+      Ring ring = ring_of(rings, env);
+      for (int64_t row = 0; row < call.num_rows; row++)
+        call.slots[row * rings->num_envs + env] = add(&call, &changes, row, &ring);
+      rings->end[env] = ring.end, rings->end_wraps[env] = ring.end_wraps;
+      rings->cursor[env] = ring.cursor, rings->size[env] = ring.size;
+      rings->episode[env] = ring.episode, rings->episode_steps[env] = ring.episode_steps;
+    }
+    for (int64_t c = 0; c < call.num_columns; c++)
+      BY_SIZE(arguments->columns[c].size, write_column, &call, arguments->columns[c], from, to);
   }
-  refresh(&arguments->tree, changes.blocks, changes.size);
-  for (int64_t c = 0; c < call.num_columns; c++) write_column(arguments, arguments->columns[c]);
+  refresh(call.tree, changes.blocks, changes.size);
 }
 
 void zeros(const Zeros *call) {

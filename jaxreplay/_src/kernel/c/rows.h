@@ -4,31 +4,35 @@
 #include "arguments.h"
 #include "vectors.h"
 
-enum { CACHE_LINE = 64, LONGEST_PREFETCH = 8 * CACHE_LINE, LONGEST_SHORT_ROW = 8 * CACHE_LINE };
+enum { CACHE_LINE = 64, LONGEST_PREFETCH = 8 * CACHE_LINE, ANY_SIZE = 0 };
+
+// Calls `function(..., most)` with a constant that bounds `size`, so that it is compiled for each.
+// Most rows are so short that a call of `memcpy`, or a loop, would take longer than the copy does.
+#define BY_SIZE(size, function, ...) \
+  ((size) == 1 ? function(__VA_ARGS__, 1) \
+   : (size) == 4 ? function(__VA_ARGS__, 4) \
+   : (size) < 8 || (size) > 128 ? function(__VA_ARGS__, ANY_SIZE) \
+   : (size) <= 16 ? function(__VA_ARGS__, 16) \
+   : (size) <= 32 ? function(__VA_ARGS__, 32) \
+   : (size) <= 64 ? function(__VA_ARGS__, 64) \
+   : (size) <= 96 ? function(__VA_ARGS__, 96) \
+                  : function(__VA_ARGS__, 128))
 
 INLINE char *stored_at(const Column *column, int64_t env, int64_t slot) {
   return column->stored + env * column->env_stride + slot * column->slot_stride;
 }
 
+INLINE void copy(char *to, const char *from, int64_t size, int most) {
+  if (most <= 4) return (void)memcpy(to, from, most == ANY_SIZE ? size : most);
+  int piece = min(most / 2, 32);
+  UNROLLED for (int i = 0; i < most - piece; i += piece) memcpy(to + i, from + i, piece);
+  memcpy(to + size - piece, from + size - piece, piece);  // It may overlap the one before.
+}
+
 // Starts loading a row. The processor goes on with the rest of a long one by itself.
-INLINE void prefetch(const void *row, int64_t size) {
-  size = min(size, LONGEST_PREFETCH);
-  for (int64_t i = 0; i < size - 1; i += CACHE_LINE) __builtin_prefetch((const char *)row + i);
-  __builtin_prefetch((const char *)row + size - 1);
-}
-
-// Copies `piece` bytes at a time. The last piece may overlap the one before it.
-INLINE void copy_in_pieces(char *to, const char *from, int64_t size, int piece) {
-  for (int64_t i = 0; i < size - piece; i += piece) memcpy(to + i, from + i, piece);
-  memcpy(to + size - piece, from + size - piece, piece);
-}
-
-// Like `memcpy`, whose call takes longer than copying a short row does.
-INLINE void copy(char *to, const char *from, int64_t size) {
-  if (size == 4) memcpy(to, from, 4);
-  else if (size == 1) *to = *from;
-  else if (size > LONGEST_SHORT_ROW || size < 4) memcpy(to, from, size);
-  else if (size >= 32) copy_in_pieces(to, from, size, 32);
-  else if (size >= 8) copy_in_pieces(to, from, size, 8);
-  else copy_in_pieces(to, from, size, 4);
+INLINE void prefetch(const void *row, int64_t size, int most) {
+  size = most == ANY_SIZE ? min(size, LONGEST_PREFETCH) : size;
+  for (int i = 0; i < (most == ANY_SIZE ? size : most); i += CACHE_LINE)
+    __builtin_prefetch((const char *)row + i);
+  if (most == ANY_SIZE || most > 4) __builtin_prefetch((const char *)row + size - 1);
 }

@@ -1,88 +1,94 @@
 // `reading.sample`: draws items, and reads them as `Steps`, `Transitions` or `Sequences` do.
+#include <pthread.h>
+
 #include "draws.h"
-#include "rows.h"
+#include "weights.h"
 
-enum { FIRST_STEP, LAST_STEP, NEXT_STEP };  // `Column.which`.
-enum { ROWS_AHEAD = 16 };
-
-INLINE bool same_episode(uint32_t marks, uint32_t other) { return (marks ^ other) >> EPISODE_SHIFT == 0; }
+enum { ROWS_AHEAD = 64, MOST_THREADS = 8 };
 
 // Follows an n-step window to its end, as `NStepView` does.
-INLINE void read_transition(const Sample *call, Draws *draws, int i) {
+INLINE void read_window(const Sample *call, Draws *draws, int64_t i, uint32_t marks) {
   const Rings *rings = &call->rings;
-  int64_t row = draws->first_row + i, env = draws->env[i], slot = draws->slots[0][i], steps = 1;
-  bool sums = call->rewards.rows;
-  uint32_t marks = *marks_at(rings, env, slot);
-  float reward = sums ? *(float *)stored_at(&call->rewards, env, slot) : 0;
-  double gamma = *call->gamma, factor = gamma;
-  for (int64_t most = min(call->n_step, draws->age[i]); steps < most; steps++, factor *= gamma) {
-    int64_t next = next_slot(rings, slot);
+  int64_t row = draws->first_row + i, env = draws->env[i], slot = draws->slots[FIRST_STEP][i];
+  int64_t steps = 1, most = min(call->n_step, draws->age[i]), next;
+  float *sums = (float *)call->rewards.rows;
+  float sum = sums ? *(float *)stored_at(&call->rewards, env, slot) : 0;
+  double factor = *call->gamma;
+  for (; next = slot + 1 == rings->length ? 0 : slot + 1, steps < most; steps++) {
     uint32_t next_marks = *marks_at(rings, env, next);
-    if (!same_episode(marks, next_marks)) break;
-    // A truncated episode's last step is only there to bootstrap from.
-    if (call->starts.listed_t && (next_marks & (TERMINATED | TRUNCATED)) == TRUNCATED) break;
+    if ((marks ^ next_marks) >> EPISODE_SHIFT || only_bootstraps(&call->starts, next_marks)) break;
     slot = next, marks = next_marks;
-    if (sums) reward += (float)factor * *(float *)stored_at(&call->rewards, env, slot);
+    if (sums) sum += (float)factor * *(float *)stored_at(&call->rewards, env, slot);
+    factor *= *call->gamma;
   }
-  bool has_next = !(marks & (TERMINATED | TRUNCATED));
-  draws->slots[LAST_STEP][i] = slot;
-  draws->slots[NEXT_STEP][i] = has_next ? next_slot(rings, slot) : -1;
-  if (sums) ((float *)call->rewards.rows)[row] = reward;
+  draws->slots[LAST_STEP][i] = slot, draws->slots[NEXT_STEP][i] = next;
+  draws->last_marks[i] = marks;
+  if (sums) sums[row] = sum;
   if (call->discount) call->discount[row] = marks & TERMINATED ? 0 : factor;
-  if (call->has_next) call->has_next[row] = has_next;
+  if (call->has_next) call->has_next[row] = !(marks & DONE);
   if (call->num_steps) call->num_steps[row] = steps;
 }
 
-INLINE void read_start(const Sample *call, Draws *draws, int i) {
-  const Rings *rings = &call->rings;
-  int64_t row = draws->first_row + i, env = call->env[row] = draws->env[i];
-  call->t[row] = rings->end[env] - draws->age[i];
-  if (call->episode) {  // The marks hold only its low bits.
-    uint32_t latest = rings->episode[env], low = *marks_at(rings, env, draws->slots[0][i]) >> EPISODE_SHIFT;
-    call->episode[row] = latest - ((latest - low) << EPISODE_SHIFT >> EPISODE_SHIFT);
-  }
-  if (call->n_step) read_transition(call, draws, i);
-}
-
-INLINE void read_step(const Column *column, char *to, const char *from) {
-  if (column->mark) *to = (*(const uint32_t *)from & column->mark) != 0;
-  else copy(to, from, column->size);
-}
-
-static void read_steps(Column column, const Draws *draws) {
-  const int32_t *env = draws->env, *slot = draws->slots[column.which];
-  int64_t size = draws->size, ahead = column.size == column.slot_stride || column.size > 4 ? size : 0;
-  char *to = column.rows + draws->first_row * column.size;
-  for (int i = 0; i < size; i++, to += column.size) {
-    if (i + ROWS_AHEAD < ahead)
-      prefetch(stored_at(&column, env[i + ROWS_AHEAD], max(slot[i + ROWS_AHEAD], 0)), column.size);
-    if (slot[i] < 0) memset(to, 0, column.size);
-    else read_step(&column, to, stored_at(&column, env[i], slot[i]));
-  }
-}
-
-static void read_runs(const Rings *rings, Column column, const Draws *draws) {
-  char *to = column.rows + draws->first_row * column.run * column.size;
-  for (int i = 0; i < draws->size; i++) {
-    if (i + 1 < draws->size) {
-      int64_t next = wrapped(rings, draws->slots[0][i + 1] - column.before);
-      prefetch(stored_at(&column, draws->env[i + 1], next), column.run * column.size);
+INLINE void read_marks(const Sample *call, Draws *draws) {
+  memcpy(call->env + draws->first_row, draws->env, draws->size * sizeof *draws->env);
+  for (int64_t i = 0; i < draws->size; i++) {
+    uint32_t marks = *marks_at(&call->rings, draws->env[i], draws->slots[FIRST_STEP][i]);
+    if (call->episode) {  // The marks hold only its low bits.
+      uint32_t latest = call->rings.episode[draws->env[i]], since = latest - (marks >> EPISODE_SHIFT);
+      call->episode[draws->first_row + i] = latest - (since << EPISODE_SHIFT >> EPISODE_SHIFT);
     }
-    int64_t slot = wrapped(rings, draws->slots[0][i] - column.before);
+    if (call->n_step) read_window(call, draws, i, marks);
+  }
+}
+
+INLINE void read_step(Column column, char *to, const char *from, int most) {
+  if (most == 1 && column.mark) *to = (*(const uint32_t *)from & column.mark) != 0;
+  else copy(to, from, column.size, most);
+}
+
+INLINE void read_steps(Column column, const Draws *draws, int most) {
+  const int32_t *env = draws->env, *slot = draws->slots[column.which];
+  int64_t size = draws->size;
+  char *rows = column.rows + draws->first_row * column.size;
+  // Records that hold the marks are in the cache already.
+  int64_t ahead = column.mark || most == 4 ? 0 : min(ROWS_AHEAD, size), i = 0;
+  for (; i < ahead; i++) prefetch(stored_at(&column, env[i], slot[i]), column.size, most);
+  for (i = 0; i < size; i++) {
+    if (ahead && i + ahead < size)
+      prefetch(stored_at(&column, env[i + ahead], slot[i + ahead]), column.size, most);
+    read_step(column, rows + i * column.size, stored_at(&column, env[i], slot[i]), most);
+  }
+  for (i = 0; column.which == NEXT_STEP && i < size; i++)
+    if (draws->last_marks[i] & DONE) memset(rows + i * column.size, 0, column.size);
+}
+
+INLINE void read_runs(Column column, const Draws *draws, int64_t length, int most) {
+  const int32_t *env = draws->env, *start = draws->slots[FIRST_STEP];
+  char *to = column.rows + draws->first_row * column.run * column.size;
+  for (int64_t i = 0; i < draws->size; i++) {
+    if (i + 1 < draws->size)
+      prefetch(stored_at(&column, env[i + 1], wrapped(start[i + 1] - column.before, length)),
+               column.run * column.size, ANY_SIZE);
+    int64_t slot = wrapped(start[i] - column.before, length);
     for (int64_t left = column.run, steps; left; left -= steps, slot = 0) {
-      const char *from = stored_at(&column, draws->env[i], slot);
-      steps = min(left, rings->length - slot);  // Up to the end of the ring.
-      if (column.slot_stride == column.size && !column.mark) copy(to, from, steps * column.size);
+      const char *from = stored_at(&column, env[i], slot);
+      steps = min(left, length - slot);  // Up to the end of the ring.
+      if (column.slot_stride == column.size) memcpy(to, from, steps * column.size);
       else
         for (int64_t k = 0; k < steps; k++)
-          read_step(&column, to + k * column.size, from + k * column.slot_stride);
+          read_step(column, to + k * column.size, from + k * column.slot_stride, most);
       to += steps * column.size;
     }
   }
 }
 
+static __attribute__((noinline)) void read_column(const Column *column, const Draws *draws, int64_t length) {
+  if (column->run) BY_SIZE(column->size, read_runs, *column, draws, length);
+  else BY_SIZE(column->size, read_steps, *column, draws);
+}
+
 static void blank(const Sample *call, int64_t row) {
-  call->env[row] = -1, call->t[row] = 0;
+  call->env[row] = -1, call->t[row] = 0, call->weight[row] = 0;
   if (call->episode) call->episode[row] = 0;
   if (call->discount) call->discount[row] = 0;
   if (call->has_next) call->has_next[row] = 0;
@@ -93,33 +99,44 @@ static void blank(const Sample *call, int64_t row) {
   }
 }
 
-void sample(const Sample *arguments) {
-  const Sample call = *arguments;  // The compiler knows that no write to an array changes a copy.
-  const Column *columns = arguments->columns;
+// What the threads that read one batch share.
+typedef struct {
+  const Sample *call;
   uint32_t bits[4];
-  key_to_bits(&call, bits);
-  int64_t total = !call.tree.leaves || call.status ? count_items(&call) : 0;
+  int64_t num_items, next_row;
+} Batch;
+
+static void *read_chunks(void *shared) {
+  Batch *batch = shared;
+  const Sample call = *batch->call;  // The compiler knows that no write to an array changes a copy.
+  const Column *columns = batch->call->columns;
   Draws draws;
-  for (draws.first_row = 0; draws.first_row < call.size; draws.first_row += CHUNK) {
+  while ((draws.first_row = __atomic_fetch_add(&batch->next_row, CHUNK, __ATOMIC_RELAXED)) < call.size) {
     draws.size = min(CHUNK, call.size - draws.first_row);
-    seed(bits, &draws);
+    seed(batch->bits, &draws);
     if (call.tree.leaves) draw_by_priority(&call, &draws);
-    else draw_uniformly(&call, total, &draws);
-    for (int i = 0; i < draws.size; i++)
-      prefetch(marks_at(&call.rings, draws.env[i], draws.slots[0][i]),
-               4 * call.rings.record_words * call.starts.window);
-    for (int i = 0; i < draws.size; i++) read_start(&call, &draws, i);
-    for (const Column *column = columns; column < columns + call.num_columns; column++) {
-      if (!column->rows) continue;
-      if (column->run) read_runs(&arguments->rings, *column, &draws);
-      else read_steps(*column, &draws);
-    }
+    else draw_uniformly(&call, batch->num_items, &draws);
+    read_marks(&call, &draws);
+    for (int64_t c = 0; c < call.num_columns; c++)
+      if (columns[c].rows) read_column(columns + c, &draws, call.rings.length);
   }
-  if (call.tree.leaves) weigh(&call);
-  else
-    for (int64_t row = 0; row < call.size; row++) call.weight[row] = total > 0;
+  return NULL;
+}
+
+void sample(const Sample *call) {
+  Batch batch = {call, .num_items = !call->tree.leaves || call->status ? count_items(*call) : 0};
+  key_to_bits(call, batch.bits);
+  // One core can wait for only so many cache misses at once. Any thread may take any chunk.
+  pthread_t threads[MOST_THREADS];
+  int started = 0;
+  for (int i = 1; i < min(call->num_threads, MOST_THREADS); i++)
+    started += !pthread_create(threads + started, NULL, read_chunks, &batch);
+  read_chunks(&batch);
+  while (started) pthread_join(threads[--started], NULL);
+
+  if (call->tree.leaves) weigh((int32_t *)call->probability, call->size, *call->beta, call->weight);
   bool is_filled = true;
-  for (int64_t row = 0; row < call.size; row++)
-    if (!call.valid[row]) blank(arguments, row), is_filled = false;
-  if (call.status) call.status[0] = total, call.status[1] = is_filled;
+  for (int64_t row = 0; row < call->size; row++)
+    if (!call->valid[row]) blank(call, row), is_filled = false;
+  if (call->status) call->status[0] = batch.num_items, call->status[1] = is_filled;
 }

@@ -98,7 +98,8 @@ INLINE void descend(const Tree *tree, const uint32_t *high, const uint32_t *low,
 
 // Recomputes the ancestors of `size` blocks of leaves. It overwrites `node`, which must have room
 // for `LANES` more.
-static inline void refresh(const Tree *tree, int32_t *node, int64_t size) {
+static inline void refresh(Tree copy, int32_t *node, int64_t size) {
+  const Tree *tree = &copy;
   for (int64_t level = tree->depth; level >= 0 && size; level--) {
     if (size >= num_nodes(tree, level)) {  // Then it is less work to recompute them all.
       size = num_nodes(tree, level);

@@ -2,25 +2,34 @@
 #include "rings.h"
 #include "tree.h"
 
+// Whether a drawable item starts at this stored step.
+INLINE bool is_item(const Update *call, Ring ring, int64_t age, int64_t slot) {
+  const Starts *starts = &call->starts;
+  if (starts->listed_t && only_bootstraps(starts, *marks_at(&call->rings, ring.env, slot)))
+    return false;
+  int64_t distance = age - youngest(ring, starts);
+  return distance >= 0 && age <= oldest(ring, starts) &&
+         (starts->stride == 1 || distance % starts->stride == 0);
+}
+
 void update(const Update *arguments) {
   const Update call = *arguments;  // The compiler knows that no write to an array changes a copy.
-  const Rings *rings = &call.rings;
   const Tree *tree = &call.tree;
   int64_t accepted = 0, stale = 0, rejected = 0;
   float largest = *tree->largest;
   for (int64_t i = 0; i < call.size; i++) {
-    int64_t env = call.env[i];
-    if (env == -1 || (call.mask && !call.mask[i])) continue;
-    int64_t age = env >= 0 && env < rings->num_envs ? rings->end[env] - call.t[i] : 0;
+    if (call.env[i] == -1 || (call.mask && !call.mask[i])) continue;
+    Ring ring = ring_of(&call.rings, clamp(call.env[i], 0, call.rings.num_envs - 1));
+    int64_t age = ring.end - call.t[i], slot = slot_at(ring, age);
     float size = fabsf(call.priority[i]);
-    if (age < 1 || age > rings->size[env]) stale++;
+    if (ring.env != call.env[i] || age < 1 || age > ring.size) stale++;
     else if (!isfinite(size)) rejected++;
     else {
-      int64_t leaf = place(rings, env, slot_at(rings, env, age));
-      __builtin_prefetch(tree->leaves + leaf);
-      call.leaves[accepted] = leaf;
-      call.entries[accepted++] = entry_of(tree, size) | !is_item(rings, &call.starts, env, age) * PENDING;
       largest = size > largest ? size : largest;
+      call.leaves[accepted] = place(ring, slot);
+      __builtin_prefetch(tree->leaves + place(ring, slot));
+      int32_t pending = is_item(&call, ring, age, slot) ? 0 : PENDING;
+      call.entries[accepted++] = entry_of(tree, size) + pending;
     }
   }
   // If an item appears twice, the larger priority wins.
@@ -30,7 +39,7 @@ void update(const Update *arguments) {
     *leaf = max(*leaf, call.entries[i]);
     call.leaves[i] /= BLOCK;
   }
-  refresh(&arguments->tree, call.leaves, accepted);
+  refresh(*tree, call.leaves, accepted);
   *tree->largest = largest;
   count(call.stale_updates, stale);
   count(call.rejected_priorities, rejected);
