@@ -11,6 +11,13 @@ EXAMPLE = {"obs": {"<b>": np.zeros(250, np.float32)}, "action": 0}
 BUFFER = Buffer(1000, num_envs=2, sampler=Prioritized())
 
 
+@pytest.fixture(autouse=True)
+def _without_the_kernel(monkeypatch, use_layout):
+    """`tests/kernel` has the other paths that a state may show."""
+    use_layout("cpu")
+    monkeypatch.setenv("JAXREPLAY_NATIVE", "0")
+
+
 def half_full():
     steps = {"obs": {"<b>": np.full((250, 2, 250), 123.25)}, "action": np.zeros((250, 2), int)}
     return BUFFER.extend(BUFFER.init(EXAMPLE), steps, priority=np.full((250, 2), np.nan))
@@ -32,6 +39,7 @@ def test_a_state_shows_its_fill_its_memory_and_what_went_wrong():
         "State: 500 of 1,000 steps (50%), 1.01 MB",
         "  action                 int32[]",
         "  obs.<b>                float32[250]",
+        "  runs on                JAX (JAXREPLAY_NATIVE=0)",
         "  ! rejected_priorities  500",
     ]
 
@@ -69,6 +77,7 @@ def test_a_stateful_shows_its_buffer_and_its_state():
         "  state                    State: 500 of 1,000 steps (50%), 1.01 MB",
         "    action                 int32[]",
         "    obs.<b>                float32[250]",
+        "    runs on                JAX (JAXREPLAY_NATIVE=0)",
         "    ! rejected_priorities  500",
     ]
 
@@ -79,10 +88,11 @@ def test_each_buffer_of_a_mixture_has_its_own_lines():
     )
     states = {name: buffer.init({"x": 0}) for name, buffer in mixture.buffers.items()}
     lines = [" ".join(line.split()) for line in repr(Stateful(mixture, states)).splitlines()]
+    path = "runs on JAX (JAXREPLAY_NATIVE=0)"
     assert [line.partition(",")[0] for line in lines] == [
         "Stateful Mixture: fixed shares",
         *("online (share 3) Buffer: 8 steps in 2 rings of 4", "view Steps()", "sampler Uniform()"),
         *("demos (share 1) Buffer: 4 steps", "view Steps()", "sampler Uniform()"),
-        *("state['demos'] State: 0 of 4 steps (0%)", "x int32[]"),
-        *("state['online'] State: 0 of 8 steps (0%)", "x int32[]"),
+        *("state['demos'] State: 0 of 4 steps (0%)", "x int32[]", path),
+        *("state['online'] State: 0 of 8 steps (0%)", "x int32[]", path),
     ]

@@ -117,7 +117,8 @@ def whole_number(name: str, value: Any, minimum: int = 1, *, most: int | None = 
 
 def real_number(name: str, value: object, maximum: float = math.inf) -> Any:
     """Checks that a float setting is from 0 to `maximum`, unless it is traced."""
-    if isinstance(value, jax.core.Tracer):
+    is_usual = type(value) is float and 0 <= value <= maximum and value != math.inf
+    if is_usual or isinstance(value, jax.core.Tracer):
         return value
     known = np.asarray(value)
     is_real = known.dtype.kind in "iuf" or jax.dtypes.issubdtype(known.dtype, np.floating)

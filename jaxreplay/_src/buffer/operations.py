@@ -151,7 +151,9 @@ def operation(
                 result, done = twinned(target, *args)
                 read = done
             elif engine.mesh:
-                result = read = on_every_device(program, options, splits_args, is_split, *extracted(args))
+                result = read = on_every_device(
+                    program, options, splits_args, is_split, *extracted(args)
+                )
             else:
                 result = read = program(options, *args)
             if waits_for:

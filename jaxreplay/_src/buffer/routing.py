@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -87,8 +87,8 @@ def in_words(state: State) -> str:
         return f"JAX, because of {in_jax['add']}"
     if isinstance(kernel := availability.current(), str):
         return f"JAX ({kernel})"
-    is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    if is_placed and [device.platform for device in array.sharding.device_set] != ["cpu"]:
+    sharding: Any = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    if sharding and [device.platform for device in sharding.device_set] != ["cpu"]:
         return "JAX, because it is not on one CPU device"
     exceptions = (f", but JAX for `{call}` because of {why}" for call, why in in_jax.items())
     return f"native kernel ({kernel.instructions}){''.join(exceptions)}"

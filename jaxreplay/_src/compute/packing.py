@@ -28,7 +28,7 @@ class Packed:
 class Embedded:
     """Stands for an array whose bytes are those of the int32 vector `words`, from word `start`."""
 
-    words: Array
+    words: AnyArray
     start: int = static()
     shape: Shape = static()
     dtype: np.dtype = static()  # Of at most 32 bits.

@@ -12,8 +12,9 @@ _ASSIGNMENT = re.compile(r"^\s+(ROOT )?%\S+ = ")
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
 _ALIAS = re.compile(r"\((\d+), \{[\d,]*\}, \w+-alias\)")
 _NAME = re.compile(r"%([\w.-]+)")
+_WRITTEN = re.compile(r"\{(\d*)\}: \((\d+), \{\}\)")
 
-_IN_PLACE = {"scatter", "dynamic-update-slice"}
+_IN_PLACE = {"scatter", "dynamic-update-slice", "native kernel"}
 CONTROL = {"while", "call", "conditional"}
 # These launch no kernel: they only refer to memory, or wait for another instruction.
 NO_WORK = {
@@ -41,6 +42,12 @@ class Instruction:
         if self.opcode in ("copy-start", "slice-start"):
             return "S(1)" in self.shape
         return 'custom_call_target="ConcatBitcast"' in self.attributes
+
+    @property
+    def written_in_place(self) -> dict[int, str]:
+        """For a call of the native kernel, the operand whose memory each of its results reuses."""
+        pairs = _WRITTEN.findall(self.attributes)
+        return {int(result or 0): self.operands[int(operand)] for result, operand in pairs}
 
 
 class HloModule:
@@ -95,7 +102,9 @@ class HloModule:
                         yield source, opcodes
 
     def _operands(self, instruction: Instruction, size: int) -> list[Instruction]:
-        operands = (self.instructions[name] for name in instruction.operands)
+        is_kernel = instruction.opcode == "native kernel"  # It copies no operand that it reads.
+        names = instruction.written_in_place.values() if is_kernel else instruction.operands
+        operands = (self.instructions[name] for name in names)
         return [each for each in operands if each.sizes == [size]]
 
     def _source(self, instruction: Instruction, size: int) -> Instruction | None:
@@ -120,6 +129,10 @@ class HloModule:
                 or instruction.is_caching
             ):
                 instruction = operands[0]
+            elif opcode == "native kernel":
+                if (name := instruction.written_in_place.get(path[0] if path else 0)) is None:
+                    return None
+                instruction, path = self.instructions[name], ()
             elif opcode in CONTROL:
                 instruction = self.roots[instruction.callees[0]]
             else:
@@ -142,7 +155,7 @@ def _parse(computation: str, shape: str, opcode: str, text: str) -> Instruction:
     number = re.match(r"(\d+)$", operands) or re.match(r", index=(\d+)", rest)
     return Instruction(
         computation=computation,
-        opcode=opcode,
+        opcode="native kernel" if 'custom_call_target="jaxreplay-' in rest else opcode,
         shape=shape,
         sizes=[math.prod(int(n) for n in axes.split(",") if n) for axes in arrays],
         operands=_NAME.findall(operands),

@@ -129,7 +129,8 @@ def held(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def holding(*args: P.args, **options: P.kwargs) -> T:
-        depth, replaced = _hold.depth, dict[int, _Deferring]()
+        depth = _hold.depth
+        replaced: dict[int, _Deferring] = {}
         try:
             _hold.depth = depth + 1
             if not depth and threading.current_thread() is threading.main_thread():

@@ -17,7 +17,7 @@ from jaxreplay._src.kernel.plans import Plan, Result, Word, run_plan
 
 # The members of a struct by name: numbers, addresses, None, structs, or a list of structs.
 Members = Mapping[str, Any]
-Operand = Array | Packed | Embedded
+Operand = Any  # An array, a `Packed` or an `Embedded`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _flattened(struct: str, members: Members) -> Iterator[Address | int]:
 class Call:
     """The kernel trusts the sizes that it is told, so every operand is checked against them."""
 
-    def __init__(self, target: str, words: Array | None = None):
+    def __init__(self, target: str, words: Operand = None):
         """`words` holds the values of any `Packed` operands."""
         self._target, self._words = target, words
         self._operands: list[Array] = []
@@ -71,7 +71,7 @@ class Call:
         self._outputs: Sequence[Array] = ()
         self.done = self.result((), np.uint32)  # Of no value, but ready only once the call is.
 
-    def reads(self, operand: Operand | None, size: int, dtype: DType) -> Address | None:
+    def reads(self, operand: Operand, size: int, dtype: DType) -> Address | None:
         """Passes an array of `size` values, or None."""
         return None if operand is None else self.address(operand, size, dtype, is_written=False)
 
@@ -100,9 +100,9 @@ class Call:
             self._operands.append(array)
         return next(i for i, operand in enumerate(self._operands) if array is operand)
 
-    def result(self, shape: Shape, dtype: DType, *, is_optional: bool = False) -> Address:
-        """Adds a result. The address of an optional one is NULL if nothing uses it."""
-        self._results.append(Result(shape, np.dtype(dtype), is_optional))
+    def result(self, shape: Shape, dtype: DType, source: Address | None = None) -> Address:
+        """Adds a result. One that is read from a `source` is NULL if nothing uses it."""
+        self._results.append(Result(shape, np.dtype(dtype), source.number if source else None))
         return Address(True, len(self._results) - 1)
 
     def run(

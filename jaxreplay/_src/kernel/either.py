@@ -13,6 +13,7 @@ import jax.extend.core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxreplay._src.base import Array, PyTree, jax_internals
+from jaxreplay._src.base.arrays import structure
 
 FlatFunction = Callable[..., Sequence[Array]]
 
@@ -22,11 +23,14 @@ _primitive.multiple_results = True
 
 def either(native: Callable[..., PyTree], definition: Callable[..., PyTree], *args: PyTree) -> Any:
     """Calls one of two functions that give the same result. Neither may close over a tracer."""
-    inputs, treedef = jax.tree.flatten(args)
+    inputs, treedef = jax.tree.leaves(args), structure(args)
     if jax_internals.has_mesh(inputs) or jax.config.values["jax_disable_jit"]:
         return definition(*args)
-    trace = jax.make_jaxpr(lambda *flat: native(*treedef.unflatten(flat)), return_shape=True)
-    traced, shapes = trace(*inputs)
+
+    def flat_native(*flat: Array) -> PyTree:
+        return native(*treedef.unflatten(flat))
+
+    traced, shapes = jax.make_jaxpr(flat_native, return_shape=True)(*inputs)
     if traced.effects:  # A flag's function has printed, for example.
         return definition(*args)
     # Arrays that stay as they are go around the primitive, so that no transform touches them.

@@ -1,5 +1,6 @@
 """The primitive that calls the kernel, with its rules for `vmap` and for unused results."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ class Word(NamedTuple):
 class Result(NamedTuple):
     shape: Shape
     dtype: np.dtype
-    is_optional: bool
+    source: int | None  # For a field's rows, which may be left out: the operand with that field.
 
 
 class Axis(NamedTuple):
@@ -45,10 +46,19 @@ class Plan:
     written: tuple[int, ...]
     results: tuple[Result | None, ...]  # None for one that nothing uses.
     together: tuple[int, ...]  # Operands whose new values depend only on each other's.
+    dropped: tuple[int, ...] = ()  # The source of each unused result.
     axes: tuple[Axis, ...] = ()  # From the outermost.
 
     def __repr__(self) -> str:
         return self.operation
+
+    def passed(self, num_operands: int) -> list[int]:
+        """The operands that XLA gets. It might copy one to keep it for a call that ignores it."""
+        pointers = collections.Counter(word.buffer for word in self.words)
+        ignored = {
+            n for n, count in collections.Counter(self.dropped).items() if count == pointers[n]
+        }
+        return [n for n in range(num_operands) if n not in ignored]
 
     def outputs(self, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         lead = tuple(axis.size for axis in self.axes)
@@ -57,12 +67,12 @@ class Plan:
         return [jax.ShapeDtypeStruct(*output) for output in found]
 
     def table(self, operands: Sequence[Any]) -> np.ndarray:
-        """The `Plan` of `c/entry.c`, whose buffers are the operands and then the outputs."""
-        buffers = [*operands, *self.outputs(operands)]
+        """The `Plan` of `c/entry.c`, whose buffers are the passed operands and then the outputs."""
+        passed = self.passed(len(operands))
+        buffers = [*(operands[n] for n in passed), *self.outputs(operands)]
         # The buffer for each of the words' numbers. A written operand is reached by its output.
         used = (len(operands) + i for i, result in enumerate(self.results) if result)
-        moved = {n: len(operands) + i for i, n in enumerate((*self.written, *used))}
-        numbers = {n: n for n in range(len(operands))} | moved
+        numbers = {n: i for i, n in enumerate((*passed, *self.written, *used))}
         table = [OPERATIONS.index(self.operation), len(self.words), len(self.axes)]
         table += [axis.size for axis in self.axes]
         for word in self.words:
@@ -72,7 +82,7 @@ class Plan:
             table += [number := numbers[word.buffer], word.value]
             shape, itemsize = buffers[number].shape, buffers[number].dtype.itemsize
             for axis in self.axes:
-                has_axis = number >= len(operands) or number in axis.operands
+                has_axis = number >= len(passed) or word.buffer in axis.operands
                 shape = shape[1:] if has_axis else shape
                 table.append(has_axis * math.prod(shape) * itemsize)
         return np.array(table, np.int64)
@@ -92,9 +102,10 @@ def _output_types(*operands: Any, plan: Plan) -> list[Any]:
 
 
 def _foreign_call(*operands: Array, plan: Plan) -> Sequence[Array]:
-    aliases = {operand: output for output, operand in enumerate(plan.written)}
+    passed = plan.passed(len(operands))
+    aliases = {passed.index(operand): output for output, operand in enumerate(plan.written)}
     call = jax.ffi.ffi_call(plan.target, plan.outputs(operands), input_output_aliases=aliases)
-    return call(*operands, plan=plan.table(operands))
+    return call(*(operands[n] for n in passed), plan=plan.table(operands))
 
 
 def _batched(
@@ -121,14 +132,17 @@ def _without_unused(is_used: list[bool], equation: Any) -> tuple[list[bool], Any
     if not any(is_used):
         return [False] * len(equation.invars), None
     plan = equation.params["plan"]
-    outputs, results = list(equation.outvars[: len(plan.written)]), []
+    outputs, results, dropped = list(equation.outvars[: len(plan.written)]), [], plan.dropped
     present = zip(equation.outvars[len(outputs) :], is_used[len(outputs) :], strict=True)
     for result in plan.results:
-        variable, is_needed = next(present) if result else (None, False)
-        is_kept = result and (is_needed or not result.is_optional)
-        results.append(result if is_kept else None)
-        outputs += [variable] if is_kept else []
-    params = {"plan": dataclasses.replace(plan, results=tuple(results))}
+        if result:
+            variable, is_needed = next(present)
+            if is_needed or result.source is None:
+                outputs.append(variable)
+            else:
+                result, dropped = None, (*dropped, result.source)
+        results.append(result)
+    params = {"plan": dataclasses.replace(plan, results=tuple(results), dropped=dropped)}
     return [True] * len(equation.invars), equation.replace(outvars=outputs, params=params)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxreplay._src.base import Array, PyTree, jax_internals
 from jaxreplay._src.buffer import Request, State
@@ -14,9 +13,9 @@ from jaxreplay._src.host import interrupts
 from jaxreplay._src.host.finalizers import in_background
 from jaxreplay._src.mixture.mixing import Member
 from jaxreplay._src.mixture.mixture import placed_together
-from jaxreplay._src.stateful.programs import Leaves, Program, Programs, SamplePlan, Writes
+from jaxreplay._src.stateful.programs import Leaves, Program, Programs, SamplePlan
 from jaxreplay._src.stateful.sources import Sources
-from jaxreplay._src.stateful.staging import NOTHING_STAGED, Stager
+from jaxreplay._src.stateful.staging import Pending, Writes
 from jaxreplay._src.stateful.transfers import Transfers
 
 
@@ -37,8 +36,7 @@ class Owner:
         self.times_closed, self.is_closed = 0, False
         self.num_changes, self._pid = 0, os.getpid()
         self._leaves: Leaves = jax.tree.leaves(self.programs.as_held(states))
-        self._pending, self._is_known_whole = NOTHING_STAGED, False
-        self._stager, self._has_rows = Stager(), False  # Whether the last pending write is an add.
+        self._pending, self._is_known_whole = Pending(), False
         self._unreported: list[tuple[str, Exception | None]] = []
 
     def __enter__(self) -> None:
@@ -92,12 +90,12 @@ class Owner:
     def _run(self, program: Program, *args: PyTree) -> PyTree:
         self._is_known_whole, self.num_changes = False, self.num_changes + 1
         self._leaves, out, structure = program(self._leaves, *args)
-        self._pending = NOTHING_STAGED
+        self._pending.clear()
         return structure.treedef.unflatten(out)
 
     def _flush(self) -> None:
-        if self._pending is not NOTHING_STAGED:
-            self._run(self.programs.write, self._pending)
+        if self._pending.writes:
+            self._run(self.programs.write, self._pending.argument)
 
     @property
     def states(self) -> dict[str, State]:
@@ -123,10 +121,8 @@ class Owner:
         draw that has fitted in memory before, and that has no host callback, which could raise.
         """
         args = plan, request, key_data
-        if is_joined := self._pending is not NOTHING_STAGED and bool(plan.can_follow_writes):
-            out = self._run(
-                self.programs.write_and_sample, self._pending, *args
-            )
+        if is_joined := bool(self._pending.writes and plan.can_follow_writes):
+            out = self._run(self.programs.write_and_sample, self._pending.argument, *args)
         else:
             self._flush()
             out = self.programs.sample(self._leaves, *args)
@@ -138,13 +134,12 @@ class Owner:
             plan.can_follow_writes = not jax_internals.has_host_callback(lowered)
         return out
 
-    def write(self, writes: Writes, *, may_defer: bool = True) -> None:
+    def write(self, writes: Writes, *, is_update: bool = False, may_defer: bool = True) -> None:
         """Updates or adds. It doesn't defer device arrays, which their owner could donate."""
-        if self._pending is not NOTHING_STAGED and (self._has_rows or writes.updates):
+        if self._pending.has_rows or (is_update and self._pending.writes):
             self._flush()
-        if not (staged := may_defer and self._stager.after(self._pending, writes)):
+        if may_defer and self._pending.append(writes):
+            self.num_changes += 1
+            self.lock.notify_all()
+        else:
             self.change(self.programs.write, writes)
-            return
-        self._pending, self._has_rows = staged, bool(writes.rows)
-        self.num_changes += 1
-        self.lock.notify_all()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.base import AnyArray, Array, PyTree
+from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import int32, nbytes, structure
 from jaxreplay._src.buffer import Request, State, reading, routing, summaries, writing
 from jaxreplay._src.compute import after
@@ -20,7 +20,7 @@ from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture import mixing
 from jaxreplay._src.mixture.mixture import States, as_passed, members_of, shares_of
 from jaxreplay._src.stateful.sources import Sources
-from jaxreplay._src.stateful.staging import Staged
+from jaxreplay._src.stateful.staging import Staged, Writes, unstaged
 from jaxreplay._src.steps import Batch, Index, Rows
 
 Leaves = list[Array]
@@ -32,14 +32,6 @@ _SMALL_BATCH = 2**17  # Bytes.
 @dataclasses.dataclass(frozen=True)
 class Structure:
     treedef: PyTree
-
-
-class Writes(NamedTuple):
-    """The checked arguments of a priority update or of an add, by buffer."""
-
-    # Each update is `(env, t, priority, mask)`.
-    updates: dict[str, tuple[AnyArray, AnyArray, AnyArray, AnyArray | None]]
-    rows: dict[str, Rows]
 
 
 @dataclasses.dataclass(eq=False)
@@ -137,12 +129,14 @@ class Programs:
 
     def _written(self, states: States, given: Writes | Staged) -> States:
         states = dict(states)
-        for writes in given.embedded() if isinstance(given, Staged) else [given]:
-            for name, (env, t, *update) in writes.updates.items():
-                engine, index = self._engines[name], Index(env, t)
-                states[name] = writing.update_priorities(engine, states[name], index, *update)
-            for name, rows in writes.rows.items():
-                states[name] = writing.extend(self._engines[name], states[name], rows)
+        for writes in [given] if isinstance(given, dict) else unstaged(given):
+            for name, write in writes.items():
+                engine, state = self._engines[name], states[name]
+                if isinstance(write, Rows):
+                    states[name] = writing.extend(engine, state, write)
+                else:
+                    index, values = Index(write.env, write.t), (write.priority, write.mask)
+                    states[name] = writing.update_priorities(engine, state, index, *values)
         return states
 
     def _sample(

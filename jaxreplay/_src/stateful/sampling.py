@@ -1,13 +1,15 @@
 """Samples for any number of threads. It keeps the random key."""
 
 import functools
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, Json
+from jaxreplay._src.base import Array, Json, Scalar
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Request, checks
 from jaxreplay._src.mixture.mixture import check_request, shares_of
@@ -17,8 +19,11 @@ from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.programs import PackedBatch, SamplePlan
 from jaxreplay._src.stateful.waiting import NotYet
 from jaxreplay._src.steps import Batch
+from jaxreplay._src.views.base import View
 
 Attempt = Callable[[], Batch | PackedBatch]
+
+_CONSTANTS = {int, float, bool, str, type(None)}
 
 
 def _key(seed: int) -> Array:
@@ -36,6 +41,7 @@ class Sampling:
         self._owner, self._pace = owner, pace
         self._sources, self._transfers = owner.sources, owner.transfers
         self._plans: dict[object, SamplePlan] = {}
+        self._last: tuple[tuple[object, ...], Attempt | None] = (), None
         self._seed = whole_number("seed", seed, 0)
         keys = jax.random.split(_key(self._seed))
         # As plain arrays, which are faster to pass than keys.
@@ -66,8 +72,26 @@ class Sampling:
                 f"`last={last}` leaves too few items for this batch. Raise it to at least {least}."
             )
 
-    def attempt(self, source: str | None, request: Request, min_items: int) -> Attempt:
-        """Checks `source` and `min_items`, and returns a function that tries once to sample."""
+    def attempt(self, *args: Any) -> Attempt:
+        """Takes the arguments of `_checked`. A loop passes the same constants at every step."""
+        last_args, attempt = self._last
+        if attempt is None or not all(map(operator.is_, args, last_args)):
+            attempt = self._checked(*args)
+            self._last = (args, attempt) if _CONSTANTS.issuperset(map(type, args)) else ((), None)
+        return attempt
+
+    def _checked(
+        self,
+        size: int,
+        beta: Scalar | None,
+        replace: bool,
+        view: View | None,
+        last: int | None,
+        min_items: int,
+        source: str | None,
+    ) -> Attempt:
+        """Checks the arguments of `sample`, and returns a function that tries once to draw."""
+        request = checks.request(size, replace, beta, view, last)
         if source is not None or not self._sources.is_mixture:
             source = self._sources.one(source)
         values, kind = jax.tree.flatten(request)

@@ -1,5 +1,6 @@
 """Joins the NumPy arrays of pending writes into one, since each takes time to pass to a program."""
 
+import itertools
 import operator
 from typing import NamedTuple
 
@@ -7,64 +8,99 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base import AnyArray, PyTree, Shape
-from jaxreplay._src.base.types import PyTreeDef
 from jaxreplay._src.compute.packing import Embedded
+from jaxreplay._src.steps import Rows
 
 _LARGEST_JOINED = 2**16  # Bytes. Copying a larger array takes longer than passing it does.
-_shape_and_dtype = operator.attrgetter("shape", "dtype")
+_HOST_TYPES = {np.ndarray, type(None)}
+
+
+class Update(NamedTuple):
+    """The checked arguments of `update_priorities`."""
+
+    env: AnyArray
+    t: AnyArray
+    priority: AnyArray
+    mask: AnyArray | None
+
+
+# A priority update or an add, for each of some buffers.
+Writes = dict[str, Update | Rows]
 
 
 @jax.tree_util.register_static
 class Staging:
-    """Where the arrays of one kind of write go. It is compared by identity, which is quick."""
+    """Where the arrays of one kind of `Writes` go. It is compared by identity, which is quick."""
 
-    def __init__(self, treedef: PyTreeDef, leaves: list[np.ndarray]):
-        self.treedef, self.num_words = treedef, 0
+    def __init__(self, writes: Writes, arrays: list[np.ndarray | None]):
+        self.treedefs = {name: jax.tree.structure(write) for name, write in writes.items()}
         self.places: dict[int, tuple[int, Shape, np.dtype]] = {}
-        self.paddings: list[tuple[int, bytes]] = []  # So that each array begins at a word.
-        for i, leaf in enumerate(leaves):
-            if leaf.dtype.kind in "biuf" and leaf.itemsize <= 4 and leaf.nbytes <= _LARGEST_JOINED:
-                self.places[i] = self.num_words, leaf.shape, leaf.dtype
-                self.paddings.append((i, bytes(-leaf.nbytes % 4)))
-                self.num_words += -(-leaf.nbytes // 4)
-        self.apart = [i for i in range(len(leaves)) if i not in self.places]
+        self.apart: list[int] = []
+        self.paddings: list[bytes] = []  # So that the next array begins at a word.
+        self.num_words = 0
+        for i, x in enumerate(arrays):
+            if x is None:
+                continue
+            if x.dtype.kind in "biuf" and x.itemsize <= 4 and x.nbytes <= _LARGEST_JOINED:
+                self.places[i] = self.num_words, x.shape, x.dtype
+                self.paddings.append(bytes(-x.nbytes % 4))
+                self.num_words += -(-x.nbytes // 4)
+            else:
+                self.apart.append(i)
 
-
-class Staged(NamedTuple):
-    """Writes in their order, as a program's argument."""
-
-    words: AnyArray  # int32
-    writes: tuple[tuple[Staging, list[AnyArray]], ...]  # Each with its arrays that aren't joined.
-
-    def embedded(self) -> list[PyTree]:
+    def rebuilt(self, words: AnyArray, first: int, apart: list[AnyArray]) -> Writes:
         """Inside a program, returns the writes. An `Embedded` stands for each joined array."""
-        found, first = [], 0
-        for staging, apart in self.writes:
-            leaves: dict[int, PyTree] = dict(zip(staging.apart, apart, strict=True))
-            for i, (start, shape, dtype) in staging.places.items():
-                leaves[i] = Embedded(self.words, first + start, shape, dtype)
-            found.append(staging.treedef.unflatten(leaves[i] for i in sorted(leaves)))
-            first += staging.num_words
-        return found
+        arrays: dict[int, PyTree] = dict(zip(self.apart, apart, strict=True))
+        for i, (start, shape, dtype) in self.places.items():
+            arrays[i] = Embedded(words, first + start, shape, dtype)
+        leaves = (arrays[i] for i in sorted(arrays))
+        treedefs: dict[str, PyTree] = self.treedefs
+        return {n: x.unflatten(itertools.islice(leaves, x.num_leaves)) for n, x in treedefs.items()}
 
 
-NOTHING_STAGED = Staged(np.zeros(0, np.int32), ())
+class Pending:
+    """Writes that haven't run yet. A program gets one int32 vector, and any large arrays."""
 
-
-class Stager:
     def __init__(self) -> None:
         self._known: dict[object, Staging] = {}
+        self.clear()
 
-    def after(self, earlier: Staged, write: PyTree) -> Staged | None:
-        """Returns `earlier` with one more write, or None if that has arrays on a device."""
-        leaves, treedef = jax.tree_util.tree_flatten(write)
-        if set(map(type, leaves)) != {np.ndarray}:
-            return None
-        kind = treedef, *map(_shape_and_dtype, leaves)
-        if (staging := self._known.get(kind)) is None:
-            staging = self._known[kind] = Staging(treedef, leaves)
-        pieces = [earlier.words.tobytes()]
-        for i, padding in staging.paddings:
-            pieces += leaves[i].tobytes(), padding
-        added = staging, list(map(leaves.__getitem__, staging.apart))
-        return Staged(np.frombuffer(b"".join(pieces), np.int32), (*earlier.writes, added))
+    def clear(self) -> None:
+        self._bytes: list[bytes] = []
+        self.writes: list[tuple[Staging, list[AnyArray]]] = []
+        self.has_rows = False
+
+    def append(self, writes: Writes) -> bool:
+        """Takes the writes of one `add` or `update_priorities`, unless an array is on a device."""
+        arrays: list[PyTree] = []
+        kind: list[object] = [*writes]
+        for write in writes.values():
+            if has_rows := isinstance(write, Rows):  # Then the schema fixes its shapes and dtypes.
+                arrays += *write[0], *write[1:]
+            else:
+                arrays += write
+                kind += write[0].shape, getattr(write[-1], "shape", None)
+        if not _HOST_TYPES.issuperset(types := tuple(map(type, arrays))):
+            return False
+        if (staging := self._known.get(key := (*kind, types))) is None:
+            staging = self._known[key] = Staging(writes, arrays)
+        joined = map(np.ndarray.tobytes, map(arrays.__getitem__, staging.places))
+        self._bytes += [*map(operator.add, joined, staging.paddings)]
+        self.writes.append((staging, [*map(arrays.__getitem__, staging.apart)]))
+        self.has_rows = has_rows
+        return True
+
+    @property
+    def argument(self) -> "Staged":
+        return np.frombuffer(b"".join(self._bytes), np.int32), self.writes
+
+
+Staged = tuple[AnyArray, list[tuple[Staging, list[AnyArray]]]]
+
+
+def unstaged(staged: Staged) -> list[Writes]:
+    words, writes = staged
+    starts = itertools.accumulate((staging.num_words for staging, _ in writes), initial=0)
+    return [
+        x.rebuilt(words, start, apart) for (x, apart), start in zip(writes, starts, strict=False)
+    ]

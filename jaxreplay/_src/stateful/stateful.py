@@ -29,9 +29,10 @@ from jaxreplay._src.stateful.lifetime import Lifetime
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.prefetch import Prefetched
-from jaxreplay._src.stateful.programs import Writes, as_given
+from jaxreplay._src.stateful.programs import as_given
 from jaxreplay._src.stateful.sampling import Sampling
 from jaxreplay._src.stateful.sources import Sources
+from jaxreplay._src.stateful.staging import Update, Writes
 from jaxreplay._src.stateful.transfers import check_batch_device
 from jaxreplay._src.stateful.waiting import Deadline
 from jaxreplay._src.stateful.writer import Writer
@@ -327,8 +328,7 @@ class Stateful(Summarized):
         whatever `last` is, or if `samples_per_step` doesn't allow the batch. `wait` waits for other
         threads to add steps instead.
         """
-        request = checks.request(batch_size, replace, beta, view, last)
-        attempt = self._sampling.attempt(source, request, min_items)
+        attempt = self._sampling.attempt(batch_size, beta, replace, view, last, min_items, source)
         deadline = Deadline(self._owner, wait, timeout)
         with self._owner:
             batch = deadline.retry(attempt)
@@ -354,8 +354,7 @@ class Stateful(Summarized):
         a batch may predate the latest priority updates, and a checkpoint counts it as sampled.
         `timeout` is for each batch. The generator's `close()` ends the thread.
         """
-        request = checks.request(batch_size, replace, beta, view, last)
-        attempt = self._sampling.attempt(source, request, min_items)
+        attempt = self._sampling.attempt(batch_size, beta, replace, view, last, min_items, source)
         ahead = whole_number("prefetch", prefetch)
         timeout = None if timeout is None else real_number("timeout", timeout)
         with self._owner:
@@ -376,18 +375,17 @@ class Stateful(Summarized):
         source: str | None = None,
     ) -> None:
         """As `Buffer.update_priorities`. Items that were overwritten meanwhile are skipped."""
-        updates, (index, priority, mask) = {}, self._transfers.to_state((index, priority, mask))
-        if self._transfers.is_on_host and isinstance(priority, Array) and priority.is_ready():
-            priority = np.asarray(priority)  # That takes no waiting, and the write can be deferred.
+        updates: Writes = {}
+        index, priority, mask = self._transfers.to_state((index, priority, mask))
         for name, rows in self._sources.indices(index, source).items():
             values, flags = inputs.update(rows, priority, mask)
             place = (rows.env, rows.t)
             env, t = map(np.asarray, place) if isinstance(values, np.ndarray) else place
             if self._sources.abstract_states[name].has_priorities:
-                updates[name] = env, t, values, flags
+                updates[name] = Update(env, t, values, flags)
         with self._owner:
             if updates:
-                self._owner.write(Writes(updates, {}))
+                self._owner.write(updates, is_update=True)
 
     @_call
     def refresh_priorities(self, *, source: str | None = None) -> None:

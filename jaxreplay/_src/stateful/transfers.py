@@ -38,7 +38,6 @@ class Transfers:
         if isinstance(self._home, jax.NamedSharding):
             self._home = jax.NamedSharding(self._home.mesh, jax.sharding.PartitionSpec())
         is_on_host = len(self._devices) == 1 and all(map(is_host, self._devices))
-        self.is_on_host = is_on_host
         self.packs_batches = is_on_host and batch_device is not None
         is_device = isinstance(batch_device, jax.Device)
         self._target: Any = on_one_device(batch_device) if is_device else batch_device

@@ -13,7 +13,6 @@ from jaxreplay._src.stateful.continuity.guard import Guard
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.pieces import part, pieces
-from jaxreplay._src.stateful.programs import Writes
 from jaxreplay._src.stateful.waiting import Deadline, Full, NotYet
 from jaxreplay._src.steps import Batch, Rows
 
@@ -61,7 +60,7 @@ class Writer:
 
     def write(self, rows: Rows, *, may_defer: bool = False) -> None:
         """Adds rows that have passed every check. Hold the lock to call it."""
-        self._owner.write(Writes({}, {self.source: rows}), may_defer=may_defer)
+        self._owner.write({self.source: rows}, may_defer=may_defer)
         self._pace.note_write()
 
     def _outside_lent_envs(self, rows: Rows) -> Rows:
@@ -138,6 +137,9 @@ class Writer:
                 self.guard.admit(rows)
             self.write(self._outside_lent_envs(rows) if self._lent else rows, may_defer=True)
 
+        with self._owner:
+            if not (self._claims or self._lent or deadline.waits):  # Then no turns are taken.
+                return deadline.retry(attempt)
         with self._turn(deadline, rows.mask, rows.truncate):
             deadline.retry(attempt)
 

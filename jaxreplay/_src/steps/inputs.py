@@ -199,6 +199,8 @@ def priorities(value: object, shape: Shape) -> AnyArray:
 
 
 def scalar(name: str, value: object, dtype: DType) -> AnyArray:
+    if type(value) is float and dtype is jnp.float32 and abs(value) <= _FLOAT32_MAX:
+        return np.array(value, np.float32)  # An annealed `beta` comes here at every step.
     return array_like(name, value, jax.ShapeDtypeStruct((), np.dtype(dtype)), ())
 
 
@@ -331,6 +333,7 @@ def rows(
     # A Python loop comes here at every step, and most values are quickly seen to be right.
     for i, shape, dtype, scalars in schema.accepted_as_is:
         if type(value := leaves[i]) is np.ndarray:
+            bounds = None
             is_right = dtype is not None and value.dtype == dtype and value.shape == lead + shape
         else:
             bounds = None if lead else scalars.get(type(value))
@@ -339,7 +342,7 @@ def rows(
             leaf = _step_leaf(schema, i, value, lead)
             leaves[i] = leaf if copies else np.asarray(leaf)
         elif copies:
-            leaves[i] = np.array(value, dtype, order="C")
+            leaves[i] = value.copy() if bounds is None else np.array(value, dtype)
     return Rows(
         leaves,
         None if mask is None else flag("mask", mask, lead),

@@ -108,7 +108,7 @@ class NStepView(View):
         return steps.field(name, self.window_of(steps, at))
 
     def discounted(
-        self, rewards: PyTree, length: Array, of_steps: Array | None, width: int
+        self, rewards: PyTree, length: Array, of_steps: Array | None, *, width: int
     ) -> tuple[PyTree, Array]:
         """Returns each window's sum of rewards, and the discount for what follows the window.
 
@@ -142,7 +142,7 @@ class NStepView(View):
         data |= {name: steps.flag_field(name, marks) for name in schema.flags}
         of_steps = self.step_discounts(steps, names.discount, at, end) if names.discount else None
         width = min(self.n_step, ring.length)
-        data[names.reward], factor = self.discounted(rewards, length, of_steps, width)
+        data[names.reward], factor = self.discounted(rewards, length, of_steps, width=width)
         extras: dict[str, PyTree] = {"discount": jnp.where(marks.terminated, 0, factor)}
 
         next_fields = self.next_fields if names.next_obs else (names.obs, *self.next_fields)

@@ -37,7 +37,7 @@ def _num_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class _Reader:
+class _SampleCall:
     """Plans one call of `sample`. Its methods return pytrees of addresses, for `values`."""
 
     def __init__(self, call: Call, engine: Engine, state: State, size: int):
@@ -55,9 +55,8 @@ class _Reader:
 
     def _column(self, column: Members, spec: jax.ShapeDtypeStruct, steps: Members) -> Address:
         lead = (self._size, steps["run"]) if "run" in steps else (self._size,)
-        rows = self._call.result(lead + spec.shape, spec.dtype, is_optional=True)
-        if column["size"]:
-            self.members["columns"].append({**column, **steps, "rows": rows})
+        rows = self._call.result(lead + spec.shape, spec.dtype, column["stored"])
+        self.members["columns"].append({**column, **steps, "rows": rows})
         return rows
 
     def mark(self, name: str, steps: Members) -> Address:
@@ -79,8 +78,8 @@ class _Reader:
 
     def sum_of(self, number: int) -> Address:
         """Has the kernel sum a float32 scalar over each n-step window."""
-        rows = self._call.result((self._size,), np.float32, is_optional=True)
         column = self._of_state.column(self._of_state.entries[number])
+        rows = self._call.result((self._size,), np.float32, column["stored"])
         self.members["rewards"] = {**column, "rows": rows}
         return rows
 
@@ -96,13 +95,13 @@ class _Reader:
         return jax.tree.map(value, wanted)
 
 
-def _steps(reader: _Reader) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+def _steps(reader: _SampleCall) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
     """Like `View.read`, each of these three returns the data by field, and other attributes."""
     data = {name: reader.field(name, _FIRST_STEP) for name in reader.schema.numbered}
     return reader.run((data, {}))
 
 
-def _sequences(reader: _Reader, view: Sequences) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+def _sequences(reader: _SampleCall, view: Sequences) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
     run = {"run": view.before + view.length, "before": view.before}
     names, starts = reader.schema.numbered, view.start_fields
     data = {name: None if name in starts else reader.field(name, run) for name in names}
@@ -114,7 +113,9 @@ def _sequences(reader: _Reader, view: Sequences) -> tuple[dict[str, PyTree], dic
     return data, extras | {"mask": jnp.broadcast_to(valid[:, None], (len(valid), run["run"]))}
 
 
-def _transitions(reader: _Reader, view: Transitions) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+def _transitions(
+    reader: _SampleCall, view: Transitions
+) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
     schema, names = reader.schema, reader.schema.fields
     of_last = filter(None, (names.next_obs, *view.last_fields, *schema.flags))
     late = leaves_of_last_step(schema).union(jax.tree.leaves([schema.numbered[x] for x in of_last]))
@@ -138,13 +139,13 @@ def _transitions(reader: _Reader, view: Transitions) -> tuple[dict[str, PyTree],
     )
     ends = reader.mark("terminated", _LAST_STEP), reader.members["valid"]
     data, extras, parts, (terminated, valid) = reader.run((data, extras, parts, ends))
-    data[names.reward], factor = view.discounted(*parts, view.n_step)
+    data[names.reward], factor = view.discounted(*parts, width=view.n_step)
     return data, extras | {"discount": jnp.where(terminated | ~valid, 0, factor)}
 
 
 def _sampled(call: Call, engine: Engine, state: State, request: Request, given: Members) -> Batch:
     """`given` has the members for the key."""
-    reader, view = _Reader(call, engine, state, request.size), request.pool.view or engine.view
+    reader, view = _SampleCall(call, engine, state, request.size), request.pool.view or engine.view
     reader.members |= {
         **given,
         "num_threads": min(request.size // _ROWS_FOR_A_THREAD, _num_cores()),

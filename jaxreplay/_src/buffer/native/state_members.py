@@ -2,7 +2,7 @@
 
 import math
 
-import jax
+import chex
 import numpy as np
 
 from jaxreplay._src.buffer.engine import Engine
@@ -93,7 +93,7 @@ class StateMembers:
             self._call.address(x, math.prod(shape), np.int32, is_written=self._writes_priorities)
             for x, shape in zip((tree.leaves, tree.inner), shapes, strict=True)
         )
-        like = HeapTree(jax.ShapeDtypeStruct(shapes[0], np.int32), None, None, tree.platform)
+        chex.assert_shape(tree.leaves, shapes[0])
         # Only a write of steps may change the rule, which a new state takes from its first.
         alpha, eps = (
             self._call.address(x, 1, np.float32, is_written=self._writes_steps)
@@ -103,9 +103,9 @@ class StateMembers:
             "leaves": leaves,
             "inner": inner,
             "total": self.scalar(tree.total),
-            "num_blocks": len(like.leaves),
-            "depth": like.depth,
-            "top": like.top,
+            "num_blocks": len(tree.leaves),
+            "depth": tree.depth,
+            "top": tree.top,
             "largest": self.scalar(priorities.largest),
             "alpha": alpha,
             "eps": eps,

@@ -11,7 +11,7 @@ from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.native.state_members import CURSORS, StateMembers
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute.packing import extracted
-from jaxreplay._src.kernel.calls import Address, Call, Members
+from jaxreplay._src.kernel.calls import Address, Call, Members, Operand
 from jaxreplay._src.steps import FLAGS, Index, Rows, functions_of
 from jaxreplay._src.storage import Storage
 
@@ -55,7 +55,8 @@ def extend(call: Call, engine: Engine, state: State, rows: Rows) -> State:
     size = math.prod(rows.leading_shape(state.schema))
     columns = []
     for number, entry in of_state.entries.items():
-        leaf, column = rows.leaves[number], of_state.column(entry)
+        leaf: Operand = rows.leaves[number]
+        column = of_state.column(entry)
         leaf = to_bits(leaf) if is_key(leaf) else leaf
         if column["size"]:
             num_values = size * column["size"] // leaf.dtype.itemsize

@@ -26,7 +26,7 @@ INLINE void key_to_bits(const Sample *call, uint32_t bits[4]) {
 
 INLINE void seed(const uint32_t bits[4], Draws *draws) {
   for (int i = 0; i < draws->size; i += LANES) {
-    Words zero = {0}, row = (Words)lane_numbers() + (uint32_t)(draws->first_row + i);
+    Words zero = {0}, row = *(Words *)LANE_NUMBERS + (uint32_t)(draws->first_row + i);
     *(Words *)(draws->high + i) = random_word(zero + bits[0], zero + bits[2], row);
     *(Words *)(draws->low + i) = random_word(zero + bits[1], zero + bits[3], row);
   }
@@ -63,7 +63,8 @@ INLINE void draw_uniformly(const Sample *call, int64_t total, Draws *draws) {
   int32_t *entries[CHUNK];
   for (int64_t i = 0; i < size; i++) {
     int64_t rank = below(draws->high[i], draws->low[i], total);
-    int64_t env = draws->env[i] = env_of(call, rank, below(draws->high[i], 0, call->rings.num_envs));
+    int64_t env = draws->env[i] =
+        env_of(call, rank, below(draws->high[i], 0, call->rings.num_envs));
     Ring ring = ring_of(&call->rings, env);
     if (starts->listed_t) {
       __builtin_prefetch(entries[i] = listed(ring, starts, rank - call->items_before[env]));
@@ -84,7 +85,7 @@ INLINE void draw_uniformly(const Sample *call, int64_t total, Draws *draws) {
 
 INLINE void draw_by_priority(const Sample *call, Draws *draws) {
   int32_t leaves[CHUNK];
-  descend(&call->tree, draws->high, draws->low, draws->size, leaves);
+  descend(call->tree, draws->high, draws->low, draws->size, leaves);
   float total = *call->tree.total > 0 ? *call->tree.total : 1;
   uint32_t length = call->rings.length, last = call->rings.num_envs * length - 1;
   for (int64_t i = 0; i < draws->size; i++) {

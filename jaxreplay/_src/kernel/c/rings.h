@@ -14,11 +14,17 @@ typedef struct {
 } Ring;
 
 INLINE Ring ring_of(const Rings *all, int64_t env) {
-  return (Ring){env, all->length, all->end[env], all->end_wraps[env], all->cursor[env],
-                all->size[env], all->episode[env], all->episode_steps[env]};
+  return (Ring){env,
+                all->length,
+                all->end[env],
+                all->end_wraps[env],
+                all->cursor[env],
+                all->size[env],
+                all->episode[env],
+                all->episode_steps[env]};
 }
 
-// `position % length` for one that is less than a turn too low. Any other gives some valid slot.
+// `position % length`, from `-length` to `length`. Any other position gives some valid slot.
 INLINE int64_t wrapped(int64_t position, int64_t length) {
   uint64_t slot = position + (length & position >> 63);
   return slot < (uint64_t)length ? slot : 0;

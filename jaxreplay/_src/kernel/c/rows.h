@@ -8,6 +8,7 @@ enum { CACHE_LINE = 64, LONGEST_PREFETCH = 8 * CACHE_LINE, ANY_SIZE = 0 };
 
 // Calls `function(..., most)` with a constant that bounds `size`, so that it is compiled for each.
 // Most rows are so short that a call of `memcpy`, or a loop, would take longer than the copy does.
+// clang-format off
 #define BY_SIZE(size, function, ...) \
   ((size) == 1 ? function(__VA_ARGS__, 1) \
    : (size) == 4 ? function(__VA_ARGS__, 4) \
@@ -17,6 +18,7 @@ enum { CACHE_LINE = 64, LONGEST_PREFETCH = 8 * CACHE_LINE, ANY_SIZE = 0 };
    : (size) <= 64 ? function(__VA_ARGS__, 64) \
    : (size) <= 96 ? function(__VA_ARGS__, 96) \
                   : function(__VA_ARGS__, 128))
+// clang-format on
 
 INLINE char *stored_at(const Column *column, int64_t env, int64_t slot) {
   return column->stored + env * column->env_stride + slot * column->slot_stride;

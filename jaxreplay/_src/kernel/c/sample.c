@@ -10,18 +10,19 @@ enum { ROWS_AHEAD = 64, MOST_THREADS = 8 };
 INLINE void read_window(const Sample *call, Draws *draws, int64_t i, uint32_t marks) {
   const Rings *rings = &call->rings;
   int64_t row = draws->first_row + i, env = draws->env[i], slot = draws->slots[FIRST_STEP][i];
-  int64_t steps = 1, most = min(call->n_step, draws->age[i]), next;
+  int64_t steps = 1, most = min(call->n_step, draws->age[i]);
   float *sums = (float *)call->rewards.rows;
   float sum = sums ? *(float *)stored_at(&call->rewards, env, slot) : 0;
   double factor = *call->gamma;
-  for (; next = slot + 1 == rings->length ? 0 : slot + 1, steps < most; steps++) {
+  for (; steps < most; steps++) {
+    int64_t next = wrapped(slot + 1, rings->length);
     uint32_t next_marks = *marks_at(rings, env, next);
     if ((marks ^ next_marks) >> EPISODE_SHIFT || only_bootstraps(&call->starts, next_marks)) break;
     slot = next, marks = next_marks;
     if (sums) sum += (float)factor * *(float *)stored_at(&call->rewards, env, slot);
     factor *= *call->gamma;
   }
-  draws->slots[LAST_STEP][i] = slot, draws->slots[NEXT_STEP][i] = next;
+  draws->slots[LAST_STEP][i] = slot, draws->slots[NEXT_STEP][i] = wrapped(slot + 1, rings->length);
   draws->last_marks[i] = marks;
   if (sums) sums[row] = sum;
   if (call->discount) call->discount[row] = marks & TERMINATED ? 0 : factor;
@@ -34,7 +35,8 @@ INLINE void read_marks(const Sample *call, Draws *draws) {
   for (int64_t i = 0; i < draws->size; i++) {
     uint32_t marks = *marks_at(&call->rings, draws->env[i], draws->slots[FIRST_STEP][i]);
     if (call->episode) {  // The marks hold only its low bits.
-      uint32_t latest = call->rings.episode[draws->env[i]], since = latest - (marks >> EPISODE_SHIFT);
+      uint32_t latest = call->rings.episode[draws->env[i]],
+               since = latest - (marks >> EPISODE_SHIFT);
       call->episode[draws->first_row + i] = latest - (since << EPISODE_SHIFT >> EPISODE_SHIFT);
     }
     if (call->n_step) read_window(call, draws, i, marks);
@@ -82,7 +84,7 @@ INLINE void read_runs(Column column, const Draws *draws, int64_t length, int mos
   }
 }
 
-static __attribute__((noinline)) void read_column(const Column *column, const Draws *draws, int64_t length) {
+static void read_column(const Column *column, const Draws *draws, int64_t length) {
   if (column->run) BY_SIZE(column->size, read_runs, *column, draws, length);
   else BY_SIZE(column->size, read_steps, *column, draws);
 }
@@ -95,7 +97,7 @@ static void blank(const Sample *call, int64_t row) {
   if (call->rewards.rows) ((float *)call->rewards.rows)[row] = 0;
   for (const Column *column = call->columns; column < call->columns + call->num_columns; column++) {
     int64_t size = max(column->run, 1) * column->size;
-    if (column->rows) memset(column->rows + row * size, 0, size);
+    if (column->rows && size) memset(column->rows + row * size, 0, size);
   }
 }
 
@@ -111,16 +113,16 @@ static void *read_chunks(void *shared) {
   const Sample call = *batch->call;  // The compiler knows that no write to an array changes a copy.
   const Column *columns = batch->call->columns;
   Draws draws;
-  while ((draws.first_row = __atomic_fetch_add(&batch->next_row, CHUNK, __ATOMIC_RELAXED)) < call.size) {
-    draws.size = min(CHUNK, call.size - draws.first_row);
+  while (true) {
+    draws.first_row = __atomic_fetch_add(&batch->next_row, CHUNK, __ATOMIC_RELAXED);
+    if ((draws.size = min(CHUNK, call.size - draws.first_row)) <= 0) return NULL;
     seed(batch->bits, &draws);
     if (call.tree.leaves) draw_by_priority(&call, &draws);
     else draw_uniformly(&call, batch->num_items, &draws);
     read_marks(&call, &draws);
     for (int64_t c = 0; c < call.num_columns; c++)
-      if (columns[c].rows) read_column(columns + c, &draws, call.rings.length);
+      if (columns[c].rows && columns[c].size) read_column(columns + c, &draws, call.rings.length);
   }
-  return NULL;
 }
 
 void sample(const Sample *call) {

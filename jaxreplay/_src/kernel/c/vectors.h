@@ -26,10 +26,7 @@ INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t clamp(int64_t x, int64_t low, int64_t high) { return min(max(x, low), high); }
 INLINE Ints where(Ints mask, Ints a, Ints b) { return (mask & a) | (~mask & b); }
 
-INLINE Ints lane_numbers(void) {
-  static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
-  return *(const Ints *)numbers;
-}
+static const uint32_t LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7};
 
 // Transposes: `columns[c]` gets entry `c` of the rows `row[0]` to `row[LANES - 1]` of `table`.
 INLINE void load_columns(const void *table, int width, const int32_t *row, Ints *columns) {
@@ -49,8 +46,8 @@ INLINE void load_columns(const void *table, int width, const int32_t *row, Ints 
     columns[c + 2] = (Ints)_mm256_shuffle_ps(y, z, 0x44);
     columns[c + 3] = (Ints)_mm256_shuffle_ps(y, z, 0xEE);
 #else
-    UNROLLED for (int i = c; i < c + 4; i++)
-      columns[i] = (Ints)(Floats){rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+    UNROLLED for (int i = c; i < c + 4; i++) columns[i] =
+        (Ints)(Floats){rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
 #endif
   }
 }
