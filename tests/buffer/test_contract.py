@@ -151,6 +151,35 @@ def test_buffer_agrees_with_the_list_model(case, layout, calls, origin):
         harness.check_newest(jax.random.key(2), calls[0]["seed"] % 5)
 
 
+# Every rule for starts that the native kernel has, and every style of step.
+KERNEL_CASES = [
+    Case("3-step", "max", num_envs=3, style="brax"),
+    Case("sarsa", "uniform", style="agents"),
+    Case("cross-history", "max"),
+    Case("1-step", "uniform", num_envs=None, length=2, style="board"),
+    Case("steps", "max", num_envs=1, length=1),
+    Case("cross-gaps", "uniform"),
+    HEADLINE,
+]
+
+
+def on_both_paths(case):
+    yield pytest.param(case, "jax", marks=pytest.mark.slow)
+    yield pytest.param(
+        case, "kernel", marks=[pytest.mark.slow, *[pytest.mark.ci] * (case in KERNEL_CASES[:3])]
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "path"), [x for case in KERNEL_CASES for x in on_both_paths(case)], ids=str
+)
+@QUICK
+@given(calls=CALLS, origin=ORIGINS)
+def test_both_paths_agree_with_the_list_model(case, path, on_path, calls, origin):
+    with on_path(path, "Extend", "Sample", *["Update"] * (case.sampler != "uniform")):
+        Harness(case, origin).run(calls + scripted("add", "update"))
+
+
 @pytest.mark.usefixtures("layout")
 @pytest.mark.slow
 @pytest.mark.parametrize(("stride", "length"), [(1, 90), (1, 38), (16, 90)])

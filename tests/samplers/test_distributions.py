@@ -18,6 +18,15 @@ from jaxreplay._src.compute import draws, platforms
 from jaxreplay._src.samplers import sum_tree
 
 
+@pytest.fixture(params=["kernel", *platforms.BY_NAME])
+def _each_path(request, use_layout, on_path):
+    """Runs a test in the native kernel, which it must reach, and in JAX in each layout."""
+    is_native = request.param == "kernel"
+    use_layout("cpu" if is_native else request.param)
+    with on_path("kernel" if is_native else "jax", "Sample"):
+        yield
+
+
 def numbered(sampler, priority):
     buffer = Buffer(len(priority), sampler=sampler)
     return buffer, buffer.extend(buffer.init(0), np.arange(len(priority)), priority=priority)
@@ -28,12 +37,7 @@ def many(buffer, state, repeats, size, **options):
     return np.asarray(jax.vmap(lambda key: buffer.sample(state, key, size, **options).data)(keys))
 
 
-@pytest.mark.slow_after_first
-@pytest.mark.parametrize(
-    "view", [jaxreplay.Transitions(2), jaxreplay.Sequences(2, boundary="drop")]
-)
-@pytest.mark.usefixtures("layout")
-def test_uniform_over_envs_that_advance_unevenly(view):
+def check_uniform_over_envs_that_advance_unevenly(view):
     buffer = Buffer(200, num_envs=5, view=view)
     steps = jax.tree.map(lambda x: np.broadcast_to(x, (50, 5)), step())
     state = buffer.extend(
@@ -46,15 +50,38 @@ def test_uniform_over_envs_that_advance_unevenly(view):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("stratified", [False, True])
+@pytest.mark.usefixtures("_each_path")
+@pytest.mark.parametrize("view", [jaxreplay.Transitions(2), jaxreplay.Sequences(2)])
+def test_uniform_over_envs_that_advance_unevenly(view):
+    check_uniform_over_envs_that_advance_unevenly(view)
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("layout")
-def test_prioritized_follows_the_masses(stratified):
+def test_uniform_over_whole_sequences():
+    check_uniform_over_envs_that_advance_unevenly(jaxreplay.Sequences(2, boundary="drop"))
+
+
+def check_follows_the_masses(stratified):
     priority = np.random.default_rng(0).exponential(size=1500) * (np.arange(1500) % 7 > 0)
     buffer, state = numbered(Prioritized(0.5, eps=0.0, stratified=stratified), priority)
     assert_distributed(many(buffer, state, 2000, 50).ravel(), dict(enumerate(priority**0.5)))
 
 
 @pytest.mark.slow_after_first
+@pytest.mark.usefixtures("_each_path")
+def test_prioritized_follows_the_masses():
+    check_follows_the_masses(stratified=False)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("layout")
+def test_stratified_follows_the_masses():
+    check_follows_the_masses(stratified=True)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.usefixtures("_each_path")
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized()])
 def test_rows_of_a_batch_are_independent(sampler):
     drawn = many(*numbered(sampler, np.ones(20)), 2000, 20).reshape(-1, 2)
@@ -124,7 +151,7 @@ def test_integers_are_the_top_word_of_an_exact_product(bound):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.usefixtures("layout")
+@pytest.mark.usefixtures("_each_path")
 def test_probabilities_do_not_drift_as_priorities_decay():
     buffer = Buffer(4096, sampler=Prioritized(1.0, eps=0.0))
     state = buffer.extend(buffer.init(0), np.arange(1000))

@@ -1,0 +1,47 @@
+"""Pending writes travel as one array, and arrive as the buffer's own methods would write them."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_same
+from kernel_cases import CASES, MIXED, PER, KernelCase, spec
+
+from jaxreplay import Stateful, Transitions
+from jaxreplay._src.stateful.staging import Pending, Update
+
+# With an array that is too large to join, and with no random key, which NumPy can't hold.
+HOST_STEP = {name: x for name, x in MIXED.items() if name != "key"} | {"large": spec("u1", 30_000)}
+STAGED = [
+    KernelCase(Transitions(2), PER, HOST_STEP),
+    *map(CASES.get, ("brax", "dm-env", "bare-array")),
+]
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("case", STAGED, ids=["mixed", "brax", "dm-env", "bare-array"])
+@pytest.mark.parametrize("path", ["kernel", "jax"])
+def test_staged_writes_equal_the_buffers_own(case, path, on_path):
+    buffer, random = case.buffer(), np.random.default_rng(0)
+    with on_path(path, "Extend", "Sample"):
+        replay = Stateful(buffer, buffer.init(case.example), check_steps=False)
+        state, key = buffer.init(case.example), jax.random.split(jax.random.key(0))[0]
+        for i in range(24):
+            step, options = case.steps(random)
+            options = [{}, options, {"truncate": options["mask"]}, {"mask": options["mask"]}][i % 4]
+            replay.add(step, **options)
+            state = buffer.add(state, step, **options)
+            if i > 8 and i % 3:
+                key, own = jax.random.split(key)
+                assert_same(replay.sample(5).index, buffer.sample(state, own, 5).index)
+            index, priority = case.update(random, np.asarray(state.ring.end))
+            mask = [None, priority > 0.5, np.bool_(i % 2)][i % 3]
+            replay.update_priorities(index, priority, mask=mask)
+            state = buffer.update_priorities(state, index, priority, mask=mask)
+        assert_same(replay.state, state)
+
+
+def test_small_arrays_are_joined_at_whole_words():
+    pending = Pending()
+    assert pending.append({"": Update(*np.int32([[1], [2]]), np.float32([0]), np.array([True]))})
+    assert not pending.append({"": Update(*np.int32([[1], [2]]), jax.numpy.zeros(1), None)})
+    assert [x.tolist() for x in jax.tree.leaves(pending.argument)] == [[1, 2, 0, 1]]
