@@ -111,6 +111,7 @@ CASES = {
     ),
     "brax": KernelCase(Transitions(3), example=BRAX, fields=BRAX_FIELDS),
     "pairs": KernelCase(Transitions(1), example=NO_NEXT_OBS, fields=BY_STEP, length=2),
+    "zero-mass": KernelCase(Transitions(2), Prioritized(1.0, eps=0.0), NO_NEXT_OBS, BY_STEP),
     "dm-env": KernelCase(
         Transitions(3), Prioritized(1.0, eps=0.0, initial=2.5), DM_ENV, DM_ENV_FIELDS
     ),

@@ -1,5 +1,6 @@
 """The kernel is held to the JAX code: both run the same random programs, and are compared."""
 
+import dataclasses
 import functools
 
 import jax
@@ -29,7 +30,7 @@ def assert_agrees(found, expected):
 
 
 def contents(state):
-    """All of a state but what nothing reads: the unused parts of the list of starts."""
+    """All of a state but its tree, and the parts of its list of starts that nothing reads."""
     found = {"ring": state.ring, "arrays": state.arrays, "counters": state.counters}
     if (listed := state.listed) is not None:
         rank, count = np.arange(state.ring.length), np.asarray(listed.count)
@@ -37,14 +38,22 @@ def contents(state):
         found["starts"] = np.take_along_axis(np.asarray(listed.t)[..., 0], positions, 1)
         found["starts"] = found["starts"][rank < count[:, None]], count
     if (priorities := state.sampler_state) is not None:
-        tree = priorities.tree
-        # A step that has lost its history may keep a priority, which never takes effect.
-        leaves = (
-            np.maximum(tree.leaves, 0) if "before=0" not in str(state.signature) else tree.leaves
-        )
-        found["tree"] = leaves, tree.inner, tree.total, priorities.largest
-        found["rules"] = priorities.rule, priorities.first_rule
+        found["priorities"] = priorities.largest, priorities.rule, priorities.first_rule
     return found
+
+
+def with_the_same_tree(state, expected):
+    """XLA's powers may differ from C's in the last bit, and so, rarely, would a later draw."""
+    if not state.has_priorities:
+        return expected
+    trees = [each.sampler_state.tree for each in (state, expected)]
+    leaves = [np.asarray(tree.leaves, np.int64) for tree in trees]
+    if "before=0" not in (view := dict(state.signature)["view"]) and "before=" in view:
+        leaves = np.maximum(leaves, 0)  # A step without its history may keep an idle priority.
+    np.testing.assert_allclose(*leaves, rtol=0, atol=2)
+    np.testing.assert_allclose(*(np.asarray(tree.inner).view("f4") for tree in trees), 1e-6)
+    np.testing.assert_allclose(*(tree.total for tree in trees), 1e-6)
+    return dataclasses.replace(expected, sampler_state=state.sampler_state)
 
 
 def next_call(case, buffer, random, state):
@@ -80,6 +89,7 @@ def run_side_by_side(case, kernel, on_path, seeds=range(3), key=jax.random.key):
                 vars(expected)["data"] = jax.tree.map(jnp.zeros_like, expected.data)
             assert_agrees(found, expected)
             assert_same(contents(native), contents(defined))
+            defined = with_the_same_tree(native, defined)
     reached = {name for name, number in kernel.calls().items() if number > before[name]}
     assert reached - {"Zeros"} == {"Extend", "Sample", *["Update"] * native.has_priorities}
 
@@ -124,6 +134,7 @@ def test_an_endless_episode_keeps_its_phase(on_path):
             states[path] = jax.block_until_ready(buffer.extend(state, steps))
     assert states["kernel"].ring.episode_steps.tolist() == [2**30 + 5 - 2**28] * 3
     assert_same(*map(contents, states.values()))
+    with_the_same_tree(*states.values())
 
 
 def cycles(buffer, state, steps, key):
@@ -142,7 +153,7 @@ SWEEPS = {
     "seeds": [(None, 0, 0, 0)],
     "init inside": [(None, None, 0, 0)],
     "settings": [(0, None, None, None)],
-    "nested": [(None, 0, 1, None), (0, None, None, 0)],
+    "nested": [(None, 0, 1, None), (0, 0, None, 0)],
 }
 
 
@@ -169,10 +180,12 @@ def test_vmap(sweep, name, on_path):
         return jax.tree.map(lambda x: jnp.moveaxis(x, 0, axes[-1]), each)
 
     args = [argument(*pair) for pair in zip(makers, zip(*SWEEPS[sweep], strict=True), strict=True)]
-    results = []
+    results, operations = [], ["Sample", "Update"]
+    if sweep != "settings":  # There all elements share the steps, which the JAX code writes once.
+        operations.append("Extend")
     for path in ("kernel", "jax"):
         swept = functools.reduce(jax.vmap, SWEEPS[sweep], functools.partial(cycles))
-        with on_path(path, "Extend", "Sample", "Update"):
+        with on_path(path, *operations):
             results.append(jax.device_get(jax.jit(swept)(*args)))
     assert results[0][0].valid.any()
     assert_agrees(*results)

@@ -13,13 +13,14 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, needs_meshes, rows, stack, step
+from contract import CODECS, EXAMPLE, Case
+from helpers import KEY, assert_same, needs_meshes, rows, stack, step
 from jax.interpreters import partial_eval
 
 import jaxreplay
 from jaxreplay import Buffer, Prioritized, Sequences, Stateful, Transitions
 from jaxreplay._src.base import jax_internals
-from jaxreplay._src.kernel import availability, build
+from jaxreplay._src.kernel import availability, build, pages
 from jaxreplay._src.kernel.library import Library
 
 pytestmark = pytest.mark.usefixtures("kernel")
@@ -205,6 +206,66 @@ def test_vmap_over_steps_alone_leaves_can_sample_one_flag():
     is_ready, data = jax.vmap(run, out_axes=(None, 0))(np.int32([5, 6]))
     assert (is_ready, data.tolist()) == (True, [[5], [6]])
     assert jax.vmap(run)(np.int32([]))[1].shape == (0, 1)
+
+
+def test_vmap_gives_its_axis_only_to_what_depends_on_it():
+    def run(reward, beta):
+        state = BUFFER.extend(BUFFER.init(step()), STEPS | {"reward": reward})
+        batch = BUFFER.sample(state, KEY, 1, beta=beta)
+        return BUFFER.can_sample(state), batch.index.t, batch.data["reward"]
+
+    found = jax.vmap(run, out_axes=(None, None, 0))(np.eye(2, dtype="f4"), np.ones(2, "f4"))
+    assert [x.tolist() for x in found] == [True, [0], [[1], [0.5]]]
+
+
+@pytest.mark.slow
+def test_a_symbolic_size_and_a_flag_that_closes_over_a_tracer():
+    def scaled(scale):
+        return first_return(STEPS | {"reward": scale * STEPS["reward"]})
+
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    exported = jax.export.export(jax.jit(jax.vmap(scaled)))(any_size)
+    assert exported.call(np.float32([1, 2])).tolist() == [3, 6]
+
+    def ending_at(limit):
+        fields = jaxreplay.Fields(terminated=lambda step: step["reward"] >= limit)
+        buffer = dataclasses.replace(BUFFER, fields=fields)
+        steps = {name: x for name, x in STEPS.items() if name != "terminated"}
+        return buffer.num_items(buffer.extend(buffer.init(rows(steps, 0)), steps))
+
+    assert jax.jit(jax.vmap(ending_at))(np.float32([4, 5])).tolist() == [2, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimizing_compiler")
+def test_a_call_in_an_inner_jit_holds_up_no_write_to_what_it_ignores():
+    pairs = Buffer(
+        10**5, view=Transitions(), sampler=Prioritized(), fields=jaxreplay.Fields(next_obs=None)
+    )
+    plain, example = Buffer(10**5), step(np.zeros(3))
+
+    def update(state, index, priority):
+        state = jax.jit(pairs.update_priorities)(state, index, priority)
+        return pairs.write_back(state, index, {"reward": priority})
+
+    def sample(state):
+        obs = jax.jit(lambda state: plain.sample(state, KEY, 4).data["obs"])(state)
+        return plain.truncate(state), obs
+
+    index = jaxreplay.Index(np.int32([0, 0]), np.int32([0, 1]))
+    assert jaxreplay.find_copies(update, pairs.init(example), index, np.ones(2, "f4")) == []
+    assert jaxreplay.find_copies(sample, plain.init(example)) == []
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("codecs", CODECS)
+def test_a_state_on_huge_pages_is_as_empty_as_any(codecs, monkeypatch, on_path):
+    buffer = Case("pad-stride", "max", codecs, length=9).buffer()
+    monkeypatch.setattr(pages, "_HUGE_PAGE", 1)
+    with on_path("kernel", "Zeros"):
+        state = jax.block_until_ready(buffer.init(EXAMPLE))
+    with on_path("jax"):
+        assert_same(state, buffer.init(EXAMPLE))
 
 
 @pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x.astype(jnp.int16)])

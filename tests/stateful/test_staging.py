@@ -1,12 +1,15 @@
 """Pending writes travel as one array, and arrive as the buffer's own methods would write them."""
 
+import gc
+import weakref
+
 import jax
 import numpy as np
 import pytest
 from helpers import assert_same
 from kernel_cases import CASES, MIXED, PER, KernelCase, spec
 
-from jaxreplay import Stateful, Transitions
+from jaxreplay import Buffer, Stateful, Transitions
 from jaxreplay._src.stateful.staging import Pending, Update
 
 # With an array that is too large to join, and with no random key, which NumPy can't hold.
@@ -45,3 +48,17 @@ def test_small_arrays_are_joined_at_whole_words():
     assert pending.append({"": Update(*np.int32([[1], [2]]), np.float32([0]), np.array([True]))})
     assert not pending.append({"": Update(*np.int32([[1], [2]]), jax.numpy.zeros(1), None)})
     assert [x.tolist() for x in jax.tree.leaves(pending.argument)] == [[1, 2, 0, 1]]
+
+
+def test_a_stateful_that_has_sampled_frees_its_state_without_the_garbage_collector():
+    buffer = Buffer(4)
+    replay = Stateful(buffer, buffer.init(0))
+    replay.add(7)
+    replay.sample(2)
+    owner = weakref.ref(replay._owner)
+    gc.disable()
+    try:
+        del replay
+        assert owner() is None
+    finally:
+        gc.enable()

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, PyTree, jax_internals
 from jaxreplay._src.buffer import routing
-from jaxreplay._src.buffer.engine import Engine, Request
+from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.mesh import on_every_device
 from jaxreplay._src.buffer.state import State, map_states
 from jaxreplay._src.compute import after, compiled
@@ -71,6 +71,11 @@ def _results_of_write(state: State) -> PyTree:
     """Arrays that depend on all that the last write has read."""
     cursors = state.words, state.ring.size, state.listed and state.listed.count
     return cursors, [results_of_write(part) for part in (*state.arrays.held, state.sampler_state)]
+
+
+def _record_write(engine: Engine, state: State, reads: list[PyTree]) -> None:
+    for read in reads:
+        record_read(engine, state, read, is_split=True)
 
 
 def _twinned(function: Callable[..., PyTree], twin: Twin, is_write: bool) -> Callable[..., PyTree]:
@@ -132,40 +137,44 @@ def operation(
 
         on_device.__name__ = function.__name__  # For profiles.
         program = compiled(0, out_specs=out_specs)(on_device)
-        twinned = twin and _twinned(function, twin, is_write=bool(waits_for))
+        twinned = _twinned(function, twin, is_write=bool(waits_for)) if twin else program
 
-        @functools.wraps(function)
-        def call(engine: Engine, state: State, *args: PyTree, **static: object) -> PyTree:
+        def in_jax(engine: Engine, state: State, *args: PyTree, **static: object) -> PyTree:
             index = args[0] if args and isinstance(args[0], Index) else None
             splits_args = index is None or vars(index).get("_drawn_by") == engine.signature
             is_split = bool(waits_for) or (splits_args and on_mesh != "replicated")
             args = (waits_for(state), *args) if waits_for else args
-            request = args[-1] if args and isinstance(args[-1], Request) else None
             options, args = tuple(static.items()), (engine, state, *args)
-            done = None
-            if (
-                twin
-                and twinned
-                and (target := routing.target_for(twin.call, engine, state, request))
-            ):
-                result, done = twinned(target, *args)
-                read = done
-            elif engine.mesh:
-                result = read = on_every_device(
-                    program, options, splits_args, is_split, *extracted(args)
-                )
+            if engine.mesh:
+                result = on_every_device(program, options, splits_args, is_split, *extracted(args))
             else:
-                result = read = program(options, *args)
+                result = program(options, *args)
+            read = result
             if waits_for:
                 earlier_reads = [] if ends_reads else all_reads(state)
                 state, read = result if is_read else (result, None)
-                for each in (*earlier_reads, done or _results_of_write(state)):
-                    record_read(engine, state, each, is_split=True)
+                _record_write(engine, state, [*earlier_reads, _results_of_write(state)])
             if is_read:
                 record_read(engine, state, read, is_split=is_split)
             if engine.mesh and is_split and on_mesh == "own rows" and isinstance(read, Batch):
                 vars(read.index)["_drawn_by"] = engine.signature
             return result
+
+        def in_kernel(target: str, engine: Engine, state: State, *args: PyTree) -> PyTree:
+            if waits_for:
+                result, done = twinned(target, engine, state, waits_for(state), *args)
+                _record_write(engine, result, [done] if ends_reads else [*all_reads(state), done])
+                return result
+            result, done = twinned(target, engine, state, *args)
+            if is_read:
+                record_read(engine, state, done)
+            return result
+
+        @functools.wraps(function)
+        def call(engine: Engine, state: State, *args: PyTree, **static: object) -> PyTree:
+            if twin and (target := routing.target_for(twin.call, engine, state, *args)):
+                return in_kernel(target, engine, state, *args)
+            return in_jax(engine, state, *args, **static)
 
         return call
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxreplay._src.base.arrays import is_key
-from jaxreplay._src.base.jax_internals import bits_of
+from jaxreplay._src.base.jax_internals import bits_of, is_inside_transform
 from jaxreplay._src.compute.platforms import CPU, Platform
 from jaxreplay._src.kernel import availability
 from jaxreplay._src.rings.ring import MAX_LENGTH
@@ -59,19 +59,27 @@ def obstacles(engine: Engine, schema: Schema, platform: Platform) -> Obstacles:
     return ("add", to_all or to_add), ("sample", to_all or to_sample), ("update_priorities", to_all)
 
 
-def target_for(call: str, engine: Engine, state: State, request: Request | None) -> str | None:
+def target_for(call: str, engine: Engine, state: State, *args: Any) -> str | None:
     """Returns the build of the kernel that takes this call, or None if the JAX code does.
 
     A program that is differentiated, exported or not on one CPU device runs the JAX code anyway.
     """
     if dict(state.obstacles)[call] is not None:
         return None
-    if request is not None:
+    if call == "sample":
+        request: Request = args[-1]
         pool = request.pool
         if not (request.replace and pool.last is None and engine.has_items_of(pool.view)):
             return None
     kernel = availability.current()
     return None if isinstance(kernel, str) else kernel.target
+
+
+def target_for_init(platform: Platform) -> str | None:
+    """Under `vmap`, XLA would keep the kernel's empty arrays beside their stack."""
+    if platform != CPU or isinstance(kernel := availability.current(), str):
+        return None
+    return None if is_inside_transform() else kernel.target
 
 
 def is_all_native(state: State) -> bool:

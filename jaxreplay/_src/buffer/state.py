@@ -64,7 +64,8 @@ class State(Summarized):
         return attributes | {"layout": _LAYOUT}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        if saved.pop("layout", None) != _LAYOUT:
+        names = {field.name for field in dataclasses.fields(self)}
+        if saved.pop("layout", None) != _LAYOUT or saved.keys() != names:
             raise ValueError(
                 "This state was pickled by a release of jaxreplay with another memory layout. Load "
                 "it with that release, and write it with `jaxreplay.save`, whose files open in all."

@@ -15,6 +15,7 @@ from jax import lax
 from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import arange, count, int32, put_distinct, take
 from jaxreplay._src.base.jax_internals import explicit_mesh, on_one_device, without_mesh
+from jaxreplay._src.buffer import routing
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.mesh import globalized, sharded_state
 from jaxreplay._src.buffer.native import writes
@@ -23,19 +24,29 @@ from jaxreplay._src.buffer.reading import batch_at
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute import after
 from jaxreplay._src.compute.compiling import REPLICATED
-from jaxreplay._src.compute.platforms import platform_of
+from jaxreplay._src.compute.platforms import Platform, platform_of
+from jaxreplay._src.kernel.pages import on_huge_pages
 from jaxreplay._src.rings import Position, WritePlan
 from jaxreplay._src.steps import FLAGS, Batch, Index, Rows, Schema, functions_of
 from jaxreplay._src.storage.part import results_of_write
+
+
+def _empty_state(engine: Engine, schema: Schema, platform: Platform, target: str | None) -> State:
+    """With a build of the kernel as `target`, the large arrays are on huge pages."""
+    state = engine.empty_state(schema, platform)
+    large = enumerate(array for _, array in state.large_arrays())
+    moved = {id(x): on_huge_pages(x, i, target) for i, x in large} if target else {}
+    return jax.tree.map(lambda leaf: moved.get(id(leaf), leaf), state)
 
 
 def init(engine: Engine, schema: Schema, device: jax.Device | None) -> State:
     if engine.mesh:
         return sharded_state(engine, schema)
     placed: PyTree = {"out_shardings": on_one_device(device)} if device else {}
-    create = jax.jit(Engine.empty_state, static_argnums=(1, 2), **placed)
+    create = jax.jit(_empty_state, static_argnums=(1, 2, 3), **placed)
     with without_mesh() if device else contextlib.nullcontext():
-        state = create(engine, schema, platform_of(device))
+        platform = platform_of(device)
+        state = create(engine, schema, platform, routing.target_for_init(platform))
     # Unless it is replicated on an explicit mesh, `scan` can't carry it under `vmap`.
     return state if device or explicit_mesh() is None else jax.reshard(state, REPLICATED)
 

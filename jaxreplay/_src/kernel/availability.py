@@ -2,7 +2,9 @@
 
 import functools
 import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 
 import jax
 import numpy as np
@@ -32,6 +34,21 @@ def _try_every_rule(target: str) -> None:
     traced.lower(lowering_platforms=("cpu",))
 
 
+def _in_a_new_thread(function: Callable[[str], None], target: str) -> None:
+    """The caller may be inside a transform or a mesh. A pool refuses work once `main` has ended."""
+    outcome = Future[None]()
+
+    def run() -> None:
+        try:
+            function(target)
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run).start()
+    outcome.result()
+
+
 @functools.cache
 def connect(instructions: str | None = None) -> Library | str:
     """Returns a build, by default the fastest that runs here, or says why it can't be used."""
@@ -42,13 +59,12 @@ def connect(instructions: str | None = None) -> Library | str:
     except OSError:
         return "the native kernel isn't built: install a C compiler, and then jaxreplay again"
     try:
+        jax.devices("cpu")  # Or XLA would refuse a handler only later, by failing to start.
         handler = jax.ffi.pycapsule(library.functions.jaxreplay_handler)
         jax.ffi.register_ffi_target(library.target, handler, platform="cpu")
         plans.register_rules()
         either.register_rules()
-        # In a thread, since the caller may be inside a transform, a mesh or `jax.disable_jit`.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(_try_every_rule, library.target).result()
+        _in_a_new_thread(_try_every_rule, library.target)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}".partition("\n")[0]
         return f"the native kernel doesn't know JAX {jax.__version__}: {reason:.200}"

@@ -105,11 +105,7 @@ class Call:
         self._results.append(Result(shape, np.dtype(dtype), source.number if source else None))
         return Address(True, len(self._results) - 1)
 
-    def run(
-        self, operation: str, members: Members, together: Sequence[Address | None] = ()
-    ) -> None:
-        """`together` are operands whose new values depend only on each other's."""
-
+    def run(self, operation: str, members: Members) -> None:
         def word(value: Address | int) -> Word:
             if not isinstance(value, Address):
                 return Word(None, value)
@@ -121,7 +117,6 @@ class Call:
             words=tuple(map(word, _flattened(operation, members))),
             written=tuple(self._written),
             results=tuple(self._results),
-            together=tuple(address.number for address in together if address),
         )
         self._outputs = run_plan(plan, self._operands)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxreplay._src.base import Array, PyTree, jax_internals
@@ -22,16 +23,18 @@ _primitive.multiple_results = True
 
 
 def either(native: Callable[..., PyTree], definition: Callable[..., PyTree], *args: PyTree) -> Any:
-    """Calls one of two functions that give the same result. Neither may close over a tracer."""
+    """Calls one of two functions that give the same result."""
     inputs, treedef = jax.tree.leaves(args), structure(args)
-    if jax_internals.has_mesh(inputs) or jax.config.values["jax_disable_jit"]:
+    is_symbolic = any(not isinstance(size, int) for x in inputs for size in jnp.shape(x))
+    if is_symbolic or jax_internals.has_mesh(inputs) or jax.config.values["jax_disable_jit"]:
         return definition(*args)
 
     def flat_native(*flat: Array) -> PyTree:
         return native(*treedef.unflatten(flat))
 
     traced, shapes = jax.make_jaxpr(flat_native, return_shape=True)(*inputs)
-    if traced.effects:  # A flag's function has printed, for example.
+    # A flag's function may print, or close over a traced value.
+    if traced.effects or any(isinstance(x, jax.core.Tracer) for x in traced.consts):
         return definition(*args)
     # Arrays that stay as they are go around the primitive, so that no transform touches them.
     given = dict(zip(map(id, traced.jaxpr.invars), inputs, strict=True))
@@ -91,26 +94,30 @@ def _differentiated(
 def _batched(
     inputs: Sequence[Array], axes: Sequence[int | None], **params: Any
 ) -> tuple[Sequence[Array], list[int | None]]:
-    out_axes: list[int | None] = []  # The first body to be traced decides these for both.
-    is_empty = any(i is not None and not x.shape[i] for x, i in zip(inputs, axes, strict=True))
+    """Gives the axis to the same outputs as the definition does.
 
-    def mapped(body: FlatFunction) -> FlatFunction:
-        def of_one(*inputs: Array) -> Sequence[Array]:
-            outputs = body(*inputs)
-            if not out_axes:
-                out_axes.extend(
-                    0 if is_empty or jax_internals.is_mapped(x) else None for x in outputs
-                )
-            return outputs
+    If the cursors gained it needlessly, so would `can_sample`, and a `cond` would run both sides.
+    """
+    (native, definition), in_axes = _bodies(**params), tuple(axes)
+    out_axes: list[int | None] = []
 
-        def of_all(*inputs: Array) -> list[Array]:
-            outputs = jax.vmap(of_one, tuple(axes))(*inputs)
-            return [x[0] if i is None else x for x, i in zip(outputs, out_axes, strict=True)]
+    def noting_axes(*inputs: Array) -> Sequence[Array]:
+        outputs = definition(*inputs)
+        out_axes.extend(0 if jax_internals.is_mapped(x) else None for x in outputs)
+        return outputs
 
-        return of_all
+    def mapped_native(*inputs: Array) -> list[Array]:
+        outputs = jax.vmap(native, in_axes)(*inputs)
+        return [x[0] if i is None else x for x, i in zip(outputs, out_axes, strict=True)]
 
-    native, definition = map(mapped, _bodies(**params))
-    return either(native, definition, *inputs), out_axes
+    stacked = jax.eval_shape(jax.vmap(noting_axes, in_axes), *inputs)
+    mapped_definition = jax.vmap(definition, in_axes, out_axes)
+    # The kernel would write a copy of a shared array for each element.
+    shared = [x.shape for x, i in zip(inputs, axes, strict=True) if i is None and x.ndim > 1]
+    unmapped = (x.shape[1:] for x, i in zip(stacked, out_axes, strict=True) if i is None)
+    if stacked[0].shape[0] == 0 or any(x in shared for x in unmapped):
+        return mapped_definition(*inputs), out_axes
+    return either(mapped_native, mapped_definition, *inputs), out_axes
 
 
 def _without_unused(is_used: list[bool], equation: Any) -> tuple[list[bool], Any]:

@@ -45,7 +45,6 @@ class Plan:
     words: tuple[Word, ...]
     written: tuple[int, ...]
     results: tuple[Result | None, ...]  # None for one that nothing uses.
-    together: tuple[int, ...]  # Operands whose new values depend only on each other's.
     dropped: tuple[int, ...] = ()  # The source of each unused result.
     axes: tuple[Axis, ...] = ()  # From the outermost.
 
@@ -110,7 +109,7 @@ def _foreign_call(*operands: Array, plan: Plan) -> Sequence[Array]:
 
 def _batched(
     operands: Sequence[Array], axes: Sequence[int | None], *, plan: Plan
-) -> tuple[list[Array], list[int | None]]:
+) -> tuple[Sequence[Array], list[int]]:
     """The kernel loops over the new axis. An operand that it only reads needn't have that."""
     mapped = {i for i, axis in enumerate(axes) if axis is not None}
     moved = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(operands, axes, strict=True)]
@@ -118,21 +117,17 @@ def _batched(
     for i in set(plan.written) - mapped:
         moved[i] = jnp.broadcast_to(moved[i], (size, *moved[i].shape))
     axis = Axis(size, frozenset(mapped.union(plan.written)))
-    outputs = list(run_plan(dataclasses.replace(plan, axes=(axis, *plan.axes)), moved))
-    out_axes: list[int | None] = [0] * len(outputs)
-    # If the cursors gained the axis, so would `can_sample`, and a `cond` would run both sides.
-    if size and mapped.isdisjoint(plan.together):
-        for i in (plan.written.index(n) for n in plan.together if n in plan.written):
-            outputs[i], out_axes[i] = outputs[i][0], None
-    return outputs, out_axes
+    outputs = run_plan(dataclasses.replace(plan, axes=(axis, *plan.axes)), moved)
+    return outputs, [0] * len(outputs)
 
 
 def _without_unused(is_used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     """Leaves out the fields of a batch that nothing reads, as XLA would."""
     if not any(is_used):
         return [False] * len(equation.invars), None
-    plan = equation.params["plan"]
-    outputs, results, dropped = list(equation.outvars[: len(plan.written)]), [], plan.dropped
+    plan: Any = equation.params["plan"]
+    outputs, dropped = list(equation.outvars[: len(plan.written)]), plan.dropped
+    results: list[Any] = []
     present = zip(equation.outvars[len(outputs) :], is_used[len(outputs) :], strict=True)
     for result in plan.results:
         if result:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, pytree
 from jaxreplay._src.base.arrays import arange, count, take, wrap
-from jaxreplay._src.kernel.pages import large_zeros
 from jaxreplay._src.rings.grids import Grid, GridSize, grid_for
 from jaxreplay._src.rings.ring import Position, Ring, WritePlan
 from jaxreplay._src.rings.starts import CompletedStarts, EpisodeBounds, Starts
@@ -33,7 +32,7 @@ class StartList:
 
     @classmethod
     def empty(cls, ring: Ring) -> "StartList":
-        t, position = (large_zeros(_grid(ring).shape, jnp.int32, ring.platform, i) for i in (0, 1))
+        t, position = (jnp.zeros(_grid(ring).shape, jnp.int32) for _ in range(2))
         return cls(t, position, *(jnp.zeros(ring.num_envs, jnp.int32) for _ in range(2)))
 
     def without_oldest(self, ring: Ring, number: Array) -> "StartList":

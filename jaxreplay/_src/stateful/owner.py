@@ -134,9 +134,9 @@ class Owner:
             plan.can_follow_writes = not jax_internals.has_host_callback(lowered)
         return out
 
-    def write(self, writes: Writes, *, is_update: bool = False, may_defer: bool = True) -> None:
+    def write(self, writes: Writes, *, may_defer: bool = True) -> None:
         """Updates or adds. It doesn't defer device arrays, which their owner could donate."""
-        if self._pending.has_rows or (is_update and self._pending.writes):
+        if self._pending.writes and not self._pending.can_precede(writes):
             self._flush()
         if may_defer and self._pending.append(writes):
             self.num_changes += 1

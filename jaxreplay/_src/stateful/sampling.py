@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,9 @@ from jaxreplay._src.steps import Batch
 from jaxreplay._src.views.base import View
 
 Attempt = Callable[[], Batch | PackedBatch]
+# The arguments `batch_size`, `beta`, `replace`, `view`, `last`, `min_items` and `source`.
+SampleCall = tuple[int, Scalar | None, bool, View | None, int | None, int, str | None]
+_Checked = tuple[SamplePlan, Request, int]  # The last is how many items are needed.
 
 _CONSTANTS = {int, float, bool, str, type(None)}
 
@@ -41,7 +43,7 @@ class Sampling:
         self._owner, self._pace = owner, pace
         self._sources, self._transfers = owner.sources, owner.transfers
         self._plans: dict[object, SamplePlan] = {}
-        self._last: tuple[tuple[object, ...], Attempt | None] = (), None
+        self._last: tuple[tuple[object, ...], _Checked | None] = (), None
         self._seed = whole_number("seed", seed, 0)
         keys = jax.random.split(_key(self._seed))
         # As plain arrays, which are faster to pass than keys.
@@ -72,25 +74,17 @@ class Sampling:
                 f"`last={last}` leaves too few items for this batch. Raise it to at least {least}."
             )
 
-    def attempt(self, *args: Any) -> Attempt:
-        """Takes the arguments of `_checked`. A loop passes the same constants at every step."""
-        last_args, attempt = self._last
-        if attempt is None or not all(map(operator.is_, args, last_args)):
-            attempt = self._checked(*args)
-            self._last = (args, attempt) if _CONSTANTS.issuperset(map(type, args)) else ((), None)
-        return attempt
-
-    def _checked(
-        self,
-        size: int,
-        beta: Scalar | None,
-        replace: bool,
-        view: View | None,
-        last: int | None,
-        min_items: int,
-        source: str | None,
-    ) -> Attempt:
+    def attempt(self, call: SampleCall) -> Attempt:
         """Checks the arguments of `sample`, and returns a function that tries once to draw."""
+        last, checked = self._last
+        if not (checked and all(map(operator.is_, call, last))):
+            checked = self._checked(call)
+            # A loop passes the same constants at every step.
+            self._last = (call, checked) if _CONSTANTS.issuperset(map(type, call)) else ((), None)
+        return functools.partial(self._draw, *checked)
+
+    def _checked(self, call: SampleCall) -> _Checked:
+        size, beta, replace, view, last, min_items, source = call
         request = checks.request(size, replace, beta, view, last)
         if source is not None or not self._sources.is_mixture:
             source = self._sources.one(source)
@@ -102,7 +96,7 @@ class Sampling:
         if request.pool.last is not None:
             self._check_last(int(request.pool.last), plan.needs, distinct)
         request = self._transfers.to_state(request) if values else request
-        return functools.partial(self._draw, plan, request, needed)
+        return plan, request, needed
 
     def _draw(self, plan: SamplePlan, request: Request, needed: int) -> Batch | PackedBatch:
         try:

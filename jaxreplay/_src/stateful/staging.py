@@ -68,18 +68,23 @@ class Pending:
     def clear(self) -> None:
         self._bytes: list[bytes] = []
         self.writes: list[tuple[Staging, list[AnyArray]]] = []
-        self.has_rows = False
+        self._has_rows = False
+
+    def can_precede(self, writes: Writes) -> bool:
+        """Only an add may follow, and only an update, so that few programs are compiled."""
+        return not self._has_rows and Update not in map(type, writes.values())
 
     def append(self, writes: Writes) -> bool:
         """Takes the writes of one `add` or `update_priorities`, unless an array is on a device."""
         arrays: list[PyTree] = []
         kind: list[object] = [*writes]
         for write in writes.values():
-            if has_rows := isinstance(write, Rows):  # Then the schema fixes its shapes and dtypes.
-                arrays += *write[0], *write[1:]
+            if isinstance(write, Rows):  # The schema fixes its shapes and dtypes.
+                leaves, *options = write
+                arrays += *leaves, *options
             else:
                 arrays += write
-                kind += write[0].shape, getattr(write[-1], "shape", None)
+                kind += write.t.shape, None if write.mask is None else write.mask.shape
         if not _HOST_TYPES.issuperset(types := tuple(map(type, arrays))):
             return False
         if (staging := self._known.get(key := (*kind, types))) is None:
@@ -87,7 +92,7 @@ class Pending:
         joined = map(np.ndarray.tobytes, map(arrays.__getitem__, staging.places))
         self._bytes += [*map(operator.add, joined, staging.paddings)]
         self.writes.append((staging, [*map(arrays.__getitem__, staging.apart)]))
-        self.has_rows = has_rows
+        self._has_rows = isinstance(write, Rows)
         return True
 
     @property

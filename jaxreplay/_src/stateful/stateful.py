@@ -328,7 +328,7 @@ class Stateful(Summarized):
         whatever `last` is, or if `samples_per_step` doesn't allow the batch. `wait` waits for other
         threads to add steps instead.
         """
-        attempt = self._sampling.attempt(batch_size, beta, replace, view, last, min_items, source)
+        attempt = self._sampling.attempt((batch_size, beta, replace, view, last, min_items, source))
         deadline = Deadline(self._owner, wait, timeout)
         with self._owner:
             batch = deadline.retry(attempt)
@@ -354,7 +354,7 @@ class Stateful(Summarized):
         a batch may predate the latest priority updates, and a checkpoint counts it as sampled.
         `timeout` is for each batch. The generator's `close()` ends the thread.
         """
-        attempt = self._sampling.attempt(batch_size, beta, replace, view, last, min_items, source)
+        attempt = self._sampling.attempt((batch_size, beta, replace, view, last, min_items, source))
         ahead = whole_number("prefetch", prefetch)
         timeout = None if timeout is None else real_number("timeout", timeout)
         with self._owner:
@@ -385,7 +385,7 @@ class Stateful(Summarized):
                 updates[name] = Update(env, t, values, flags)
         with self._owner:
             if updates:
-                self._owner.write(updates, is_update=True)
+                self._owner.write(updates)
 
     @_call
     def refresh_priorities(self, *, source: str | None = None) -> None:

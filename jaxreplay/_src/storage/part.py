@@ -14,7 +14,10 @@ Saved = dict[str, PyTree]
 
 
 def large_arrays(part: PyTree, num_stacked: int) -> list[Array]:
-    """The arrays that `find_copies` watches, in a state with so many extra leading axes."""
+    """The arrays that `find_copies` watches, in a state with so many extra leading axes.
+
+    They must be all zeros in a new state, since `init` makes them again on huge pages.
+    """
     wide = [leaf for leaf in jax.tree.leaves(part) if len(leaf.shape) > 1 + num_stacked]
     return getattr(part, "large_arrays", wide)
 

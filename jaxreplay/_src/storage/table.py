@@ -14,7 +14,6 @@ from jax import lax
 from jaxreplay._src.base import Array, PyTree, Shape, jax_internals
 from jaxreplay._src.base.arrays import from_bits, structure, to_bits, unless_in_grad
 from jaxreplay._src.compute.platforms import Platform
-from jaxreplay._src.kernel.pages import large_zeros
 from jaxreplay._src.rings import GridSize, grid_for
 from jaxreplay._src.rings.grids import Grid
 
@@ -161,7 +160,7 @@ class RecordTable:
         return RecordTable(dict(enumerate(jax.tree.leaves(spec))), size, time_major=False)
 
     def init(self) -> list[Array]:
-        return [large_zeros(x.shape, x.dtype, self._platform, i) for i, x in enumerate(self.specs)]
+        return [jnp.zeros(spec.shape, spec.dtype) for spec in self.specs]
 
     def bytes_of(self, key: Key) -> EntryBytes:
         entry = self._entries[key]

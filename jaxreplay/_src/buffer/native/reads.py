@@ -37,7 +37,7 @@ def _num_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class _SampleCall:
+class _BatchPlan:
     """Plans one call of `sample`. Its methods return pytrees of addresses, for `values`."""
 
     def __init__(self, call: Call, engine: Engine, state: State, size: int):
@@ -45,7 +45,8 @@ class _SampleCall:
         self._of_state = StateMembers(call, engine, state)
         self.schema = self._of_state.storage.schema
         self._specs: dict[Address, Any] = {}  # Flags are read as bools, and keys as their bits.
-        self.members: dict[str, PyTree] = {**self._of_state.shared(), "size": size, "columns": []}
+        self.members: dict[str, PyTree] = {"size": size, "columns": []}
+        self.members |= self._of_state.shared(with_marks=isinstance(engine.view, Transitions))
         self.members["items_before"] = call.result((engine.num_envs + 1,), np.int32)
 
     def result(self, name: str, dtype: type) -> Address:
@@ -62,6 +63,11 @@ class _SampleCall:
     def mark(self, name: str, steps: Members) -> Address:
         column = {**self._of_state.column(MARKS), "size": 1, "mark": MARK_BITS[name]}
         return self._column(column, jax.ShapeDtypeStruct((), np.bool_), steps)
+
+    def episode(self) -> Address:
+        spec = jax.ShapeDtypeStruct((), np.int32)
+        self.members["episode"] = self._column(self._of_state.column(MARKS), spec, _FIRST_STEP)
+        return self.members["episode"]
 
     def leaf(self, number: int, steps: Members) -> Address:
         spec = self.schema.leaves[number]
@@ -95,13 +101,13 @@ class _SampleCall:
         return jax.tree.map(value, wanted)
 
 
-def _steps(reader: _SampleCall) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+def _steps(reader: _BatchPlan) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
     """Like `View.read`, each of these three returns the data by field, and other attributes."""
     data = {name: reader.field(name, _FIRST_STEP) for name in reader.schema.numbered}
     return reader.run((data, {}))
 
 
-def _sequences(reader: _SampleCall, view: Sequences) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+def _sequences(reader: _BatchPlan, view: Sequences) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
     run = {"run": view.before + view.length, "before": view.before}
     names, starts = reader.schema.numbered, view.start_fields
     data = {name: None if name in starts else reader.field(name, run) for name in names}
@@ -114,7 +120,7 @@ def _sequences(reader: _SampleCall, view: Sequences) -> tuple[dict[str, PyTree],
 
 
 def _transitions(
-    reader: _SampleCall, view: Transitions
+    reader: _BatchPlan, view: Transitions
 ) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
     schema, names = reader.schema, reader.schema.fields
     of_last = filter(None, (names.next_obs, *view.last_fields, *schema.flags))
@@ -145,14 +151,14 @@ def _transitions(
 
 def _sampled(call: Call, engine: Engine, state: State, request: Request, given: Members) -> Batch:
     """`given` has the members for the key."""
-    reader, view = _SampleCall(call, engine, state, request.size), request.pool.view or engine.view
+    reader, view = _BatchPlan(call, engine, state, request.size), request.pool.view or engine.view
     reader.members |= {
         **given,
         "num_threads": min(request.size // _ROWS_FOR_A_THREAD, _num_cores()),
     }
     of_rows = {name: reader.result(name, dtype) for name, dtype in _OF_EVERY_ROW.items()}
     if reader.schema.knows_episodes:
-        of_rows["episode"] = reader.result("episode", np.int32)
+        of_rows["episode"] = reader.episode()
     if (beta := engine.sampler.beta) is not None:
         reader.members["beta"] = setting(call, beta if request.beta is None else request.beta)
     if isinstance(view, Transitions):

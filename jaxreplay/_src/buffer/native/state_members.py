@@ -12,7 +12,7 @@ from jaxreplay._src.rings.starts import CrossingWindows
 from jaxreplay._src.samplers.sum_tree.heap import HeapTree
 from jaxreplay._src.storage.storage import MARKS, Entry
 
-CURSORS = ("end", "end_wraps", "cursor", "size")
+_CURSORS = ("end", "end_wraps", "cursor", "size", "episode", "episode_steps")
 
 
 class StateMembers:
@@ -61,8 +61,8 @@ class StateMembers:
 
     def shared(self, *, with_marks: bool = True) -> dict[str, Members]:
         """The members that every operation has."""
-        ring, names = self._state.ring, (*CURSORS, "episode", "episode_steps")
-        rings: dict[str, object] = {name: self._for_each_env(getattr(ring, name)) for name in names}
+        ring = self._state.ring
+        rings: dict[str, object] = {x: self._for_each_env(getattr(ring, x)) for x in _CURSORS}
         rings |= {"num_envs": self._engine.num_envs, "length": self._engine.length}
         if with_marks:
             marks = self.column(MARKS)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreplay._src.base import Array, PyTree, Scalar
 from jaxreplay._src.base.arrays import is_key, to_bits
 from jaxreplay._src.buffer.engine import Engine
-from jaxreplay._src.buffer.native.state_members import CURSORS, StateMembers
+from jaxreplay._src.buffer.native.state_members import StateMembers
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute.packing import extracted
 from jaxreplay._src.kernel.calls import Address, Call, Members, Operand
@@ -76,7 +76,7 @@ def extend(call: Call, engine: Engine, state: State, rows: Rows) -> State:
         members |= _new_priorities(call, engine, state, of_state)
         members["priority"] = call.reads(rows.priority, size, np.float32)
         members["initial_entries"] = call.result((members["num_rows"],), np.int32)
-    call.run("Extend", members, [members["mask"], *(members["rings"][name] for name in CURSORS)])
+    call.run("Extend", members)
     return call.updated(state)
 
 
@@ -88,7 +88,7 @@ def update_priorities(
         mask = jnp.broadcast_to(extracted(mask), (size,))
     counters = "stale_updates", "rejected_priorities"
     members = {
-        **of_state.shared(with_marks=state.listed is not None),
+        **of_state.shared(with_marks=False),
         **{name: of_state.scalar(state.counters[name], np.int32) for name in counters},
         "size": size,
         "env": call.reads(index.env, size, np.int32),

@@ -7,7 +7,6 @@
 // never trusted: whatever they are, no access may leave its array.
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 
 // The cursors of each env's ring, as in rings/ring.py. The arrays are [num_envs].
@@ -110,7 +109,7 @@ typedef struct {
   float *probability;
   float *weight;
   // Any of these results may be NULL.
-  int32_t *episode;
+  int32_t *episode;  // Also the rows of a column that copies the marks.
   float *discount;
   uint8_t *has_next;
   int32_t *num_steps;     // In each n-step window.
@@ -142,7 +141,7 @@ typedef struct {
   int64_t number;  // Keeps XLA from merging the calls for two arrays of one shape.
 } Zeros;
 
-void extend(const Extend *call, bool is_stacked);  // Whether it is one of several states.
+void extend(const Extend *call);
 void sample(const Sample *call);
 void update(const Update *call);
 void zeros(const Zeros *call);

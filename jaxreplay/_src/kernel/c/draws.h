@@ -53,8 +53,9 @@ INLINE int64_t env_of(const Sample *call, int64_t rank, int64_t guess) {
 INLINE void start_at(const Sample *call, Draws *draws, int64_t i, Ring ring, int64_t age) {
   int64_t slot = draws->slots[FIRST_STEP][i] = slot_at(ring, draws->age[i] = age);
   call->t[draws->first_row + i] = ring.end - age;
+  if (!call->n_step) return;
   __builtin_prefetch(marks_at(&call->rings, ring.env, slot));
-  __builtin_prefetch(marks_at(&call->rings, ring.env, slot + max(call->n_step, 1)) - 1);
+  __builtin_prefetch(marks_at(&call->rings, ring.env, slot + call->n_step) - 1);
 }
 
 INLINE void draw_uniformly(const Sample *call, int64_t total, Draws *draws) {

@@ -41,7 +41,7 @@ EXPORTED void jaxreplay_run(const Plan *plan, char *const *buffers) {
       for (int axis = 0; axis < plan->num_axes; axis++) words[i] += index[axis] * entry[2 + axis];
     }
     switch (plan->operation) {
-      case EXTEND: extend((Extend *)words, plan->num_axes > 0); break;
+      case EXTEND: extend((Extend *)words); break;
       case SAMPLE: sample((Sample *)words); break;
       case UPDATE: update((Update *)words); break;
       case ZEROS: zeros((Zeros *)words); break;

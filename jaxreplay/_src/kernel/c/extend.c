@@ -143,7 +143,7 @@ INLINE void write_column(const Extend *call, Column column, int64_t from, int64_
   }
 }
 
-// `init` asks for huge pages, but `vmap` stacks its results in memory of XLA's own.
+// For a state that `init` made inside `jit` or `vmap`, where it asks for none.
 static void move_to_huge_pages(const Extend *call) {
   int64_t capacity = call->rings.num_envs * call->rings.length;
   use_huge_pages(call->rings.marks, 4 * capacity * call->rings.record_words);
@@ -152,11 +152,11 @@ static void move_to_huge_pages(const Extend *call) {
     use_huge_pages(call->columns[c].stored, capacity * call->columns[c].size);
 }
 
-void extend(const Extend *arguments, bool is_stacked) {
+void extend(const Extend *arguments) {
   const Extend call = *arguments;  // The compiler knows that no write to an array changes a copy.
   const Rings *rings = &call.rings;
   bool is_first = !rings->end[0] && !rings->end_wraps[0] && flag(call.mask, 0, true);
-  if (is_stacked && is_first) move_to_huge_pages(arguments);
+  if (is_first) move_to_huge_pages(arguments);
   if (call.tree.leaves) prepare_priorities(arguments);
 
   Changes changes;

@@ -7,10 +7,11 @@
 enum { ROWS_AHEAD = 64, MOST_THREADS = 8 };
 
 // Follows an n-step window to its end, as `NStepView` does.
-INLINE void read_window(const Sample *call, Draws *draws, int64_t i, uint32_t marks) {
+INLINE void read_window(const Sample *call, Draws *draws, int64_t i) {
   const Rings *rings = &call->rings;
   int64_t row = draws->first_row + i, env = draws->env[i], slot = draws->slots[FIRST_STEP][i];
   int64_t steps = 1, most = min(call->n_step, draws->age[i]);
+  uint32_t marks = *marks_at(rings, env, slot);
   float *sums = (float *)call->rewards.rows;
   float sum = sums ? *(float *)stored_at(&call->rewards, env, slot) : 0;
   double factor = *call->gamma;
@@ -30,16 +31,13 @@ INLINE void read_window(const Sample *call, Draws *draws, int64_t i, uint32_t ma
   if (call->num_steps) call->num_steps[row] = steps;
 }
 
-INLINE void read_marks(const Sample *call, Draws *draws) {
-  memcpy(call->env + draws->first_row, draws->env, draws->size * sizeof *draws->env);
+// Turns the marks that a column has copied into episode numbers, of which they hold the low bits.
+INLINE void number_episodes(const Sample *call, const Draws *draws) {
+  int32_t *episode = call->episode + draws->first_row;
   for (int64_t i = 0; i < draws->size; i++) {
-    uint32_t marks = *marks_at(&call->rings, draws->env[i], draws->slots[FIRST_STEP][i]);
-    if (call->episode) {  // The marks hold only its low bits.
-      uint32_t latest = call->rings.episode[draws->env[i]],
-               since = latest - (marks >> EPISODE_SHIFT);
-      call->episode[draws->first_row + i] = latest - (since << EPISODE_SHIFT >> EPISODE_SHIFT);
-    }
-    if (call->n_step) read_window(call, draws, i, marks);
+    uint32_t latest = call->rings.episode[draws->env[i]];
+    uint32_t since = latest - (episode[i] >> EPISODE_SHIFT);
+    episode[i] = latest - (since << EPISODE_SHIFT >> EPISODE_SHIFT);
   }
 }
 
@@ -52,8 +50,8 @@ INLINE void read_steps(Column column, const Draws *draws, int most) {
   const int32_t *env = draws->env, *slot = draws->slots[column.which];
   int64_t size = draws->size;
   char *rows = column.rows + draws->first_row * column.size;
-  // Records that hold the marks are in the cache already.
-  int64_t ahead = column.mark || most == 4 ? 0 : min(ROWS_AHEAD, size), i = 0;
+  // Such short loops run far enough ahead by themselves.
+  int64_t ahead = most == 1 || most == 4 ? 0 : min(ROWS_AHEAD, size), i = 0;
   for (; i < ahead; i++) prefetch(stored_at(&column, env[i], slot[i]), column.size, most);
   for (i = 0; i < size; i++) {
     if (ahead && i + ahead < size)
@@ -91,7 +89,6 @@ static void read_column(const Column *column, const Draws *draws, int64_t length
 
 static void blank(const Sample *call, int64_t row) {
   call->env[row] = -1, call->t[row] = 0, call->weight[row] = 0;
-  if (call->episode) call->episode[row] = 0;
   if (call->discount) call->discount[row] = 0;
   if (call->has_next) call->has_next[row] = 0;
   if (call->rewards.rows) ((float *)call->rewards.rows)[row] = 0;
@@ -119,9 +116,11 @@ static void *read_chunks(void *shared) {
     seed(batch->bits, &draws);
     if (call.tree.leaves) draw_by_priority(&call, &draws);
     else draw_uniformly(&call, batch->num_items, &draws);
-    read_marks(&call, &draws);
+    memcpy(call.env + draws.first_row, draws.env, draws.size * sizeof *draws.env);
+    for (int64_t i = 0; call.n_step && i < draws.size; i++) read_window(&call, &draws, i);
     for (int64_t c = 0; c < call.num_columns; c++)
       if (columns[c].rows && columns[c].size) read_column(columns + c, &draws, call.rings.length);
+    if (call.episode) number_episodes(&call, &draws);
   }
 }
 

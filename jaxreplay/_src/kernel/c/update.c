@@ -5,8 +5,14 @@
 // Whether a drawable item starts at this stored step.
 INLINE bool is_item(const Update *call, Ring ring, int64_t age, int64_t slot) {
   const Starts *starts = &call->starts;
-  if (starts->listed_t && only_bootstraps(starts, *marks_at(&call->rings, ring.env, slot)))
-    return false;
+  if (starts->listed_t) {
+    // A leaf shows it too, unless that is 0. A position counts only if the list points back.
+    int32_t entry = call->tree.leaves[place(ring, slot)];
+    if (entry) return entry > 0;
+    int64_t position = starts->listed_position[place(ring, slot)];
+    int64_t rank = wrapped(position - starts->listed_head[ring.env], ring.length);
+    return rank < starts->listed_count[ring.env] && ring.end - *listed(ring, starts, rank) == age;
+  }
   int64_t distance = age - youngest(ring, starts);
   return distance >= 0 && age <= oldest(ring, starts) &&
          (starts->stride == 1 || distance % starts->stride == 0);

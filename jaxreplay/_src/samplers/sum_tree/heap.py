@@ -9,7 +9,6 @@ from jaxreplay._src.base import Array, Shape, pytree
 from jaxreplay._src.base.arrays import arange, loop, put, take
 from jaxreplay._src.compute import draws
 from jaxreplay._src.compute.platforms import Platform
-from jaxreplay._src.kernel.pages import large_zeros
 from jaxreplay._src.samplers.sum_tree.base import SumTree, depth_for
 from jaxreplay._src.samplers.sum_tree.beam import Beam
 from jaxreplay._src.samplers.sum_tree.rows import (
@@ -47,7 +46,7 @@ class HeapTree(SumTree):
     @classmethod
     def empty(cls, num_leaves: int, platform: Platform) -> Self:
         shapes = cls.shapes(num_leaves, platform)
-        leaves, inner = (large_zeros(shape, jnp.int32, platform) for shape in shapes)
+        leaves, inner = (jnp.zeros(shape, jnp.int32) for shape in shapes)
         return cls(leaves, inner, jnp.zeros((), jnp.float32), platform)
 
     @property
