@@ -1,5 +1,7 @@
 """The same work, done with jaxreplay, with Flashbax, and as a bare copy and gather."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from timing import Contender
@@ -8,19 +10,28 @@ from workloads import ALPHA, BETA, DISCOUNT, STACK, buffer_for, cycle_of, td_err
 import jaxreplay
 
 
+def _with_seeds(build):
+    """If a workload has `seeds`, runs its cycle under `vmap`, with a state and a key for each."""
+
+    @functools.wraps(build)
+    def stacked(work, *args, **options):
+        one = build(work, *args, **options)
+        if not work.seeds:
+            return one
+        states = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), one.state)
+        cycle = jax.vmap(one.cycle, (0, None, 0))
+        return Contender(
+            states, lambda *args: cycle(*args[:2], jax.random.split(args[2], work.seeds))
+        )
+
+    return stacked
+
+
+@_with_seeds
 def ours(work, wrap=lambda buffer: buffer):
     buffer = wrap(buffer_for(work))
     state = work.filled(buffer.init(work.example()), buffer.extend)
     return Contender(state, cycle_of(work, buffer))
-
-
-def over_seeds(contender, seeds):
-    """The same cycle under `vmap`, with a state and a key for each seed."""
-    states = jax.jit(jax.vmap(lambda state: state, None, axis_size=seeds))(contender.state)
-    cycle = jax.vmap(contender.cycle, (0, None, 0))
-    return Contender(
-        states, lambda state, steps, key: cycle(state, steps, jax.random.split(key, seeds))
-    )
 
 
 def sharded(work):
@@ -42,6 +53,7 @@ def _n_step(window, n_step):
     return data, DISCOUNT**length * ~data["terminated"]
 
 
+@_with_seeds
 def flashbax_peer(work, avoid_copy=True):
     """With `avoid_copy`, new priorities depend on the sampled ones, so the tree isn't copied."""
     import flashbax  # Here, so that jaxreplay can be timed without it.
@@ -97,6 +109,7 @@ def _as_bits(values):
     return values.view(f"uint{8 * values.dtype.itemsize}") if is_small else values
 
 
+@_with_seeds
 def baseline(work):
     """Only the bytes: each field copied to one place in its ring, and gathered at random places."""
     example = jax.tree.map(_as_bits, work.example())

@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxreplay._src.buffer import checks, engine_of, routing
+from jaxreplay._src.buffer import checks, engine_of
 from jaxreplay._src.buffer.native import reads, writes
 from jaxreplay._src.kernel import availability, calls
 from jaxreplay._src.steps import inputs
@@ -46,9 +46,7 @@ def recorded(twin, *args):
 
 
 def cycle_alone(work, buffer, state):
-    """A function that runs the kernel's calls of one cycle, on a copy of `state`, or None."""
-    if not routing.is_all_native(state):
-        return None
+    """A function that runs the kernel's calls of one cycle, on a copy of `state`."""
     engine, state, cycle = engine_of(buffer), jax.tree.map(np.array, state), []
     if work.rows:
         steps = jax.device_get(work.random_steps(jax.random.key(1), work.rows))

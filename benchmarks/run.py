@@ -1,6 +1,6 @@
 """Times jaxreplay beside its peers, in one process. Nothing else should run meanwhile.
 
-python benchmarks/run.py [--only WORD ...] [--chart FILE]
+python benchmarks/run.py [--only WORD ...]
 """
 
 import argparse
@@ -10,11 +10,17 @@ import platform
 
 import jax
 from contenders import baseline, flashbax_peer, ours, sharded
-from timing import Race, hardware
-from workloads import ATARI, LARGE, PRIORITIZED, SEQUENCES, SMALL, Workload, change
+from kernel_alone import cycle_alone
+from timing import Race, hardware, without_the_kernel
+from workloads import ATARI, LARGE, PRIORITIZED, SEQUENCES, SMALL, Workload, buffer_for, change
 
 from jaxreplay import ReturnPriority, Sequences, Transitions
+from jaxreplay._src.buffer import routing
 
+FLOOR, IN_JAX = "kernel alone", "JAX code"
+CARTPOLE = Workload(capacity=100_000, num_envs=16, batch_size=128, obs_size=4)
+HUMANOID = Workload(num_envs=128, obs_size=376, action_size=17, capacity=500_000)
+SEEDS = Workload(capacity=250_000, seeds=8)
 ADDING = change(PRIORITIZED, batch_size=0)
 DRAWING = change(PRIORITIZED, rows=0, n_step=1, batch_size=65_536)
 
@@ -39,6 +45,12 @@ ROWS = {
     "1 env, batch 32, uniform": beside_flashbax(SMALL),
     "4,096 envs and batch, prioritized": beside_flashbax(change(LARGE, prioritized=True)),
     "4,096 envs and batch, uniform": beside_flashbax(LARGE),
+    "8 seeds, prioritized": beside_flashbax(change(SEEDS, prioritized=True)),
+    "8 seeds, uniform": beside_flashbax(SEEDS),
+    "narrow steps, prioritized": beside_flashbax(change(CARTPOLE, prioritized=True)),
+    "narrow steps, uniform": beside_flashbax(CARTPOLE),
+    "wide steps, prioritized": beside_flashbax(change(HUMANOID, prioritized=True)),
+    "wide steps, uniform": beside_flashbax(HUMANOID),
     "Atari, prioritized": beside_flashbax(change(ATARI, prioritized=True)),
     "Atari, sampling only": beside_flashbax(change(ATARI, rows=0)),
     "sequences, prioritized": beside_flashbax(change(SEQUENCES, prioritized=True)),
@@ -89,32 +101,37 @@ PYTHON_LOOPS = {
 }
 
 
-def report(name, timings):
-    """Prints one row of the table. The first timing is jaxreplay's and the second its peer's."""
-    (_, mine), (peer, theirs), *rest = timings.items()
-
-    def ratio(attribute):
-        return f"{getattr(mine, attribute) / getattr(theirs, attribute):.2f}" if mine.nbytes else ""
-
-    speedup = theirs.median / mine.median
-    cells = [name, mine.text(), f"{peer}: {theirs.text()}", f"**{speedup:.2f}**"]
-    cells += [rest[0][1].text() if rest else "", ratio("compile_seconds"), ratio("nbytes")]
+def report(name, timings, peer):
+    """Prints one row of the table."""
+    mine, theirs = timings["jaxreplay"], timings[peer]
+    cells = [
+        name,
+        mine.text(),
+        f"{peer}: {theirs.text()}",
+        f"**{theirs.median / mine.median:.2f}**",
+    ]
+    cells += [
+        f"{timings[x].median:,.1f}" if x in timings else "" for x in (FLOOR, IN_JAX, "baseline")
+    ]
+    if mine.nbytes:
+        cells += [
+            f"{theirs.compile_seconds / mine.compile_seconds:.1f}",
+            f"{mine.nbytes / theirs.nbytes:.2f}",
+        ]
+    else:
+        cells += ["", ""]
     print(f"| {' | '.join(cells)} |", flush=True)
-    return peer, speedup
 
 
-def save_chart(results, title, path):
-    from matplotlib.figure import Figure
-
-    bars = {name: speedup for name, (peer, speedup) in results.items() if peer == "Flashbax"}
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(bars)), layout="constrained")
-    axes = figure.add_subplot(xlabel="times faster than Flashbax")
-    axes.bar_label(axes.barh(list(bars), list(bars.values())), fmt="%.1f", padding=3)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set_title(title, fontsize="medium")
-    figure.savefig(path, dpi=110)
+def race(name, work, mine, peer, theirs, turns):
+    race, calls = Race(work.inputs()), {}
+    for label, contender in {"jaxreplay": mine, peer: theirs, "baseline": baseline(work)}.items():
+        race.enter(label, contender)
+    if peer == "Flashbax" and routing.is_all_native(mine.state):
+        calls = {} if work.seeds else {FLOOR: cycle_alone(work, buffer_for(work), mine.state)}
+        with without_the_kernel():
+            race.enter(IN_JAX, ours(work))
+    report(name, race.run(turns, calls), peer)
 
 
 def main():
@@ -124,7 +141,6 @@ def main():
     parser.add_argument(
         "--devices", type=int, default=1, help="simulated CPU devices to shard over"
     )
-    parser.add_argument("--chart", metavar="FILE", help="save the ratios as a picture")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", args.devices)
 
@@ -132,34 +148,23 @@ def main():
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
     print(f"{hardware()}; Python {platform.python_version()}, {versions}\n")
     print(
-        "| workload | jaxreplay, µs | peer, µs | times faster | baseline, µs | compile | memory |"
+        f"| workload | jaxreplay, µs | peer, µs | times faster | {FLOOR} | {IN_JAX} | baseline "
+        f"| compiles faster | memory |\n|---|{'--:|' * 8}"
     )
-    print("|---|--:|--:|--:|--:|--:|--:|")
 
     def is_chosen(name):
         return any(word in name for word in args.only)
 
-    def row(name, work, contenders):
-        race = Race(work.inputs())
-        for label, contender in (contenders | {"baseline": baseline(work)}).items():
-            race.enter(label, contender)
-        return report(name, race.run(args.turns))
-
-    results = {
-        name: row(name, work, {"jaxreplay": ours(work), peer: build_peer()})
-        for name, (work, peer, build_peer) in ROWS.items()
-        if is_chosen(name)
-    }
+    for name, (work, peer, build_peer) in ROWS.items():
+        if is_chosen(name):
+            race(name, work, ours(work), peer, build_peer(), args.turns)
     if is_chosen(name := f"Sharded over {jax.device_count()}, prioritized"):
-        contenders = {"jaxreplay": sharded(PRIORITIZED), "not sharded": ours(PRIORITIZED)}
-        row(name, PRIORITIZED, contenders)
+        race(name, PRIORITIZED, sharded(PRIORITIZED), "not sharded", ours(PRIORITIZED), args.turns)
     for name, (work, has_learner) in PYTHON_LOOPS.items():
         if is_chosen(name):
             from python_loop import race_from_python
 
-            report(name, race_from_python(work, args.turns, has_learner))
-    if args.chart:
-        save_chart(results, f"{hardware()}, jax {jax.__version__}", args.chart)
+            report(name, race_from_python(work, args.turns, has_learner), "cpprb")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Times contenders side by side: compiled alike, and taking turns in one process."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +54,13 @@ def hardware():
     info = Path("/proc/cpuinfo")
     model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
     return f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
+
+
+@contextlib.contextmanager
+def without_the_kernel():
+    """What is traced inside runs jaxreplay's JAX code."""
+    with mock.patch.dict(os.environ, JAXREPLAY_NATIVE="0"):
+        yield
 
 
 def take_turns(calls, turns, cycles_in_a_call=1, seconds=TURN_SECONDS):
@@ -104,14 +113,16 @@ class Race:
         """Compiles its loop."""
         self.entered[name] = contender, *compile_loop(contender, self.steps, self.keys(0))
 
-    def run(self, turns):
-        """A `Timing` for each contender."""
-        timings, seeds = {}, itertools.count(1)
+    def run(self, turns, calls=None):
+        """A `Timing` for each contender, and for any `calls`, as `take_turns` has them."""
+        timings, seeds = {name: Timing([], 0.0, 0) for name in calls or {}}, itertools.count(1)
         for name, (contender, _, compile_seconds) in self.entered.items():
             nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(contender.state))
             timings[name] = Timing([], compile_seconds, nbytes)
 
         for _ in range(turns + 1):
+            for name, timing in take_turns(calls or {}, 1, seconds=TURN_SECONDS / 2).items():
+                timings[name].microseconds += timing.microseconds
             for name, (contender, loop, _) in self.entered.items():
                 elapsed, done = 0.0, 0
                 while elapsed < TURN_SECONDS:

@@ -130,13 +130,13 @@ def _without_unused(is_used: list[bool], equation: Any) -> tuple[list[bool], Any
     results: list[Any] = []
     present = zip(equation.outvars[len(outputs) :], is_used[len(outputs) :], strict=True)
     for result in plan.results:
-        if result:
-            variable, is_needed = next(present)
-            if is_needed or result.source is None:
-                outputs.append(variable)
-            else:
-                result, dropped = None, (*dropped, result.source)
-        results.append(result)
+        variable, is_needed = next(present) if result else (None, True)
+        if not is_needed and result.source is not None:
+            results.append(None)
+            dropped += (result.source,)
+        else:
+            results.append(result)
+            outputs += [variable] if result else []
     params = {"plan": dataclasses.replace(plan, results=tuple(results), dropped=dropped)}
     return [True] * len(equation.invars), equation.replace(outvars=outputs, params=params)
 
