@@ -15,6 +15,7 @@ nav:
       - guides/datasets.md
       - guides/memory.md
       - guides/devices.md
+      - guides/native-kernel.md
       - guides/plots.md
       - guides/troubleshooting.md
       - guides/migrating.md
