@@ -31,11 +31,12 @@ TESTS = {
     "an array above 2^31 elements": _in("test_on_device", "an_array_above_2_to_the_31_elements"),
     "distributions": _in(
         "samplers/test_distributions",
-        "prioritized_follows_the_masses[gpu-False]",
-        "prioritized_follows_the_masses[gpu-True]",
+        "prioritized_follows_the_masses[gpu]",
+        "stratified_follows_the_masses[gpu]",
         "probabilities_do_not_drift_as_priorities_decay[gpu]",
         "uniform_over_envs_that_advance_unevenly[gpu-view0]",
         "uniform_over_envs_that_advance_unevenly[gpu-view1]",
+        "uniform_over_whole_sequences[gpu]",
     ),
     "a deep tree, and every dtype": _in(
         "compute/test_platforms",
@@ -90,10 +91,9 @@ _HEADLINE = [
     ],
     ["FastTD3"],
 ]
-TIMINGS = {
-    "headline": _HEADLINE,
-    "others": [[name for name in ROWS if not any(name in group for group in _HEADLINE)]],
-}
+_LARGE = [name for name in ROWS if name.startswith(("wide steps", "8 seeds"))]
+_OTHERS = [name for name in ROWS if not any(name in group for group in (*_HEADLINE, _LARGE))]
+TIMINGS = {"headline": _HEADLINE, "others": [_OTHERS, _LARGE]}
 
 
 def prepare(name, backend):
