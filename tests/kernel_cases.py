@@ -123,6 +123,7 @@ CASES = {
     ),
     "one-level": KernelCase(Steps(), PER, num_envs=5, length=100, rows=70),
     "deep-tree": KernelCase(Transitions(3), PER, num_envs=2500, length=30, batch_size=3001),
-    "threads": KernelCase(Transitions(2), PER, NO_NEXT_OBS, BY_STEP, length=99, batch_size=9001),
+    "threads": KernelCase(Transitions(2), PER, NO_NEXT_OBS, BY_STEP, length=99, batch_size=17001),
+    "long-rows": KernelCase(Sequences(2), PER, {"x": spec("u1", 9001)}, rows=3, batch_size=83),
     "many-envs": KernelCase(Transitions(3), num_envs=777, batch_size=600),
 }

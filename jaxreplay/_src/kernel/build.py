@@ -18,7 +18,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 _FLAGS = [
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
-    "-fno-math-errno",
+    *("-D_GNU_SOURCE", "-fno-math-errno"),
     "-fwrapv",  # Integers overflow as they do in XLA.
     "-ffp-contract=off",  # Every instruction set rounds alike.
     "-fno-strict-aliasing",  # One array may hold words of several types.

@@ -1,6 +1,5 @@
 """The twins of `reading.sample` and `reading.sample_next`."""
 
-import os
 from typing import Any
 
 import jax
@@ -23,7 +22,6 @@ from jaxreplay._src.views.transitions import Transitions
 
 # The steps of an item that a column reads, as members of a `Column`.
 _FIRST_STEP, _LAST_STEP, _NEXT_STEP = ({"which": which} for which in range(3))
-_ROWS_FOR_A_THREAD = 4096  # With fewer, starting it takes longer than it saves.
 _OF_EVERY_ROW = {
     "env": np.int32,
     "t": np.int32,
@@ -31,10 +29,6 @@ _OF_EVERY_ROW = {
     "probability": np.float32,
     "weight": np.float32,
 }
-
-
-def _num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _BatchPlan:
@@ -152,10 +146,7 @@ def _transitions(
 def _sampled(call: Call, engine: Engine, state: State, request: Request, given: Members) -> Batch:
     """`given` has the members for the key."""
     reader, view = _BatchPlan(call, engine, state, request.size), request.pool.view or engine.view
-    reader.members |= {
-        **given,
-        "num_threads": min(request.size // _ROWS_FOR_A_THREAD, _num_cores()),
-    }
+    reader.members |= given
     of_rows = {name: reader.result(name, dtype) for name, dtype in _OF_EVERY_ROW.items()}
     if reader.schema.knows_episodes:
         of_rows["episode"] = reader.episode()

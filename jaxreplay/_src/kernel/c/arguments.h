@@ -95,7 +95,6 @@ typedef struct {
   Starts starts;
   Tree tree;
   int64_t size;
-  int64_t num_threads;
   uint32_t *key;       // A Threefry key, or else NULL and
   uint32_t *bits;      // the four words that the key's own generator gave.
   uint32_t *next_key;  // If not NULL, `key` is split first, and this gets the unused half.

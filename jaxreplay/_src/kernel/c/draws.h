@@ -3,10 +3,9 @@
 
 #include "rings.h"
 #include "rows.h"
+#include "threads.h"
 #include "tree.h"
 
-// A batch is handled in chunks, in several short loops whose cache misses overlap.
-enum { CHUNK = 256 };
 enum { FIRST_STEP, LAST_STEP, NEXT_STEP };  // Of an item, as in `Column.which`.
 
 typedef struct {

@@ -1,10 +1,8 @@
 // `reading.sample`: draws items, and reads them as `Steps`, `Transitions` or `Sequences` do.
-#include <pthread.h>
-
 #include "draws.h"
 #include "weights.h"
 
-enum { ROWS_AHEAD = 64, MOST_THREADS = 8 };
+enum { ROWS_AHEAD = 64, WORK_OF_A_DRAW = 256 };
 
 // Follows an n-step window to its end, as `NStepView` does.
 INLINE void read_window(const Sample *call, Draws *draws, int64_t i) {
@@ -87,13 +85,15 @@ static void read_column(const Column *column, const Draws *draws, int64_t length
   else BY_SIZE(column->size, read_steps, *column, draws);
 }
 
+INLINE int64_t row_size(const Column *column) { return max(column->run, 1) * column->size; }
+
 static void blank(const Sample *call, int64_t row) {
   call->env[row] = -1, call->t[row] = 0, call->weight[row] = 0;
   if (call->discount) call->discount[row] = 0;
   if (call->has_next) call->has_next[row] = 0;
   if (call->rewards.rows) ((float *)call->rewards.rows)[row] = 0;
   for (const Column *column = call->columns; column < call->columns + call->num_columns; column++) {
-    int64_t size = max(column->run, 1) * column->size;
+    int64_t size = row_size(column);
     if (column->rows && size) memset(column->rows + row * size, 0, size);
   }
 }
@@ -102,38 +102,32 @@ static void blank(const Sample *call, int64_t row) {
 typedef struct {
   const Sample *call;
   uint32_t bits[4];
-  int64_t num_items, next_row;
+  int64_t num_items;
 } Batch;
 
-static void *read_chunks(void *shared) {
-  Batch *batch = shared;
+static void read_chunk(const void *shared, int64_t first_row, int64_t size) {
+  const Batch *batch = shared;
   const Sample call = *batch->call;  // The compiler knows that no write to an array changes a copy.
   const Column *columns = batch->call->columns;
   Draws draws;
-  while (true) {
-    draws.first_row = __atomic_fetch_add(&batch->next_row, CHUNK, __ATOMIC_RELAXED);
-    if ((draws.size = min(CHUNK, call.size - draws.first_row)) <= 0) return NULL;
-    seed(batch->bits, &draws);
-    if (call.tree.leaves) draw_by_priority(&call, &draws);
-    else draw_uniformly(&call, batch->num_items, &draws);
-    memcpy(call.env + draws.first_row, draws.env, draws.size * sizeof *draws.env);
-    for (int64_t i = 0; call.n_step && i < draws.size; i++) read_window(&call, &draws, i);
-    for (int64_t c = 0; c < call.num_columns; c++)
-      if (columns[c].rows && columns[c].size) read_column(columns + c, &draws, call.rings.length);
-    if (call.episode) number_episodes(&call, &draws);
-  }
+  draws.first_row = first_row, draws.size = size;
+  seed(batch->bits, &draws);
+  if (call.tree.leaves) draw_by_priority(&call, &draws);
+  else draw_uniformly(&call, batch->num_items, &draws);
+  memcpy(call.env + first_row, draws.env, size * sizeof *draws.env);
+  for (int64_t i = 0; call.n_step && i < size; i++) read_window(&call, &draws, i);
+  for (int64_t c = 0; c < call.num_columns; c++)
+    if (columns[c].rows && columns[c].size) read_column(columns + c, &draws, call.rings.length);
+  if (call.episode) number_episodes(&call, &draws);
 }
 
 void sample(const Sample *call) {
   Batch batch = {call, .num_items = !call->tree.leaves || call->status ? count_items(*call) : 0};
   key_to_bits(call, batch.bits);
-  // One core can wait for only so many cache misses at once. Any thread may take any chunk.
-  pthread_t threads[MOST_THREADS];
-  int started = 0;
-  for (int i = 1; i < min(call->num_threads, MOST_THREADS); i++)
-    started += !pthread_create(threads + started, NULL, read_chunks, &batch);
-  read_chunks(&batch);
-  while (started) pthread_join(threads[--started], NULL);
+  int64_t row_work = WORK_OF_A_DRAW;
+  for (const Column *column = call->columns; column < call->columns + call->num_columns; column++)
+    row_work += column->rows ? row_size(column) : 0;
+  in_chunks(read_chunk, &batch, call->size, row_work);
 
   if (call->tree.leaves) weigh((int32_t *)call->probability, call->size, *call->beta, call->weight);
   bool is_filled = true;

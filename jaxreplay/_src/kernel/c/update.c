@@ -1,6 +1,10 @@
 // `writing.update_priorities`.
 #include "rings.h"
+#include "threads.h"
 #include "tree.h"
+
+enum { WORK_OF_AN_UPDATE = 64 };
+enum { SKIPPED = -1, STALE = -2, REJECTED = -3 };  // In place of a row's leaf.
 
 // Whether a drawable item starts at this stored step.
 INLINE bool is_item(const Update *call, Ring ring, int64_t age, int64_t slot) {
@@ -18,28 +22,39 @@ INLINE bool is_item(const Update *call, Ring ring, int64_t age, int64_t slot) {
          (starts->stride == 1 || distance % starts->stride == 0);
 }
 
+// Finds each row's leaf and its new entry, and changes nothing in the state.
+static void locate(const void *shared, int64_t first_row, int64_t size) {
+  const Update call = *(const Update *)shared;  // No write to an array can change a copy.
+  for (int64_t i = first_row; i < first_row + size; i++) {
+    Ring ring = ring_of(&call.rings, clamp(call.env[i], 0, call.rings.num_envs - 1));
+    int64_t age = ring.end - call.t[i], slot = slot_at(ring, age);
+    if (call.env[i] == -1 || (call.mask && !call.mask[i])) call.leaves[i] = SKIPPED;
+    else if (ring.env != call.env[i] || age < 1 || age > ring.size) call.leaves[i] = STALE;
+    else if (!isfinite(call.priority[i])) call.leaves[i] = REJECTED;
+    else {
+      __builtin_prefetch(call.tree.leaves + (call.leaves[i] = place(ring, slot)));
+      int32_t pending = is_item(&call, ring, age, slot) ? 0 : PENDING;
+      call.entries[i] = entry_of(&call.tree, call.priority[i]) + pending;
+    }
+  }
+}
+
 void update(const Update *arguments) {
-  const Update call = *arguments;  // The compiler knows that no write to an array changes a copy.
+  in_chunks(locate, arguments, arguments->size, WORK_OF_AN_UPDATE);
+  const Update call = *arguments;
   const Tree *tree = &call.tree;
   int64_t accepted = 0, stale = 0, rejected = 0;
   float largest = *tree->largest;
   for (int64_t i = 0; i < call.size; i++) {
-    if (call.env[i] == -1 || (call.mask && !call.mask[i])) continue;
-    Ring ring = ring_of(&call.rings, clamp(call.env[i], 0, call.rings.num_envs - 1));
-    int64_t age = ring.end - call.t[i], slot = slot_at(ring, age);
-    float size = fabsf(call.priority[i]);
-    if (ring.env != call.env[i] || age < 1 || age > ring.size) stale++;
-    else if (!isfinite(size)) rejected++;
-    else {
-      largest = size > largest ? size : largest;
-      call.leaves[accepted] = place(ring, slot);
-      __builtin_prefetch(tree->leaves + place(ring, slot));
-      int32_t pending = is_item(&call, ring, age, slot) ? 0 : PENDING;
-      call.entries[accepted++] = entry_of(tree, size) + pending;
+    int32_t leaf = call.leaves[i];
+    if (leaf < 0) {
+      stale += leaf == STALE, rejected += leaf == REJECTED;
+      continue;
     }
+    largest = fabsf(call.priority[i]) > largest ? fabsf(call.priority[i]) : largest;
+    call.leaves[accepted] = leaf, call.entries[accepted++] = call.entries[i];
+    tree->leaves[leaf] = PENDING;  // Below any entry. If an item appears twice, the larger wins.
   }
-  // If an item appears twice, the larger priority wins.
-  for (int64_t i = 0; i < accepted; i++) tree->leaves[call.leaves[i]] = PENDING;
   for (int64_t i = 0; i < accepted; i++) {
     int32_t *leaf = tree->leaves + call.leaves[i];
     *leaf = max(*leaf, call.entries[i]);
