@@ -19,6 +19,12 @@ from jaxreplay._src.stateful.staging import Pending, Writes
 from jaxreplay._src.stateful.transfers import Transfers
 
 
+def _wait_for(array: Array) -> None:
+    """Ctrl-C may interrupt it, so call it only where no change is half made."""
+    with contextlib.suppress(RuntimeError, ValueError):  # `check_whole` reports these.
+        interrupts.allowing_ctrl_c(array.block_until_ready)
+
+
 class Owner:
     """Use its methods inside `with owner:`, in a call that holds back interrupts.
 
@@ -42,8 +48,7 @@ class Owner:
     def __enter__(self) -> None:
         if not self._is_known_whole:
             # Before the lock, and nothing has begun, so a long program can be waited out or not.
-            with contextlib.suppress(RuntimeError, ValueError):  # `check_whole` reports these.
-                interrupts.allowing_ctrl_c(self._leaves[0].block_until_ready)
+            _wait_for(self._leaves[0])
         self.lock.__enter__()
         try:
             if not self._is_known_whole:
@@ -120,12 +125,14 @@ class Owner:
         A program that fails while it runs loses a donated state. So writes join only a kind of
         draw that has fitted in memory before, and that has no host callback, which could raise.
         """
-        args = plan, request, key_data
+        args, follows_learner = (plan, request, key_data), self._pending.has_copies
         if is_joined := bool(self._pending.writes and plan.can_follow_writes):
             out = self._run(self.programs.write_and_sample, self._pending.argument, *args)
         else:
             self._flush()
             out = self.programs.sample(self._leaves, *args)
+        if follows_learner:
+            _wait_for(out[-1])  # The writes are stored, and the draw doesn't count yet.
         # If a program has failed, converting its output to NumPy can hang, but this raises.
         out[-1].block_until_ready()
         self._is_known_whole |= is_joined  # One program has succeeded or failed as a whole.
@@ -135,7 +142,7 @@ class Owner:
         return out
 
     def write(self, writes: Writes, *, may_defer: bool = True) -> None:
-        """Updates or adds. It doesn't defer device arrays, which their owner could donate."""
+        """Updates or adds. It doesn't defer a user's JAX arrays, which could be donated."""
         if self._pending.writes and not self._pending.can_precede(writes):
             self._flush()
         if may_defer and self._pending.append(writes):

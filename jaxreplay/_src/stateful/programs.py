@@ -20,7 +20,7 @@ from jaxreplay._src.host import interrupts
 from jaxreplay._src.mixture import mixing
 from jaxreplay._src.mixture.mixture import States, as_passed, members_of, shares_of
 from jaxreplay._src.stateful.sources import Sources
-from jaxreplay._src.stateful.staging import Staged, Writes, unstaged
+from jaxreplay._src.stateful.staging import CopiedUpdate, Staged, Writes, unstaged
 from jaxreplay._src.steps import Batch, Index, Rows
 
 Leaves = list[Array]
@@ -135,6 +135,7 @@ class Programs:
                 if isinstance(write, Rows):
                     states[name] = writing.extend(engine, state, write)
                 else:
+                    write = write.update() if isinstance(write, CopiedUpdate) else write
                     index, values = Index(write.env, write.t), (write.priority, write.mask)
                     states[name] = writing.update_priorities(engine, state, index, *values)
         return states

@@ -5,14 +5,15 @@ import operator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import AnyArray, PyTree, Shape
+from jaxreplay._src.base import AnyArray, Array, PyTree, Shape
 from jaxreplay._src.compute.packing import Embedded
 from jaxreplay._src.steps import Rows
 
 _LARGEST_JOINED = 2**16  # Bytes. Copying a larger array takes longer than passing it does.
-_HOST_TYPES = {np.ndarray, type(None)}
+_HOST_TYPES, _ONLY_ROWS = {np.ndarray, type(None)}, {Rows}
 
 
 class Update(NamedTuple):
@@ -21,11 +22,35 @@ class Update(NamedTuple):
     env: AnyArray
     t: AnyArray
     priority: AnyArray
-    mask: AnyArray | None
+    mask: AnyArray | None = None
+
+
+class CopiedUpdate(NamedTuple):
+    """An `Update` in an array of its own, so that the learner may donate those that it gave."""
+
+    words: Array  # int32 `[3 * B]`.
+
+    @classmethod
+    def of(cls, update: Update) -> "CopiedUpdate":
+        """It doesn't wait for the priorities, which may still be being computed."""
+        return cls(_as_words(*update))
+
+    def update(self) -> Update:
+        size, dtypes = len(self.words) // 3, map(np.dtype, (np.int32, np.int32, np.float32))
+        parts: list[PyTree] = [
+            Embedded(self.words, i * size, (size,), dtype) for i, dtype in enumerate(dtypes)
+        ]
+        return Update(*parts)
+
+
+@jax.jit
+def _as_words(env: Array, t: Array, priority: Array, mask: Array | None) -> Array:
+    env = env if mask is None else jnp.where(mask, env, -1)  # Rows of that env are skipped.
+    return jnp.concatenate([env, t, priority.view(jnp.int32)])
 
 
 # A priority update or an add, for each of some buffers.
-Writes = dict[str, Update | Rows]
+Writes = dict[str, Update | CopiedUpdate | Rows]
 
 
 @jax.tree_util.register_static
@@ -41,7 +66,8 @@ class Staging:
         for i, x in enumerate(arrays):
             if x is None:
                 continue
-            if x.dtype.kind in "biuf" and x.itemsize <= 4 and x.nbytes <= _LARGEST_JOINED:
+            is_plain = isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.itemsize <= 4
+            if is_plain and x.nbytes <= _LARGEST_JOINED:
                 self.places[i] = self.num_words, x.shape, x.dtype
                 self.paddings.append(bytes(-x.nbytes % 4))
                 self.num_words += -(-x.nbytes // 4)
@@ -68,30 +94,34 @@ class Pending:
     def clear(self) -> None:
         self._bytes: list[bytes] = []
         self.writes: list[tuple[Staging, list[AnyArray]]] = []
-        self._has_rows = False
+        self._has_rows = self.has_copies = False
 
     def can_precede(self, writes: Writes) -> bool:
         """Only an add may follow, and only an update, so that few programs are compiled."""
-        return not self._has_rows and Update not in map(type, writes.values())
+        return not self._has_rows and _ONLY_ROWS.issuperset(map(type, writes.values()))
 
     def append(self, writes: Writes) -> bool:
-        """Takes the writes of one `add` or `update_priorities`, unless an array is on a device."""
+        """Takes one `add` or `update_priorities`, unless it holds a user's JAX array."""
         arrays: list[PyTree] = []
         kind: list[object] = [*writes]
         for write in writes.values():
             if isinstance(write, Rows):  # The schema fixes its shapes and dtypes.
                 leaves, *options = write
                 arrays += *leaves, *options
+            elif isinstance(write, CopiedUpdate):
+                arrays += write
             else:
                 arrays += write
                 kind += write.t.shape, None if write.mask is None else write.mask.shape
-        if not _HOST_TYPES.issuperset(types := tuple(map(type, arrays))):
+        types, is_copied = tuple(map(type, arrays)), isinstance(write, CopiedUpdate)
+        if not (is_copied or _HOST_TYPES.issuperset(types)):
             return False
         if (staging := self._known.get(key := (*kind, types))) is None:
             staging = self._known[key] = Staging(writes, arrays)
         joined = map(np.ndarray.tobytes, map(arrays.__getitem__, staging.places))
         self._bytes += [*map(operator.add, joined, staging.paddings)]
         self.writes.append((staging, [*map(arrays.__getitem__, staging.apart)]))
+        self.has_copies |= is_copied
         self._has_rows = isinstance(write, Rows)
         return True
 

@@ -32,7 +32,7 @@ from jaxreplay._src.stateful.prefetch import Prefetched
 from jaxreplay._src.stateful.programs import as_given
 from jaxreplay._src.stateful.sampling import Sampling
 from jaxreplay._src.stateful.sources import Sources
-from jaxreplay._src.stateful.staging import Update, Writes
+from jaxreplay._src.stateful.staging import CopiedUpdate, Update, Writes
 from jaxreplay._src.stateful.transfers import check_batch_device
 from jaxreplay._src.stateful.waiting import Deadline
 from jaxreplay._src.stateful.writer import Writer
@@ -382,7 +382,9 @@ class Stateful(Summarized):
             place = (rows.env, rows.t)
             env, t = map(np.asarray, place) if isinstance(values, np.ndarray) else place
             if self._sources.abstract_states[name].has_priorities:
-                updates[name] = Update(env, t, values, flags)
+                updates[name] = update = Update(env, t, values, flags)
+                if self._transfers.is_on_host and not isinstance(values, np.ndarray):
+                    updates[name] = CopiedUpdate.of(update)  # Then it can be deferred too.
         with self._owner:
             if updates:
                 self._owner.write(updates)

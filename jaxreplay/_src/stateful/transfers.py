@@ -37,8 +37,8 @@ class Transfers:
         self._devices = self._home.device_set
         if isinstance(self._home, jax.NamedSharding):
             self._home = jax.NamedSharding(self._home.mesh, jax.sharding.PartitionSpec())
-        is_on_host = len(self._devices) == 1 and all(map(is_host, self._devices))
-        self.packs_batches = is_on_host and batch_device is not None
+        self.is_on_host = len(self._devices) == 1 and all(map(is_host, self._devices))
+        self.packs_batches = self.is_on_host and batch_device is not None
         is_device = isinstance(batch_device, jax.Device)
         self._target: Any = on_one_device(batch_device) if is_device else batch_device
         self._unpack = jax.jit(unpack, out_shardings=self._target)
