@@ -60,7 +60,8 @@ def host_replay(ring, host):
     steps |= {"action": ring.action, "reward": ring.reward, "terminated": ring.terminated}
     buffer = Buffer(CAPACITY, view=Transitions(discount=DISCOUNT), codecs={"obs": FrameStack(4)})
     state = buffer.init({name: x[0] for name, x in steps.items()}, device=host)
-    replay = Stateful(buffer, state, batch_device=ring.device)
+    # Like the ring's, its frames run on across episodes. Only sampling is timed.
+    replay = Stateful(buffer, state, batch_device=ring.device, check_steps=False)
     for start in range(0, CAPACITY, 1000):
         replay.extend({name: x[start : start + 1000] for name, x in steps.items()})
     return replay
