@@ -98,10 +98,8 @@ def sample_next(
 ) -> tuple[Array, Batch, Array]:
     """For a loop on one device. Returns the next key, a batch, and `[items, all rows valid]`."""
     next_key, key = jax.random.split(jax.random.wrap_key_data(key_data))
-    batch, items = (
-        _sample(engine, state, key, request),
-        engine.items(state, Pool(request.pool.view)),
-    )
+    batch = _sample(engine, state, key, request)
+    items = engine.items(state, Pool(request.pool.view))
     return jax.random.key_data(next_key), batch, jnp.stack([items.total, int32(batch.valid.all())])
 
 

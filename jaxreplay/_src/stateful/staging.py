@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.base import AnyArray, Array, PyTree, Shape
-from jaxreplay._src.compute.packing import Embedded
+from jaxreplay._src.compute.packing import Embedded, pack
 from jaxreplay._src.steps import Rows
 
 _LARGEST_JOINED = 2**16  # Bytes. Copying a larger array takes longer than passing it does.
@@ -46,7 +46,7 @@ class CopiedUpdate(NamedTuple):
 @jax.jit
 def _as_words(env: Array, t: Array, priority: Array, mask: Array | None) -> Array:
     env = env if mask is None else jnp.where(mask, env, -1)  # Rows of that env are skipped.
-    return jnp.concatenate([env, t, priority.view(jnp.int32)])
+    return pack((env, t, priority))[1]
 
 
 # A priority update or an add, for each of some buffers.
