@@ -30,7 +30,8 @@ def _with_seeds(build):
 @_with_seeds
 def ours(work, wrap=lambda buffer: buffer):
     buffer = wrap(buffer_for(work))
-    state = work.filled(buffer.init(work.example()), buffer.extend)
+    empty = buffer.init(work.as_added(work.example()))
+    state = work.filled(empty, lambda state, steps: buffer.extend(state, work.as_added(steps)))
     return Contender(state, cycle_of(work, buffer))
 
 
@@ -121,7 +122,7 @@ def baseline(work):
     def cycle(state, steps, key):
         rings, cursor = state
         if work.rows:
-            steps = {"frame": steps["next_obs"][:, :, -1]} if work.pixels else steps
+            steps = {"frame": steps["obs"][:, :, -1]} if work.pixels else steps
             flat = jax.tree.map(lambda x: _as_bits(x).reshape(-1, *x.shape[2:]), steps)
             rings = jax.tree.map(
                 lambda ring, x: jax.lax.dynamic_update_slice_in_dim(ring, x, cursor, 0), rings, flat

@@ -9,6 +9,7 @@ import chips
 import jax
 from workloads import (
     ATARI,
+    ATARI_FRAMES,
     LARGE,
     PRIORITIZED,
     SEQUENCES,
@@ -42,6 +43,9 @@ BUDGETS = {
     "16,384 envs, batch 65,536, prioritized": (change(HUGE, prioritized=True), 32),
     "the same, capacity 1e7": (change(HUGE, prioritized=True, capacity=10**7), 34),
     "Atari, prioritized": (change(ATARI, prioritized=True), 42),
+    "Atari from frames, prioritized": (change(ATARI_FRAMES, prioritized=True), 42),
+    "Recent": (Workload(half_life=1000), 36),
+    "by env, with n_step": (Workload(by_env=True, varies_n=True), 20),
     "padded sequences, prioritized": (change(PADDED, prioritized=True), 36),
     "episodes, uniform": (EPISODES, 24),
     "replace=False, uniform": (Workload(replace=False), 24),
@@ -53,7 +57,8 @@ BUDGETS = {
 def program(work, platform):
     """The cycle, and the shapes of its state, steps and key, in that chip's layout."""
     buffer, key = buffer_for(work), jax.eval_shape(jax.random.key, 0)
-    state = jax.eval_shape(lambda: buffer.init(work.example(), device=chips.device(platform)))
+    example = work.as_added(work.example())
+    state = jax.eval_shape(lambda: buffer.init(example, device=chips.device(platform)))
     steps = jax.eval_shape(lambda key: work.random_steps(key, work.rows), key)
     return cycle_of(work, buffer), state, steps, key
 
@@ -77,7 +82,9 @@ def main():
             accessed = chips.bytes_accessed(*program(work, "gpu"))
             tpu = program(work, "tpu")
             temporary = chips.compiled_for("tpu", *tpu).memory_analysis().temp_size_in_bytes
-            padding = nbytes(tpu[1]) / buffer_for(work).spec(work.example(), 1).nbytes
+            padding = (
+                nbytes(tpu[1]) / buffer_for(work).spec(work.as_added(work.example()), 1).nbytes
+            )
             cells = f"{plain} | {masked} | {accessed / 1e6:,.1f} | {temporary / 1e6:,.1f}"
             print(f"| {name} | {cells} | {padding:.2f} |", flush=True)
 

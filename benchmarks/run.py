@@ -12,7 +12,17 @@ import jax
 from contenders import baseline, flashbax_peer, ours, sharded
 from kernel_alone import cycle_alone
 from timing import Race, hardware, without_the_kernel
-from workloads import ATARI, LARGE, PRIORITIZED, SEQUENCES, SMALL, Workload, buffer_for, change
+from workloads import (
+    ATARI,
+    ATARI_FRAMES,
+    LARGE,
+    PRIORITIZED,
+    SEQUENCES,
+    SMALL,
+    Workload,
+    buffer_for,
+    change,
+)
 
 from jaxreplay import ReturnPriority, Sequences, Transitions
 from jaxreplay._src.buffer import routing
@@ -53,6 +63,11 @@ ROWS = {
     "wide steps, uniform": beside_flashbax(HUMANOID),
     "Atari, prioritized": beside_flashbax(change(ATARI, prioritized=True)),
     "Atari, sampling only": beside_flashbax(change(ATARI, rows=0)),
+    "Atari from frames, prioritized": beside_flashbax(change(ATARI_FRAMES, prioritized=True)),
+    "Atari from frames, uniform": beside_flashbax(ATARI_FRAMES),
+    "Atari from frames, with next_obs, prioritized": beside_flashbax(
+        change(ATARI_FRAMES, prioritized=True, has_next_obs=True)
+    ),
     "sequences, prioritized": beside_flashbax(change(SEQUENCES, prioritized=True)),
     "sequences, uniform": beside_flashbax(SEQUENCES),
     "extend by 128": beside_flashbax(Workload(rows=128, batch_size=0)),
@@ -68,6 +83,9 @@ ROWS = {
         change(PRIORITIZED, replace=False), "replace=True", replace=True
     ),
     "replace=False, uniform": beside_itself(Workload(replace=False), "replace=True", replace=True),
+    "option: Recent": beside_itself(Workload(half_life=1000), "Uniform", half_life=0),
+    "option: env": beside_itself(Workload(by_env=True), "without", by_env=False),
+    "option: n_step": beside_itself(Workload(varies_n=True), "without", varies_n=False),
     "bfloat16 add, capacity 1e7": beside_itself(
         Workload(10**7, batch_size=0, dtype="bfloat16"), "capacity 1e5", capacity=10**5
     ),

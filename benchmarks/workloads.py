@@ -25,6 +25,10 @@ class Workload:
     replace: bool = True
     samples_first: bool = False
     pixels: bool = False
+    single_frames: bool = False  # jaxreplay gets only each stack's newest frame, and `history`.
+    half_life: float = 0  # Of `Recent`.
+    by_env: bool = False  # Samples an equal number of rows from each env.
+    varies_n: bool = False  # Passes a traced `n_step` for each row.
     dtype: str = "float32"
     obs_size: int = 17
     action_size: int = 0  # Of a vector of floats, in place of one integer.
@@ -73,6 +77,12 @@ class Workload:
         steps = self.random_steps(jax.random.key(1), cycles * max(self.rows, 1))
         return jax.tree.map(lambda x: x.reshape(cycles, -1, *x.shape[1:])[:, : self.rows], steps)
 
+    def as_added(self, steps):
+        """What jaxreplay gets of the steps, or of the example."""
+        if not self.single_frames:
+            return steps
+        return {name: x[..., -1, :, :] if "obs" in name else x for name, x in steps.items()}
+
     def example(self):
         steps = jax.eval_shape(lambda: self.random_steps(jax.random.key(0), 1))
         return jax.tree.map(lambda x: jnp.zeros(x.shape[2:], x.dtype), steps)
@@ -98,15 +108,18 @@ def td_error(data, discount):
 
 
 def buffer_for(work):
-    view = jaxreplay.Transitions(work.n_step, discount=DISCOUNT)
+    history = STACK if work.single_frames else None
+    view = jaxreplay.Transitions(work.n_step, discount=DISCOUNT, history=history)
+    sampler = jaxreplay.Recent(work.half_life) if work.half_life else jaxreplay.Uniform()
+    codec = jaxreplay.SharedNext() if history else jaxreplay.FrameStack(STACK)
     return jaxreplay.Buffer(
         work.capacity,
         num_envs=work.num_envs,
         view=work.view or (jaxreplay.Sequences(work.length) if work.length else view),
         sampler=jaxreplay.Prioritized(ALPHA, beta=BETA, initial=work.initial)
         if work.prioritized
-        else jaxreplay.Uniform(),
-        codecs={"obs": jaxreplay.FrameStack(STACK)} if work.pixels else None,
+        else sampler,
+        codecs={"obs": codec} if work.pixels and work.has_next_obs else None,
         fields=jaxreplay.Fields(next_obs="next_obs" if work.has_next_obs else None),
     )
 
@@ -115,6 +128,7 @@ def cycle_of(work, buffer):
     """A function from a state, `[rows, num_envs]` steps and a key to the next state and a batch."""
 
     def add(state, steps):
+        steps = work.as_added(steps)
         if work.rows == 1:
             steps = jax.tree.map(lambda x: x[0], steps)
         mask = steps["reward"] > -2 if work.masked else None
@@ -123,7 +137,12 @@ def cycle_of(work, buffer):
     def learn(state, key):
         if not work.batch_size:
             return state, None
-        batch = buffer.sample(state, key, work.batch_size, replace=work.replace)
+        # These change from one cycle to the next, so that the compiler can't fold them.
+        row = jnp.arange(work.batch_size) + (jax.random.key_data(key)[0] >> 8).astype(jnp.int32)
+        env = row % work.num_envs if work.by_env else None
+        n_step = 1 + row % work.n_step if work.varies_n else None
+        options = {"replace": work.replace, "env": env, "n_step": n_step}
+        batch = buffer.sample(state, key, work.batch_size, **options)
         data = batch.data if work.has_next_obs else batch.data | {"next_obs": batch.next["obs"]}
         error = td_error(data, DISCOUNT if batch.discount is None else batch.discount)
         return buffer.update_priorities(state, batch.index, error), batch
@@ -141,6 +160,7 @@ change = dataclasses.replace
 
 PRIORITIZED = Workload(prioritized=True)
 ATARI = Workload(capacity=100_000, num_envs=8, batch_size=32, n_step=1, pixels=True)
+ATARI_FRAMES = change(ATARI, single_frames=True, has_next_obs=False)
 SEQUENCES = Workload(batch_size=32, length=64)
 SMALL, LARGE = Workload(num_envs=1, batch_size=32), Workload(num_envs=4096, batch_size=4096)
 # FastTD3's default settings, with vectors of a humanoid's size.

@@ -1,5 +1,8 @@
 """Replay buffers for reinforcement learning, native to JAX."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from jaxreplay import datasets, plot
 from jaxreplay._src.archive.archive import Archive
 from jaxreplay._src.buffer import Buffer, Sharded, State
@@ -12,6 +15,7 @@ from jaxreplay._src.codecs.shared_next import SharedNext
 from jaxreplay._src.find_copies.find_copies import find_copies
 from jaxreplay._src.mixture.mixture import Mixture
 from jaxreplay._src.samplers.prioritized import Prioritized
+from jaxreplay._src.samplers.recent import Recent
 from jaxreplay._src.samplers.return_priority import ReturnPriority
 from jaxreplay._src.samplers.uniform import Uniform
 from jaxreplay._src.stateful.stateful import Stateful
@@ -22,6 +26,16 @@ from jaxreplay._src.views.hindsight import Hindsight
 from jaxreplay._src.views.sequences import Sequences
 from jaxreplay._src.views.steps import Steps
 from jaxreplay._src.views.transitions import Transitions
+
+if TYPE_CHECKING:
+    from jaxreplay import orbax as orbax
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "orbax":  # Orbax is optional, and slow to import.
+            return importlib.import_module("jaxreplay.orbax")
+        raise AttributeError(f"module 'jaxreplay' has no attribute {name!r}")
+
 
 __version__ = "0.2.0"
 
@@ -39,6 +53,7 @@ __all__ = [
     "Index",
     "Mixture",
     "Prioritized",
+    "Recent",
     "ReturnPriority",
     "Sequences",
     "Sharded",

@@ -6,6 +6,7 @@ passed to `Buffer.extend`. A Vault's have leading shape `[T, envs]`. Missing fil
 """
 
 from jaxreplay._src.datasets.archives import load_archive
+from jaxreplay._src.datasets.buffers import from_buffer
 from jaxreplay._src.datasets.chunking import chunks
 from jaxreplay._src.datasets.dopamine import load_dopamine
 from jaxreplay._src.datasets.loader.load import load
@@ -13,4 +14,13 @@ from jaxreplay._src.datasets.minari_episodes import load_minari
 from jaxreplay._src.datasets.streaming import stream
 from jaxreplay._src.datasets.vaults import load_vault
 
-__all__ = ["chunks", "load", "load_archive", "load_dopamine", "load_minari", "load_vault", "stream"]
+__all__ = [
+    "chunks",
+    "from_buffer",
+    "load",
+    "load_archive",
+    "load_dopamine",
+    "load_minari",
+    "load_vault",
+    "stream",
+]

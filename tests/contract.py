@@ -36,6 +36,15 @@ VIEWS = {
     "1-step": {"kind": "Transitions", "n_step": 1, "discount": 0.5},
     "3-step": {"kind": "Transitions", "n_step": 3, "discount": 0.9, "last_fields": ("id",)},
     "sarsa": {"kind": "Transitions", "n_step": 2, "discount": 0.9, "next_fields": ("id", "obs")},
+    "stacks": {"kind": "Transitions", "n_step": 3, "discount": 0.9, "history": 3},
+    "edge-stacks": {
+        "kind": "Transitions",
+        "n_step": 2,
+        "discount": 0.9,
+        "history": 4,
+        "fill": "edge",
+        "next_fields": ("obs",),
+    },
     "cross": {"kind": "Sequences", "length": 3},
     "cross-stride": {"kind": "Sequences", "length": 4, "stride": 3, "start_fields": ("memory",)},
     "cross-gaps": {"kind": "Sequences", "length": 2, "stride": 3},
@@ -91,6 +100,7 @@ VIEWS = {
 SAMPLERS = {
     "uniform": None,
     "max": {"alpha": 0.7},
+    "recent": {"half_life": 1.5},
     "fixed": {"alpha": 1.0, "eps": 0.0, "initial": 2.5, "stratified": True},
     "return": {
         "alpha": 0.5,
@@ -221,11 +231,12 @@ class Case:
         sampler = SAMPLERS[self.sampler]
         if sampler and isinstance(sampler.get("initial"), dict):
             sampler = sampler | {"initial": jaxreplay.ReturnPriority(**sampler["initial"])}
+        kind = jaxreplay.Recent if self.sampler == "recent" else jaxreplay.Prioritized
         return jaxreplay.Buffer(
             self.length * (self.num_envs or 1),
             num_envs=self.num_envs,
             view=build_view(VIEWS[self.view]),
-            sampler=jaxreplay.Prioritized(**sampler) if sampler else jaxreplay.Uniform(),
+            sampler=kind(**sampler) if sampler else jaxreplay.Uniform(),
             codecs=CODECS[self.codecs][0],
             fields=STYLES[self.style][0],
             overwrite=self.overwrite,
@@ -449,7 +460,7 @@ class Harness:
 
     # Comparisons.
 
-    def check_rows(self, batch, possible_forms):
+    def check_rows(self, batch, possible_forms, *per_row):
         """Each valid row is one of its possible forms, and each other row is blank."""
         general = ("index", "valid", "probability", "weight", "_before")
         parts = {k: v for k, v in vars(batch).items() if k not in general and v is not None}
@@ -457,7 +468,7 @@ class Harness:
         for row, pair in enumerate(self.pairs(batch)):
             if batch.valid[row]:
                 found = rows(parts, row)
-                forms = possible_forms(*pair)
+                forms = possible_forms(*pair, *(values[row] for values in per_row))
                 agrees = any(mismatch(form, found) is None for form in forms)
                 assert agrees, f"item {pair}{mismatch(forms[0], found)}"
         blank = rows(batch, ~batch.valid)
@@ -510,7 +521,7 @@ class Harness:
     def check_draws(self, key):
         chances, size = self.chances(), self.buffer.capacity + 1
         possible = [item for item, chance in chances.items() if chance > 0]
-        beta = 0.5 if self.model.sampler else 0
+        beta = 0.5 if SAMPLERS[self.case.sampler] else 0
 
         drawn = on_host(self.buffer.sample(self.state, key, 6, beta=0.5))
         assert drawn.valid.tolist() == [bool(possible)] * 6
@@ -539,6 +550,37 @@ class Harness:
         assert sorted(self.valid_pairs(batch)) == sorted(expected)
         self.check_rows(batch, self.model.possible_draws)
         self.check_chances(batch, self.chances(dict.fromkeys(expected, 1)), beta=1)
+
+    def check_envs(self, key, seed):
+        """Rows of named envs, with and without replacement, among the newest few items."""
+        random, size = np.random.default_rng(seed), (self.case.length + 1) * self.num_envs
+        for replace, last in [(True, None), (False, random.integers(1, 9))]:
+            envs, items = random.integers(0, self.num_envs, size), self.model.newest(last)
+            options = {"env": envs, "replace": replace, "last": last, "beta": 0.5}
+            batch = on_host(self.buffer.sample(self.state, key, size, **options))
+            counts = [sum(e == env for e, _ in items) for env in envs]
+            earlier = [0 if replace else (envs[:row] == env).sum() for row, env in enumerate(envs)]
+            assert batch.valid.tolist() == np.less(earlier, counts).tolist()
+            assert (batch.index.env == envs)[batch.valid].all()
+            assert replace or len(set(self.valid_pairs(batch))) == batch.valid.sum()
+            self.check_rows(batch, self.model.possible_draws)
+            chances = {(e, t): (envs == e).mean() / sum(f == e for f, _ in items) for e, t in items}
+            self.check_chances(batch, chances, beta=0.5)
+
+    def check_n_step(self, key, seed):
+        """Another `n_step` for each row changes what is read, and not what is drawn."""
+        if self.model.view["kind"] not in ("Transitions", "Hindsight"):
+            return
+        buffer, model, index = self.buffer, self.model, self.index(self.nearby())
+        random, size = np.random.default_rng(seed), 4 * self.num_envs
+        n_step = random.integers(0, model.view.get("n_step", 1), len(index.t)) + 1
+        batch = on_host(buffer.get(self.state, index, n_step=n_step))
+        assert sorted(self.valid_pairs(batch)) == model.drawable()
+        self.check_rows(batch, lambda e, t, n: [model.item(e, t, n_step=n)], n_step)
+        batch = on_host(buffer.sample(self.state, key, size, n_step=n_step[:size]))
+        assert batch.valid.any() == any(model.masses().values())
+        self.check_rows(batch, model.possible_draws, n_step)
+        self.check_chances(dataclasses.replace(batch, weight=1.0 * batch.valid), self.chances(), 0)
 
     def check_epoch(self, key):
         batches = [

@@ -64,10 +64,9 @@ class Env:
 
     def history(self, t, view):
         """The times of the steps that the item at `t` looks back on, whether they exist or not."""
-        first = t - view.get("before", 0)
-        return range(
-            max(first, self.episode_start(t)) if view.get("boundary") == "pad" else first, t
-        )
+        first = t - view.get("before", view.get("history", 1) - 1)
+        is_padded = view.get("boundary") == "pad" or "history" in view
+        return range(max(first, self.episode_start(t)) if is_padded else first, t)
 
 
 class ListModel:
@@ -75,7 +74,8 @@ class ListModel:
         self.unseen, self.step_discount = style.get("unseen", ()), style.get("discount")
         self.with_flags = style.get("with_flags", ())
         self.has_next_obs = "next_obs" not in self.unseen
-        self.length, self.view, self.sampler = length, view, sampler
+        self.half_life = (sampler or {}).get("half_life")
+        self.length, self.view, self.sampler = length, view, None if self.half_life else sampler
         self.sharing, self.overwrite, self.origin = sharing, overwrite, origin
         self.envs = [Env() for _ in range(num_envs)]
         self.priorities = {}
@@ -156,6 +156,10 @@ class ListModel:
         return max(env.episode_start(t), env.oldest), t + len(rest) - 1, ends(rest[-1])
 
     def masses(self):
+        if self.half_life:
+            items = self.drawable()
+            newer = {(e, t): sum(f == e and s > t for f, s in items) for e, t in items}
+            return {item: 0.5 ** (number / self.half_life) for item, number in newer.items()}
         if self.sampler is None:
             return dict.fromkeys(self.drawable(), 1.0)
         eps, alpha = self.sampler.get("eps", 1e-6), self.sampler["alpha"]
@@ -166,17 +170,17 @@ class ListModel:
     def seen(self, step):
         return {name: value for name, value in step.items() if name not in self.unseen}
 
-    def item(self, e, t, view=None, goal=None):
-        found = self.whole_item(e, t, view or self.view, goal)
+    def item(self, e, t, view=None, goal=None, n_step=None):
+        found = self.whole_item(e, t, view or self.view, goal, n_step)
         return found | {"data": self.seen(found["data"])}
 
     def achieved(self, env, t):
         step = env.steps[t]["next_obs"] if self.has_next_obs else env.steps[t + 1]["obs"]
         return step["achieved_goal"]
 
-    def whole_item(self, e, t, view, goal):
+    def whole_item(self, e, t, view, goal, n_step):
         env = self.envs[e]
-        steps = list(map(copied, self.window(env, t, view)))
+        steps = list(map(copied, self.window(env, t, view)))[:n_step]
         found = {"episode": sum(map(ends, env.steps[:t]))}
         if view["kind"] == "Steps":
             return found | {"data": steps[0]}
@@ -213,7 +217,21 @@ class ListModel:
             after = zeros_like(last) if ends(last) else following[0]
             found["next"] = {name: after[name] for name in next_fields}
             found["has_next"] = not ends(last)
+        if "history" in view:
+            self.stack_frames(found, env, t, len(steps), view)
         return found
+
+    def stack_frames(self, item, env, t, num_steps, view):
+        """Replays the episode through a frame-stacking wrapper."""
+        size, frames = view["history"], [x["obs"] for x in env.steps[env.episode_start(t) : t + 1]]
+        frames = [
+            frames[0] if view.get("fill") == "edge" else zeros_like(frames[0])
+        ] * size + frames
+        item["data"]["obs"] = stacked(frames[-size:])
+        frames += [step["obs"] for step in env.steps[t + 1 : t + num_steps]]
+        item["data"]["next_obs"] = stacked([*frames, item["data"]["next_obs"]][-size:])
+        if "obs" in item.get("next", ()):
+            item["next"]["obs"] = stacked([*frames, item["next"]["obs"]][-size:])
 
     def padded(self, env, t, steps, view):
         width = view.get("length") or view["max_length"]
@@ -236,22 +254,23 @@ class ListModel:
             found.setdefault("start", {})[name] = steps[0][name]
         return found
 
-    def possible_draws(self, e, t):
+    def possible_draws(self, e, t, n_step=None):
         """Every form in which a draw may give the item at `t`."""
+        plain = self.item(e, t, n_step=n_step)
         if self.view["kind"] != "Hindsight":
-            return [self.item(e, t)]
+            return [plain]
         env = self.envs[e]
         reach = range(t, t + len(env.run(t, self.view["horizon"])))
         if self.view.get("strategy") == "episode":
             first = max(env.episode_start(t), env.oldest, t - self.view["horizon"] + 1)
             reach = range(first, reach.stop)
         if not self.has_next_obs:
-            if self.window(env, t, self.view)[-1]["terminated"]:
-                return [self.item(e, t)]
+            if self.window(env, t, self.view)[:n_step][-1]["terminated"]:
+                return [plain]
             reach = [s for s in reach if s + 1 < len(env.steps) and not ends(env.steps[s])]
         reach = reach[-1:] if self.view.get("strategy") == "final" else reach
-        relabelled = [self.item(e, t, goal=self.achieved(env, s)) for s in reach]
-        return relabelled + ([] if self.view.get("ratio") == 1 else [self.item(e, t)])
+        relabelled = [self.item(e, t, goal=self.achieved(env, s), n_step=n_step) for s in reach]
+        return relabelled + ([] if self.view.get("ratio") == 1 else [plain])
 
     # Writes.
 

@@ -21,8 +21,9 @@ LAYERS = [
     ["mixture"],
     ["host"],
     ["checkpoint", "archive", "find_copies"],
-    ["stateful", "datasets"],
-    ["plot"],
+    ["stateful"],
+    ["datasets"],
+    ["plot", "orbax"],
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 FILES = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in SOURCE.glob("*/**/*.py")}

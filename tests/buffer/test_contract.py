@@ -56,6 +56,15 @@ CASES = [
     Case("drop-history", "fixed", "chain", overwrite=False),
     Case("reached", "uniform", "plain", overwrite=False, style="agents"),
     Case("reached", "max", "frames", style="board"),
+    Case("stacks", "uniform", "plain", overwrite=False, style="brax"),
+    Case("stacks", "max", "squeezed"),
+    Case("stacks", "recent", "shared", num_envs=3),
+    Case("edge-stacks", "uniform", "shared", overwrite=False, style="agents"),
+    Case("edge-stacks", "return", "plain", style="board"),
+    Case("steps", "recent", "plain", num_envs=None, length=1),
+    Case("cross-gaps", "recent", "plain", length=18),
+    Case("episodes", "recent", "frames", overwrite=False),
+    Case("future", "recent", "cast", style="brax"),
 ]
 HEADLINE = CASES[5]
 LAYOUTS = ["gpu", "tpu", "cpu"]
@@ -69,6 +78,7 @@ IN_CI = {
         "pad-uniform-compressed-2x7-queue",
         "episodes-max-plain-2x4",
         "future-fixed-plain-2x7-brax",
+        "stacks-recent-shared-3x7",
     ],
     "tpu": [
         "3-step-max-squeezed-2x7",
@@ -78,6 +88,7 @@ IN_CI = {
         "drop-history-fixed-chain-2x7-queue",
         "episodes-return-shared-2x7-queue",
         "final-uniform-frames-2x7",
+        "cross-gaps-recent-plain-2x18",
     ],
     "cpu": [
         "1-step-uniform-plain-Nonex2-queue-brax",
@@ -85,7 +96,8 @@ IN_CI = {
         "cross-history-max-frames-2x7",
         "pad-history-return-plain-2x7",
         "drop-uniform-shared-2x7",
-        "episodes-uniform-frames-2x7",
+        "episodes-recent-frames-2x7-queue",
+        "edge-stacks-return-plain-2x7-board",
         "reached-uniform-plain-2x7-queue-agents",
     ],
 }
@@ -149,6 +161,8 @@ def test_buffer_agrees_with_the_list_model(case, layout, calls, origin):
         harness.check_epoch(jax.random.key(1))
         harness.check_episode_spans()
         harness.check_newest(jax.random.key(2), calls[0]["seed"] % 5)
+        harness.check_envs(jax.random.key(3), calls[0]["seed"])
+        harness.check_n_step(jax.random.key(4), calls[0]["seed"])
 
 
 # Every rule for starts that the native kernel has, and every style of step.

@@ -27,7 +27,8 @@ def test_a_buffer():
     buffer = Buffer(1e6, num_envs=8, view=Transitions(3), codecs={"obs": Cast(np.uint8)})
     assert repr(buffer).splitlines() == [
         "Buffer: 1,000,000 steps in 8 rings of 125,000",
-        "  view         Transitions(n_step=3, discount=0.99, last_fields=(), next_fields=())",
+        "  view         Transitions(n_step=3, discount=0.99, last_fields=(), next_fields=(), "
+        "history=None, fill='zeros')",
         "  sampler      Uniform()",
         "  codecs[obs]  Cast(dtype=dtype('uint8'))",
     ]

@@ -15,7 +15,7 @@ from helpers import KEY, assert_same, enable_x64, everything, index, step
 
 import jaxreplay
 from jaxreplay import Buffer, FrameStack, Prioritized, Stateful, Transitions, restore, save
-from jaxreplay._src.checkpoint import api, groups
+from jaxreplay._src.checkpoint import groups, stacks
 
 FIXTURES = Path(__file__).parents[1] / "data/checkpoints"
 CASES = [
@@ -267,13 +267,13 @@ def test_a_file_that_lacks_a_counter_and_a_setting_gets_their_defaults(tmp_path,
     buffer = Buffer(4, sampler=Prioritized())
     state = buffer.update_priorities(buffer.extend(buffer.init(0), [7, 8]), index([9]), [1])
     with monkeypatch.context() as older:
-        head = api._head
+        head = stacks.head_of
 
         def without_counter(*args):
             arrays, oldest = head(*args)
             return {name: x for name, x in arrays.items() if name != "dropped_steps"}, oldest
 
-        older.setattr(api, "_head", without_counter)
+        older.setattr(stacks, "head_of", without_counter)
         older.setattr(Prioritized, "_saved_as", "Prioritized initial")
         save(tmp_path, buffer, state)
     assert "stratified" not in (tmp_path / "jaxreplay.json").read_text()

@@ -251,7 +251,7 @@ def test_errors(state):
         plot.rings(BUFFER)
     with pytest.raises(ValueError, match="Leave `state` out"):
         plot.rings(jaxreplay.Stateful(BUFFER, state), state)
-    with pytest.raises(ValueError, match="plot each of its buffers"):
+    with pytest.raises(ValueError, match="pass each of its buffers"):
         plot.rings(jaxreplay.Mixture({"a": BUFFER}), {"a": state})
     with pytest.raises(ValueError, match=r"`envs` must list .* from 0 to 1"):
         plot.rings(BUFFER, state, envs=[2])

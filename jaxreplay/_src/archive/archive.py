@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from jaxreplay._src.archive.reading import StateReader, places
+from jaxreplay._src.archive.reading import StateReader, most_rows, places
 from jaxreplay._src.archive.resume import RunTracker
 from jaxreplay._src.archive.shard import ShardLayout
 from jaxreplay._src.archive.writer import ShardWriter
@@ -186,7 +186,7 @@ class Archive:
                 writer.flush()
                 continue
             interrupts.stop_on_ctrl_c()
-            count = min(len(t), source.most, size - writer.num_pending)
+            count = min(len(t), most_rows(layout), size - writer.num_pending)
             rows = source.rows(env[:count], t[:count])
             writer.append(rows._replace(episode=rows.episode + episode_offset[rows.env]))
             env, t = env[count:], t[count:]
@@ -202,3 +202,8 @@ def attach(archive: Archive, hand_over: Callable[[], None]) -> None:
     archive._release()
     # Weak, so that the state can be freed.
     archive._hand_over, archive._run = weakref.WeakMethod(hand_over), None
+
+
+def end_run(archive: Archive) -> None:
+    """The next state that `archive` sees may repeat archived steps, or differ from them."""
+    archive._run = None

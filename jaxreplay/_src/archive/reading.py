@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreplay._src.archive.shard import COMPUTED_FLAGS, Leaf, ShardLayout, ShardSteps
 from jaxreplay._src.base import Array
-from jaxreplay._src.base.arrays import is_key, nbytes, zeroed
+from jaxreplay._src.base.arrays import is_key, zeroed
 from jaxreplay._src.base.jax_internals import generator_of
 from jaxreplay._src.base.settings import settings
 from jaxreplay._src.buffer import Buffer, Sharded, State
@@ -27,6 +27,11 @@ _LARGEST_READ = 2**26  # In bytes.
 def _head(leaf: Array, count: int) -> np.ndarray:
     data = jax.random.key_data(leaf) if is_key(leaf) else leaf
     return np.asarray(data)[:count].copy()
+
+
+def most_rows(layout: ShardLayout) -> int:
+    """For one read. It goes by the decoded size, since a codec may render a few numbers."""
+    return max(n for n in _SIZES if n == _SIZES[0] or n <= layout.steps_in(_LARGEST_READ))
 
 
 @settings
@@ -59,8 +64,6 @@ class StateReader:
         self._oldest, self._end = (np.asarray(part, np.int64).reshape(-1) for part in span)
         self._computed = {role: COMPUTED_FLAGS[role] for role in functions_of(state.schema.fields)}
         self._paths = (*state.schema.paths, *((name,) for name in self._computed.values()))
-        step_bytes = nbytes(state.schema.leaves)
-        self.most = max(n for n in _SIZES if n == _SIZES[0] or n * step_bytes <= _LARGEST_READ)
 
     def span(self, near: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Returns `[E]` `(oldest, end)`. A state counts modulo 2^32, so `near` picks the value."""
@@ -92,7 +95,7 @@ class StateReader:
         return ShardLayout(len(self._end), roles, tuple(leaves), is_flagless)
 
     def rows(self, env: np.ndarray, t: np.ndarray) -> ShardSteps:
-        """Copies stored steps to the host, at most `most` of them."""
+        """Copies stored steps to the host, at most `most_rows` of them."""
         leaves, episode = self._get(env, t)
         values = (_head(leaf, len(t)) for leaf in leaves)
         numbers = np.zeros(len(t), np.int32) if episode is None else _head(episode, len(t))

@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 
 from jaxreplay._src.archive import shard
-from jaxreplay._src.archive.reading import StateReader, places
+from jaxreplay._src.archive.reading import StateReader, most_rows, places
 from jaxreplay._src.archive.shard import ShardLayout, ShardSteps
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.steps import FLAGS, Path
@@ -93,10 +93,10 @@ class History:
         first = {_WHOLE: stop.copy(), _TRAJECTORY: stop.copy()}
         limit = first[_TRAJECTORY if may_be_written_back else _WHOLE]
         extremes, has_same_reward = set[int](), False
-        envs, ts = places(start, stop)
-        for i in range(0, len(ts), source.most):
+        (envs, ts), most = places(start, stop), most_rows(self._layout)
+        for i in range(0, len(ts), most):
             interrupts.stop_on_ctrl_c()
-            env, t = envs[i : i + source.most], ts[i : i + source.most]
+            env, t = envs[i : i + most], ts[i : i + most]
             if not (t < limit[env]).any():
                 continue
             ours = _fingerprints(self._layout, source.rows(env, t))

@@ -51,10 +51,13 @@ class ShardLayout:
     leaves: tuple[Leaf, ...]
     flagless_episodes: bool  # The steps have neither flag, and `truncate` ends their episodes.
 
+    @property
+    def step_bytes(self) -> int:
+        return sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in self.leaves)
+
     def steps_in(self, num_bytes: int) -> int:
         """Returns how many uncompressed steps fit in `num_bytes`."""
-        sizes = (math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in self.leaves)
-        return num_bytes // max(sum(sizes), 1)
+        return num_bytes // max(self.step_bytes, 1)
 
     def empty(self, num_steps: int) -> dict[Path, np.ndarray]:
         """Allocates `[num_steps, ...]` arrays for the leaves."""

@@ -156,15 +156,15 @@ def without_mesh() -> contextlib.AbstractContextManager[None]:
     return jax.set_mesh(None)
 
 
-def with_current_x64(function: Callable[[], None]) -> Callable[[], None]:
+def with_current_x64(function: Callable[..., None]) -> Callable[..., None]:
     """For a new thread, which would not see a `with jax.enable_x64()` around the calling code."""
     module: Any = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
     is_enabled = jax.dtypes.canonicalize_dtype(float).itemsize == 8
 
-    def run() -> None:
+    def run(*args: object) -> None:
         is_same = is_enabled == (jax.dtypes.canonicalize_dtype(float).itemsize == 8)
         with contextlib.nullcontext() if is_same else module.enable_x64(is_enabled):
-            function()
+            function(*args)
 
     return run
 

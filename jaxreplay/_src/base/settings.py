@@ -30,7 +30,7 @@ def static(
     return dataclasses.field(default=default, init=init, repr=init, metadata=metadata)
 
 
-def traceable(*, default: float, maximum: float = math.inf) -> Any:
+def traceable(*, default: object = MISSING, maximum: float = math.inf) -> Any:
     """A float setting, from 0 to `maximum`. It is a leaf of the pytree, so it may be traced."""
     check = functools.partial(real_number, maximum=maximum)
     return dataclasses.field(default=default, metadata={"check": check})

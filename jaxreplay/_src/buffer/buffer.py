@@ -37,7 +37,7 @@ class Buffer(BufferMethods, Summarized):
       capacity: the number of steps stored over all envs, rounded up to a multiple of `num_envs`.
       num_envs: the number of parallel envs. Each has its own ring of steps.
       view: what one item is: `Steps`, `Transitions`, `Sequences`, `Episodes` or `Hindsight`.
-      sampler: how items are sampled: `Uniform` or `Prioritized`.
+      sampler: how items are sampled: `Uniform`, `Prioritized` or `Recent`.
       codecs: maps a field's name, or a path such as `("obs", "pixels")`, to a codec or a tuple of
         codecs, which encode from left to right. A codec on `obs` covers `next_obs` too.
       fields: where the buffer finds the reward, the episode flags and so on in your steps.
@@ -74,7 +74,8 @@ class Buffer(BufferMethods, Summarized):
         checks.is_view(self.view)
         if not isinstance(self.sampler, Sampler):
             raise ValueError(
-                f"`sampler` must be `Uniform()` or `Prioritized()`, got {self.sampler!r}."
+                f"`sampler` must be `Uniform()`, `Prioritized()` or `Recent(half_life)`, got "
+                f"{self.sampler!r}."
             )
         if not isinstance(self.fields, Fields):
             raise ValueError(f"`fields` must be a `Fields(...)`, got {self.fields!r}.")

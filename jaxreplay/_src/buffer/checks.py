@@ -10,21 +10,22 @@ import numpy as np
 
 from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar
 from jaxreplay._src.base.arrays import INT32_MAX, nbytes
-from jaxreplay._src.base.display import differences
+from jaxreplay._src.base.display import differences, known
 from jaxreplay._src.base.jax_internals import values_behind
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
 from jaxreplay._src.buffer.engine import Engine, Pool, Request
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.rings.ring import MAX_LENGTH
 from jaxreplay._src.steps import Index, inputs, show
-from jaxreplay._src.steps.batch import history_of
+from jaxreplay._src.steps.batch import Lookback, history_of
 from jaxreplay._src.storage import BaseCodec, Codecs, FrameStream
 from jaxreplay._src.views.base import View
+from jaxreplay._src.views.transitions import NStepView
 
 _LARGE_STATE = 32 * 2**20
 
 
-def state(engine: Engine, value: object) -> None:
+def state(engine: Engine, value: object, *, may_be_stacked: bool = False) -> None:
     """Checks that `value` is one usable state of this engine's buffer."""
     if not isinstance(value, State):
         raise ValueError(
@@ -42,10 +43,11 @@ def state(engine: Engine, value: object) -> None:
             "This state was donated to a jitted function or a `Stateful`, which has reused its "
             "memory. Go on with the state that the function returned, or with `Stateful.state`."
         )
-    if value.small_array.shape[:-1] != (() if engine.mesh is None else (engine.num_shards,)):
+    lead, own = value.small_array.shape[:-1], () if engine.mesh is None else (engine.num_shards,)
+    if lead != own and not (may_be_stacked and lead[len(lead) - len(own) :] == own):
         raise ValueError(
-            f"This is a stack of states, with leading shape {value.small_array.shape[:-1]}. Call "
-            "the method under `jax.vmap`, or pick one with `jax.tree.map(lambda x: x[0], state)`."
+            f"This is a stack of states, with leading shape {lead}. Call the method under "
+            "`jax.vmap`, or pick one with `jax.tree.map(lambda x: x[0], state)`."
         )
 
 
@@ -91,15 +93,64 @@ def key(value: Any) -> Array:
     return value
 
 
+def per_row(name: str, value: object, size: int) -> AnyArray:
+    """Checks for one whole number or `size` of them, which may be traced, and returns int32."""
+    array = inputs.whole_numbers(name, value)
+    if array.shape not in ((), (size,)):
+        raise ValueError(
+            f"`{name}` must be one number, or one for each of the {size} rows, got shape "
+            f"{array.shape}. To repeat each number, use `jnp.repeat`."
+        )
+    return array
+
+
+def _check_range(name: str, values: AnyArray, low: int, high: int, meaning: str) -> None:
+    if (given := known(values)) is not None and (
+        wrong := given[(given < low) | (given > high)]
+    ).size:
+        raise ValueError(f"`{name}` must be from {low} to {high}, got {wrong[0]}. {meaning}")
+
+
+def n_step(view: View, value: AnyArray | None) -> None:
+    """Checks the result of `per_row` against the view that will be read."""
+    if value is None:
+        return
+    if not isinstance(view, NStepView):
+        raise ValueError(
+            f"`n_step` shortens the windows of `Transitions` or `Hindsight`, but the view is "
+            f"{view}. Pass one of those as `view`, or remove `n_step`."
+        )
+    fix = "It can only shorten the view's windows, so give the view the largest `n_step`."
+    _check_range("n_step", value, 1, view.n_step, fix)
+
+
 def request(
-    size: object, replace: object, beta: Scalar | None, view: View | None, last: object
+    size: object,
+    replace: object,
+    beta: Scalar | None,
+    view: View | None,
+    last: object,
+    env: object = None,
+    n_step: object = None,
 ) -> Request:
-    """Checks the arguments of `sample`. `other_view` checks the view against a buffer."""
+    """Checks the arguments of `sample`. `other_view` and `rows_of` check them against a buffer."""
     if beta is not None:
         beta = inputs.scalar("beta", real_number("beta", beta), jnp.float32)
-    pool = Pool(view, None if last is None else last_steps(last))
     size = whole_number("batch_size", size, most=INT32_MAX)
-    return Request(size, replace is True or boolean("replace", replace), beta, pool)
+    envs = None if env is None else per_row("env", env, size)
+    if envs is not None and not envs.ndim:
+        envs = np.full(size, envs) if isinstance(envs, np.ndarray) else jnp.full(size, envs)
+    pool = Pool(view, None if last is None else last_steps(last), envs)
+    lengths = None if n_step is None else per_row("n_step", n_step, size)
+    return Request(size, replace is True or boolean("replace", replace), beta, pool, lengths)
+
+
+def rows_of(engine: Engine, request: Request) -> None:
+    """Checks the `env` and `n_step` of each row, as far as they can be seen."""
+    n_step(request.pool.view or engine.view, request.n_step)
+    if request.pool.env is not None:
+        meaning = "Each row names the env that it is drawn from, counted from 0."
+        _check_range("env", request.pool.env, 0, engine.num_envs - 1, meaning)
 
 
 def is_view(value: object) -> None:
@@ -143,6 +194,22 @@ def other_view(engine: Engine, value: State, view: View | None, *, to_sample: bo
         )
 
 
+def _check_no_history(engine: Engine, index: Index, fields: dict[str, dict[int, AnyArray]]) -> None:
+    starts, is_stack = engine.starts, not engine.view.reads_runs
+    own = Lookback(starts.before, starts.before + 1 if is_stack else starts.longest, is_stack)
+    before, width, is_stack = history_of(index) or own  # It may be from another view.
+    for name, leaves in fields.items():
+        has_history = before and (
+            not is_stack or name in (engine.fields.obs, engine.fields.next_obs)
+        )
+        if has_history and next(iter(leaves.values())).shape[1] == width:
+            raise ValueError(
+                f"`write_back` writes from each item's start, which is at position {before} of "
+                f"`batch.data`, but `values` have {width} steps, as if they began with the "
+                f"history. Pass `values[:, {before}:]`."
+            )
+
+
 def written_back(
     engine: Engine, value: State, index: Index, values: object, mask: object
 ) -> tuple[dict[str, dict[int, AnyArray]], AnyArray | None]:
@@ -172,14 +239,7 @@ def written_back(
             widths.update(lead[1:])
         if leaves and 0 not in widths:
             fields[name] = leaves
-    # The index may have been read through another view.
-    before, width = history_of(index) or (engine.starts.before, engine.starts.longest)
-    if before and width in widths:
-        raise ValueError(
-            f"`write_back` writes from each item's start, which is at position {before} of "
-            f"`batch.data`, but `values` have {width} steps, as if they began with the history. "
-            f"Pass `values[:, {before}:]`."
-        )
+    _check_no_history(engine, index, fields)
     if mask is None:
         return fields, None
     if inputs.ndim("mask", mask) == 2 and len(widths) == 1:

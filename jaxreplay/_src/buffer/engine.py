@@ -30,6 +30,7 @@ class Pool:
 
     view: View | None = None  # One with evenly spaced starts, or with the buffer's own items.
     last: AnyArray | None = None  # Only so many of each env's newest items.
+    env: AnyArray | None = None  # [B], the env of each row.
 
 
 OWN_ITEMS = Pool()
@@ -43,6 +44,7 @@ class Request:
     replace: bool = static()
     beta: Scalar | None
     pool: Pool
+    n_step: AnyArray | None = None  # A scalar or [B].
 
 
 @pytree
@@ -123,9 +125,13 @@ class Engine:
         items = items_of((pool.view or self.view).starts(self.fields), self.steps(state), listed)
         return items if pool.last is None else items.newest(jnp.asarray(pool.last))
 
+    def is_whole(self, pool: Pool) -> bool:
+        """Whether every row may be any of the buffer's own items."""
+        return self.has_items_of(pool.view) and pool.last is None and pool.env is None
+
     def sampler_for(self, pool: Pool) -> Sampler:
         """Priorities cover all the buffer's own items, so any other pool is drawn uniformly."""
-        return self.sampler if self.has_items_of(pool.view) and pool.last is None else Uniform()
+        return self.sampler if self.is_whole(pool) else Uniform()
 
     def total(self, state: State, pool: Pool = OWN_ITEMS) -> Array:
         """Returns the mass that this device draws from, a float32 scalar."""
@@ -149,11 +155,13 @@ class Engine:
         self.check(state)
         return state.packed()
 
-    def placed(self, state: State) -> State:
+    def placed(self, state: State, num_stacked: int = 0) -> State:
         """Moves any NumPy arrays, as from `jax.device_get`, to where `init` would put them."""
+        where = self.mesh and jax.NamedSharding(
+            self.mesh, jax.P(*[None] * num_stacked, self.mesh_axes)
+        )
         return jax.tree.map(
-            lambda x: x if isinstance(x, Array) else jax.device_put(detached(x), self.sharding),
-            state,
+            lambda x: x if isinstance(x, Array) else jax.device_put(detached(x), where), state
         )
 
 

@@ -15,13 +15,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay._src.base import Array, MeshAxes, PyTree
 from jaxreplay._src.base.arrays import from_bits, int32, to_bits, unless_in_grad, zeroed
-from jaxreplay._src.buffer.engine import OWN_ITEMS, Engine, Pool
+from jaxreplay._src.buffer.engine import OWN_ITEMS, Engine, Pool, Request
 from jaxreplay._src.buffer.state import State, map_states
 from jaxreplay._src.compute.platforms import platform_of
 from jaxreplay._src.steps import Batch, Index, Rows, Schema
 
 
-def _first_env(engine: Engine) -> Array:
+def first_env(engine: Engine) -> Array:
     return lax.axis_index(engine.mesh_axes) * (engine.num_envs // engine.num_shards)
 
 
@@ -30,9 +30,9 @@ def _own_rows(engine: Engine, index: Index) -> Index:
 
     Envs that don't exist go to the first device, so that they are counted once as stale.
     """
-    env, num_envs = index.env - _first_env(engine), engine.num_envs // engine.num_shards
+    env, num_envs = index.env - first_env(engine), engine.num_envs // engine.num_shards
     is_unknown = (index.env < -1) | (index.env >= engine.num_envs)
-    other = jnp.where(is_unknown & (_first_env(engine) == 0), num_envs, -1)
+    other = jnp.where(is_unknown & (first_env(engine) == 0), num_envs, -1)
     return Index(jnp.where((env >= 0) & (env < num_envs), env, int32(other)), index.t)
 
 
@@ -40,7 +40,7 @@ def globalized(engine: Engine, state: State, batch: Batch, pool: Pool | None = O
     """Gives a device's batch global env numbers and, if it is from a `pool`, probabilities."""
     if not engine.mesh:
         return batch
-    index = Index(jnp.where(batch.valid, batch.index.env + _first_env(engine), -1), batch.index.t)
+    index = Index(jnp.where(batch.valid, batch.index.env + first_env(engine), -1), batch.index.t)
     drawing = lax.psum(int32(engine.total(state, pool) > 0), engine.mesh_axes) if pool else 1
     probability = batch.probability / jnp.maximum(drawing, 1).astype(jnp.float32)
     return dataclasses.replace(batch, index=index, probability=probability)
@@ -78,6 +78,8 @@ def _axis_of(arg: PyTree, state: State, is_split: bool) -> int | None:
     """The axis that has an argument's envs or rows. None gives each device a copy."""
     if isinstance(arg, Rows):
         return len(arg.leading_shape(state.schema)) - 1
+    if isinstance(arg, Request):
+        return None
     return 0 if is_split and any(leaf.ndim for leaf in jax.tree.leaves(arg)) else None
 
 

@@ -118,6 +118,8 @@ class BufferMethods:
         replace: bool = True,
         view: View | None = None,
         last: Scalar | None = None,
+        env: ArrayLike | None = None,
+        n_step: ArrayLike | None = None,
     ) -> Batch:
         """Samples a batch. If there is nothing to draw, its rows are invalid, with weight 0.
 
@@ -132,30 +134,47 @@ class BufferMethods:
             The buffer's own view, also with another discount, is sampled as usual.
           last: draws uniformly among each env's newest `last` items, whatever the sampler. It may
             be traced.
+          env: `[B]` or a scalar, which may be traced. Each row is drawn uniformly from that env,
+            whatever the sampler, and is invalid if the env is empty. Its `probability` includes
+            the env's share of the rows. Weights are 1, unless you pass `beta`.
+          n_step: `[B]` or a scalar, which may be traced, from 1 to the view's own. It shortens the
+            windows of `Transitions` or `Hindsight`, and the view still decides what is drawable.
+            A traced `env` or `n_step` that is out of range makes its row invalid.
         """
         engine = engine_of(self, state)
         checks.sampler_settings(engine, state)
-        request = checks.request(batch_size, replace, beta, view, last)
+        request = checks.request(batch_size, replace, beta, view, last, env, n_step)
         checks.other_view(engine, state, view, to_sample=True)
+        checks.rows_of(engine, request)
         return reading.sample(engine, state, checks.key(key), request)
 
-    def get(self, state: State, index: Index, *, view: View | None = None) -> Batch:
+    def get(
+        self,
+        state: State,
+        index: Index,
+        *,
+        view: View | None = None,
+        n_step: ArrayLike | None = None,
+    ) -> Batch:
         """Reads the items at an index. A row is invalid if it names no drawable item.
 
         Args:
           index: `B` items, such as `batch.index` or `Index(env=0, t=[0, 1])`.
           view: any other view, to read at any stored step, whatever its stride. A row is then
             valid if all the steps that it needs are stored, and its `probability` is 0.
+          n_step: as in `sample`.
         """
-        engine = engine_of(self, state)
+        engine, index = engine_of(self, state), inputs.index(index)
         checks.sampler_settings(engine, state)
         checks.other_view(engine, state, view, to_sample=False)
-        return reading.get(engine, state, inputs.index(index), view)
+        lengths = None if n_step is None else checks.per_row("n_step", n_step, len(index.t))
+        checks.n_step(view or engine.view, lengths)
+        return reading.get(engine, state, index, view, lengths)
 
     def update_priorities(
         self, state: State, index: Index, priority: ArrayLike, *, mask: ArrayLike | None = None
     ) -> State:
-        """Sets the priorities of items. With `Uniform`, nothing changes.
+        """Sets the priorities of items. Without `Prioritized`, nothing changes.
 
         Items that have been overwritten, and NaN or infinite priorities, are skipped and counted
         in `stats`.
@@ -178,8 +197,8 @@ class BufferMethods:
         """Recomputes sampling probabilities with this buffer's `alpha` and `eps`.
 
         They may differ from the state's own so far. This takes one pass over the capacity.
-        The `"max"` for new items becomes the largest priority now stored, and at least 1. With
-        `Uniform`, nothing changes. Priorities are recovered from the old masses, to about
+        The `"max"` for new items becomes the largest priority now stored, and at least 1. Without
+        `Prioritized`, nothing changes. Priorities are recovered from the old masses, to about
         `1e-7 / alpha`. An `alpha` below 1e-5 counts as 0, and keeps them.
         """
         engine = engine_of(self, state)

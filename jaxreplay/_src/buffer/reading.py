@@ -1,26 +1,29 @@
 """The operations that read items from a state."""
 
 import dataclasses
+import functools
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import AnyArray, Array, PyTree
+from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar
 from jaxreplay._src.base.arrays import arange, int32, zeroed
 from jaxreplay._src.buffer.engine import Engine, Pool, Request
-from jaxreplay._src.buffer.mesh import added_up, globalized
+from jaxreplay._src.buffer.mesh import added_up, first_env, globalized
 from jaxreplay._src.buffer.native import reads
 from jaxreplay._src.buffer.operations import Twin, operation
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute import draws
 from jaxreplay._src.rings import Position
 from jaxreplay._src.samplers.base import Draw
+from jaxreplay._src.samplers.by_env import draw_from
 from jaxreplay._src.steps import Batch, Index
 from jaxreplay._src.steps.batch import importance_weights
 from jaxreplay._src.storage import StoredSteps
 from jaxreplay._src.views.base import View
+from jaxreplay._src.views.transitions import NStepView
 
 _LARGEST_BLANKED = 1024
 
@@ -36,12 +39,19 @@ def batch_at(
     probability: Array,
     *,
     key: Array | None = None,
+    n_step: AnyArray | None = None,
     check_complete: bool = False,
 ) -> Batch:
     """Reads the items that start at `at`, with weight 1, and zeros in the invalid rows."""
     chex.assert_rank(valid, 1)
     chex.assert_equal_shape([*at, valid, probability])
-    item = view.read(steps, at, None if key is None else jax.random.fold_in(key, 1))
+    key = None if key is None else jax.random.fold_in(key, 1)
+    if n_step is None:
+        item = view.read(steps, at, key)
+    else:
+        assert isinstance(view, NStepView)
+        valid &= (n_step >= 1) & (n_step <= view.n_step)  # A traced one can't be refused.
+        item = view.read(steps, at, key, jnp.maximum(n_step, 1))
     if check_complete:
         valid &= item.complete
     data = steps.schema.step(item.data)
@@ -75,21 +85,50 @@ def arrivals(engine: Engine, state: State, key: Array, request: Request) -> PyTr
     return _draw(engine, state, key, request)[0].arrival
 
 
-def _sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
-    pool, size = request.pool, engine.per_device("batch_size", request.size)
+def _weighted(engine: Engine, batch: Batch, beta: Scalar) -> Batch:
+    weight = importance_weights(batch.probability, batch.valid, beta, engine.mesh_axes)
+    return dataclasses.replace(batch, weight=weight)
+
+
+def _from_pool(engine: Engine, state: State, key: Array, request: Request) -> Batch:
+    pool, size, n_step = request.pool, engine.per_device("batch_size", request.size), request.n_step
+    if engine.mesh and n_step is not None and n_step.ndim:
+        n_step = lax.dynamic_slice_in_dim(n_step, lax.axis_index(engine.mesh_axes) * size, size)
     (at, valid, chance, _), key = _draw(engine, state, key, dataclasses.replace(request, size=size))
-    batch = batch_at(engine.steps(state), pool.view or engine.view, at, valid, chance, key=key)
+    view = pool.view or engine.view
+    batch = batch_at(engine.steps(state), view, at, valid, chance, key=key, n_step=n_step)
     # On a mesh, even uniform draws need weights, since devices may hold unequal numbers of items.
     if (beta := engine.sampler_for(pool).beta) is not None or engine.mesh:
-        beta = next(x for x in (request.beta, beta, 1.0) if x is not None)
-        weight = importance_weights(chance, valid, beta, engine.mesh_axes)
-        batch = dataclasses.replace(batch, weight=weight)
+        batch = _weighted(
+            engine, batch, next(x for x in (request.beta, beta, 1.0) if x is not None)
+        )
     return globalized(engine, state, batch, pool)
 
 
+def _from_envs(engine: Engine, state: State, key: Array, request: Request) -> Batch:
+    """On a mesh, each device draws the rows of its own envs, which are then dealt out evenly."""
+    pool, first = request.pool, first_env(engine) if engine.mesh else 0
+    engine.per_device("batch_size", request.size)
+    items, env = engine.items(state, pool), jnp.asarray(pool.env)
+    drawn, view = draw_from(items, env, first, key, request.replace), pool.view or engine.view
+    batch = batch_at(engine.steps(state), view, *drawn[:3], key=key, n_step=request.n_step)
+    batch = batch if request.beta is None else _weighted(engine, batch, request.beta)
+    batch = globalized(engine, state, batch, None)
+    return added_up(engine, batch, scatter=True) if engine.mesh else batch
+
+
 @operation(is_read=True, twin=Twin("sample", reads.sample))
+def sample_pool(engine: Engine, state: State, key: Array, request: Request) -> Batch:
+    return _from_pool(engine, state, key, request)
+
+
+@operation(is_read=True, on_mesh="any rows")
+def sample_envs(engine: Engine, state: State, key: Array, request: Request) -> Batch:
+    return _from_envs(engine, state, key, request)
+
+
 def sample(engine: Engine, state: State, key: Array, request: Request) -> Batch:
-    return _sample(engine, state, key, request)
+    return (sample_pool if request.pool.env is None else sample_envs)(engine, state, key, request)
 
 
 @operation(twin=Twin("sample", reads.sample_next))
@@ -98,21 +137,30 @@ def sample_next(
 ) -> tuple[Array, Batch, Array]:
     """For a loop on one device. Returns the next key, a batch, and `[items, all rows valid]`."""
     next_key, key = jax.random.split(jax.random.wrap_key_data(key_data))
-    batch = _sample(engine, state, key, request)
+    batch = (_from_pool if request.pool.env is None else _from_envs)(engine, state, key, request)
     items = engine.items(state, Pool(request.pool.view))
     return jax.random.key_data(next_key), batch, jnp.stack([items.total, int32(batch.valid.all())])
 
 
 @operation(is_read=True)
-def get(engine: Engine, state: State, index: Index, view: View | None) -> Batch:
+def get(
+    engine: Engine,
+    state: State,
+    index: Index,
+    view: View | None,
+    n_step: AnyArray | None = None,
+    key: Array | None = None,
+) -> Batch:
+    """With a `key`, it reads the items as `sample` would, and so may relabel them."""
     steps, (at, stored) = engine.steps(state), state.ring.locate(index.env, index.t)
+    read = functools.partial(batch_at, steps, key=key, n_step=n_step)
     if view is None:
         items = engine.items(state)
         probability = engine.sampler.probability(state.sampler_state, items, at)
-        batch = batch_at(steps, engine.view, at, stored & items.contains(at), probability)
+        batch = read(engine.view, at, stored & items.contains(at), probability)
     else:
         start, zero = view.start_of(steps, at), jnp.zeros(stored.shape, jnp.float32)
-        batch = batch_at(steps, view, start, stored, zero, check_complete=True)
+        batch = read(view, start, stored, zero, check_complete=True)
     return globalized(engine, state, batch)
 
 

@@ -44,6 +44,7 @@ def obstacles(engine: Engine, schema: Schema, platform: Platform) -> Obstacles:
         "`codecs`": engine.codecs,
         f"`{type(view).__name__}`": type(view) not in (Steps, Transitions, Sequences),
         f"`{type(sampler).__name__}`": type(sampler) not in (Uniform, Prioritized),
+        "`history`": getattr(view, "history", None),
         "`boundary`": is_sequences and not view.crosses_episodes,
         "`start_fields` with a `stride`": view.sparse_fields,
         "so long a `stride`": engine.starts.stride > MAX_LENGTH,
@@ -68,8 +69,7 @@ def target_for(call: str, engine: Engine, state: State, *args: Any) -> str | Non
         return None
     if call == "sample":
         request: Request = args[-1]
-        pool = request.pool
-        if not (request.replace and pool.last is None and engine.has_items_of(pool.view)):
+        if not (request.replace and request.n_step is None and engine.is_whole(request.pool)):
             return None
     kernel = availability.current()
     return None if isinstance(kernel, str) else kernel.target

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict, Unpack, overload
@@ -12,12 +13,21 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxreplay._src.base import Array, Json, PathLike, PyTree
+from jaxreplay._src.base import Json, PathLike, PyTree
 from jaxreplay._src.base.arrays import nbytes
-from jaxreplay._src.base.jax_internals import without_mesh
+from jaxreplay._src.base.jax_internals import on_one_device, without_mesh
 from jaxreplay._src.base.settings import boolean
-from jaxreplay._src.buffer import Buffer, Engine, Sharded, State, checks, engine_of, writing
-from jaxreplay._src.checkpoint import directory, groups, hosts, logical, matching, probes, version_1
+from jaxreplay._src.buffer import Buffer, Engine, Sharded, State, checks, engine_of
+from jaxreplay._src.checkpoint import (
+    directory,
+    groups,
+    hosts,
+    logical,
+    matching,
+    probes,
+    stacks,
+    version_1,
+)
 from jaxreplay._src.host import disk, interrupts
 from jaxreplay._src.host.progress import progress_bar
 from jaxreplay._src.mixture import mixture
@@ -34,31 +44,9 @@ class RestoreOptions(TypedDict, total=False):
     continue_episodes: bool
 
 
-@jax.jit
-def _head(engine: Engine, state: State) -> tuple[logical.Arrays, Array]:
-    """Returns the head, and the greatest age that any env stores."""
-    head = logical.head_of(engine, state)
-    ages = (x.max() for name, x in head.items() if name.startswith(("num_steps", "num_entries")))
-    return head, functools.reduce(jax.numpy.maximum, ages)
-
-
-@functools.partial(jax.jit, static_argnums=2, donate_argnums=1)
-def _shrinking(engine: Engine, state: State, saved_steps: int | None) -> tuple[State, list[Array]]:
-    """Also returns the arrays that were resized, or JAX would warn that it can't reuse them."""
-    changed = logical.shrinking(engine, state, saved_steps=saved_steps)
-    pairs = zip(jax.tree.leaves(state), jax.tree.leaves(changed), strict=True)
-    return changed, [old for old, new in pairs if old.shape != new.shape]
-
-
-_with_head, _with_chunk, _truncated = (
-    jax.jit(function, donate_argnums=1)
-    for function in (logical.with_head, logical.with_chunk, writing.truncate)
-)
-
-
 def _chunk_specs(engine: Engine, state: State, width: int) -> logical.Arrays:
     return jax.eval_shape(
-        functools.partial(logical.chunk_of, width=width), engine, state, np.int32(0)
+        functools.partial(stacks.chunk_of, width=width), engine, state, np.int32(0)
     )
 
 
@@ -68,7 +56,10 @@ def _sharding(engine: Engine, state: State) -> Sharding:
             "With several processes, a checkpoint is of one state that spans them all. Wrap the "
             "buffer in `Sharded`, on a mesh of all the devices."
         )
-    return engine.sharding or state.small_array.sharding
+    sharding = engine.sharding or state.small_array.sharding
+    if engine.mesh is None and stacks.shape_of(engine, state):  # It may be split by state.
+        return on_one_device(min(sharding.device_set, key=operator.attrgetter("id")))
+    return sharding
 
 
 def _unsharded(buffer: Buffer | Sharded) -> Buffer:
@@ -82,10 +73,11 @@ def _write_group(path: Path, arrays: logical.Arrays, sharding: Sharding) -> None
 
 def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state: State) -> Json:
     """Writes one buffer's files, whose names begin with `prefix`. Returns its manifest entries."""
-    engine = engine_of(buffer)
-    state = engine.placed(state)
+    stack = stacks.shape_of(engine_of(buffer), state)
+    engine = stacks.for_each_state(engine_of(buffer), stack)
+    state = engine.placed(state, len(stack))
     # If a program has failed, converting its output to NumPy can hang, but this raises.
-    head, oldest = jax.block_until_ready(_head(engine, state))
+    head, oldest = jax.block_until_ready(stacks.head_of(engine, state))
     sharding, oldest = _sharding(engine, state), int(oldest)
     per_age = nbytes(_chunk_specs(engine, state, 1))
     width = max(-(-oldest // _NUM_CHUNKS), min(oldest, _SMALLEST_CHUNK // per_age), 1)
@@ -94,7 +86,7 @@ def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state
         hosts.on_all(_write_group, generation / f"{prefix}head", head, sharding)
         for chunk in range(num_chunks):
             arrays = jax.block_until_ready(
-                logical.chunk_of(engine, state, np.int32(chunk), width=width)
+                stacks.chunk_of(engine, state, np.int32(chunk), width=width)
             )
             hosts.on_all(_write_group, generation / f"{prefix}chunk-{chunk}", arrays, sharding)
             del arrays
@@ -107,12 +99,13 @@ def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state
         "chunk_width": width,
         "num_chunks": num_chunks,
         "env_ranges": sorted({(envs.start, envs.stop) for envs in ranges}),
+        **({"stack": stack} if stack else {}),
     }
 
 
 def write(path: PathLike, replay: Replay, state: State | States, progress: Json | None) -> None:
     """As `save`, with what a `Stateful` keeps beside the state."""
-    path, members = disk.local_path(path), mixture.members_of(replay, state)
+    path, members = disk.local_path(path), mixture.members_of(replay, state, may_be_stacked=True)
     buffers = mixture.named_buffers(replay)
     if any(isinstance(member.state.small_array, jax.core.Tracer) for member in members):
         raise ValueError("`save` writes files, so call it outside `jit`, between compiled chunks.")
@@ -145,30 +138,37 @@ def _read_group(group: Path, manifest: Json, kind: str, sharding: Sharding) -> l
 def _read_buffer(
     path: Path, manifest: Json, buffer: Buffer | Sharded, example: PyTree, options: RestoreOptions
 ) -> State:
-    engine, files, prefix = engine_of(buffer), path / manifest["generation"], manifest["prefix"]
+    files, prefix = path / manifest["generation"], manifest["prefix"]
+    engine = stacks.for_each_state(engine_of(buffer), stack := tuple(manifest.get("stack", ())))
     schema = Schema.of(example, engine.fields)
     matching.check_buffer(path, manifest, _unsharded(buffer), schema, options["keep_newest"])
     checks.device(engine, options["device"])
-    # Not `buffer.init`, which refuses some `Fields` that an earlier release saved.
-    state = writing.init(engine, schema, options["device"])
+    state = stacks.init(engine, schema, options["device"], stack)
     specs = _chunk_specs(engine, state, manifest["chunk_width"])
-    matching.check_state(path, manifest, engine.sampler, _head(engine, state)[0], specs)
+    matching.check_state(path, manifest, engine.sampler, stacks.head_of(engine, state)[0], specs)
     sharding = _sharding(engine, state)
     matching.check_functions(path, manifest, probes.changes(manifest, engine, state, sharding))
     if shrinks := _unsharded(buffer).capacity < manifest["settings"]["capacity"]:
         saved_steps = -(-manifest["settings"]["capacity"] // engine.num_envs)
-        state = _shrinking(engine, state, saved_steps)[0]
+        state = stacks.shrinking(engine, state, saved_steps)[0]
 
     head = hosts.on_all(_read_group, files / f"{prefix}head", manifest, "head", sharding)
-    state = _with_head(engine, state, head)
+    state = stacks.with_head(engine, state, head)
     with progress_bar("Restoring", manifest["num_chunks"] * nbytes(specs)) as advance:
         for chunk in reversed(range(manifest["num_chunks"])):
             group = files / f"{prefix}chunk-{chunk}"
             arrays = hosts.on_all(_read_group, group, manifest, "chunk", sharding)
-            state = jax.block_until_ready(_with_chunk(engine, state, np.int32(chunk), arrays))
+            state = jax.block_until_ready(stacks.with_chunk(engine, state, np.int32(chunk), arrays))
             advance(nbytes(specs))
-    state = _shrinking(engine, state, None)[0] if shrinks else state
-    return state if options["continue_episodes"] else _truncated(engine, state, None)
+    state = stacks.shrinking(engine, state, None)[0] if shrinks else state
+    return state if options["continue_episodes"] else stacks.truncated(engine, state, None)
+
+
+def examples_of(replay: Replay, example: PyTree) -> Mapping[str, PyTree]:
+    """Returns an example for each buffer, given one for all, or a mixture's dict of them."""
+    names = mixture.buffers_of(replay)
+    is_by_key = isinstance(example, Mapping) and set(example) == set(names)
+    return example if is_by_key and isinstance(replay, Mixture) else dict.fromkeys(names, example)
 
 
 def _read(
@@ -182,10 +182,9 @@ def _read(
     matching.check_sources(path, set(saved), set(buffers) - {mixture.ALONE})
     if not isinstance(replay, Mixture):
         return _read_buffer(path, manifest | {"prefix": ""}, replay, example, options)
-    is_by_key = isinstance(example, Mapping) and set(example) == set(buffers)
-    examples = example if is_by_key else dict.fromkeys(buffers, example)
+    examples = examples_of(replay, example)
     states = {n: _read_buffer(path, saved[n], buffers[n], examples[n], options) for n in buffers}
-    return mixture.placed_together(mixture.members_of(replay, states))
+    return mixture.placed_together(mixture.members_of(replay, states, may_be_stacked=True))
 
 
 def read(
@@ -231,7 +230,8 @@ def save(path: PathLike, buffer: Replay, state: State | States) -> None:
     Args:
       path: a local directory, which is created if need be.
       buffer: a `Buffer`, a `Sharded` or a `Mixture`.
-      state: its state, or the mixture's dict of states.
+      state: its state, or the mixture's dict of states. It may be a stack from `vmap`, with any
+        leading axes. The buffer's float settings are then scalars, or have those axes too.
 
     Examples:
       >>> import tempfile
@@ -279,9 +279,9 @@ def restore(
         only if your envs also go on from where they were saved.
 
     Returns:
-      The state, or a mixture's dict of states. It has the saved items and priorities. With
-        `continue_episodes`, a key draws the same batch as before if capacity, sharding, kind of
-        device and the order of a mixture's buffers are unchanged.
+      The state, or a mixture's dict of states, stacked if it was. It has the saved items and
+        priorities. With `continue_episodes`, a key draws the same batch as before if capacity,
+        sharding, kind of device and the order of a mixture's buffers are unchanged.
     """
     options = RestoreOptions(keep_newest=keep_newest, continue_episodes=continue_episodes)
     return read(path, buffer, example, options | {"device": device})[0]

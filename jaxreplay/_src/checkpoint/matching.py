@@ -28,15 +28,15 @@ def _fields(schema: Schema) -> dict[str, str]:
     return array_types(dict(zip(map(show, schema.paths), schema.leaves, strict=True)))
 
 
-def _as_written(number: object) -> float:
-    """Through `str`, so that a float32 0.6 is written as 0.6."""
-    return float(str(np.asarray(number, np.float32).ravel()[0]))
+def _as_written(setting: object) -> float | list[float]:
+    """Through `str`, so that a float32 0.6 is written as 0.6. A sweep has one for each state."""
+    numbers = [float(str(number)) for number in np.asarray(setting, np.float32).ravel()]
+    return numbers if len(set(numbers)) > 1 else numbers[0]
 
 
-def _fixed_by_init(sampler: Sampler, head: Arrays) -> dict[str, float]:
-    return {
-        name: _as_written(head[name].addressable_data(0)) for name in vars(sampler) if name in head
-    }
+def _fixed_by_init(sampler: Sampler, head: Arrays) -> Json:
+    names = (name for name in vars(sampler) if name in head)
+    return {name: _as_written(np.asarray(head[name].addressable_data(0))[0]) for name in names}
 
 
 def description(buffer: Buffer, schema: Schema, head: Arrays) -> Json:

@@ -3,18 +3,16 @@
 import itertools
 import pathlib
 
-import jax
 import numpy as np
 
 from jaxreplay._src.archive import shard as shard_files
 from jaxreplay._src.archive.npy import MAX_BYTES, Budget, reading
 from jaxreplay._src.archive.shard import ShardLayout
-from jaxreplay._src.base import AnyArray, PathLike, PyTree
+from jaxreplay._src.base import PathLike, PyTree
 from jaxreplay._src.base.settings import whole_number
-from jaxreplay._src.datasets.common import existing_directory, format_numbers, nested
-from jaxreplay._src.steps import FLAGS, Path, children, path_of, show
-
-_COMPUTED_TRUNCATION = shard_files.COMPUTED_FLAGS["truncated"]
+from jaxreplay._src.datasets.arranging import CopiedSteps, arranged
+from jaxreplay._src.datasets.common import existing_directory, format_numbers
+from jaxreplay._src.steps import show
 
 
 def _count_steps(
@@ -38,15 +36,8 @@ def _count_steps(
     return layout, counts
 
 
-def _read_steps(
-    paths: list[pathlib.Path], env: int | None, budget: Budget
-) -> tuple[ShardLayout, dict[Path, np.ndarray], np.ndarray]:
-    """Reads each shard straight into its rows of the result, so that no step is held twice.
-
-    Returns:
-      The layout, the `[T, ...]` leaves, and a `[T]` mask of the rows that are not followed by the
-      next step of their episode.
-    """
+def _read_steps(paths: list[pathlib.Path], env: int | None, budget: Budget) -> CopiedSteps:
+    """Reads each shard straight into its rows of the result, so that no step is held twice."""
     layout, counts = _count_steps(paths, env, budget)
     values, ends = layout.empty(counts.sum()), np.ones(counts.sum(), bool)
     next_row = np.cumsum(counts) - counts
@@ -67,57 +58,7 @@ def _read_steps(
         ends[to[(labels == continuations).all(1)] - 1] = False
         expected[present] = successors[first + lengths - 1]
         next_row[present] += lengths
-    return layout, values, ends
-
-
-def _flags(
-    layout: ShardLayout, values: dict[Path, np.ndarray], ends: np.ndarray
-) -> dict[str, np.ndarray]:
-    """Returns `terminated` and `truncated`, with an episode end at each of `ends`."""
-    flags = {
-        role: values[(layout.roles[role],)] if role in layout.roles else np.zeros_like(ends)
-        for role in FLAGS
-    }
-    if layout.roles.get("truncated") == _COMPUTED_TRUNCATION:
-        flags["truncated"] = flags["truncated"].copy()  # The original tells which the steps show.
-    flags["truncated"][ends & (flags["terminated"] == 0)] = 1
-    return flags
-
-
-def _shows_truncations(layout: ShardLayout, example: PyTree) -> bool:
-    """Whether steps like `example` have `truncated`, or were stripped of both flags on purpose."""
-    names, field = children(example)[0], layout.roles.get("truncated")
-    if field not in (None, _COMPUTED_TRUNCATION):
-        return field in names or "truncated" in names or layout.roles.get("terminated") not in names
-    return "truncated" in names
-
-
-def _like_example(example: PyTree, values: dict[Path, AnyArray]) -> PyTree:
-    """Arranges `values` in the containers of `example`."""
-    pairs, treedef = jax.tree_util.tree_flatten_with_path(example)
-    paths = [path_of(keys) for keys, _ in pairs]
-    if unknown := [show(path) for path in paths if path not in values]:
-        raise ValueError(
-            f"`example` has `{unknown[0]}`, but the archive has {', '.join(map(show, values))}. "
-            "Pass the example that the buffer was given, or a part of it."
-        )
-    return jax.tree.unflatten(treedef, [values[path] for path in paths])
-
-
-def _as_dicts(
-    layout: ShardLayout, values: dict[Path, AnyArray], flags: dict[str, np.ndarray]
-) -> PyTree:
-    """Arranges `values` as nested dicts, with the standard fields under their standard names."""
-    if () in values:  # The step is a single array.
-        return values[()]
-    fields, roles = nested(values), {name: role for role, name in layout.roles.items()}
-    for name in fields.keys() - roles.keys():
-        if name in layout.roles or name in flags:
-            raise ValueError(
-                f"The archive's extra field `{name}` has the standard name of another field. Pass "
-                "`example=` to load the fields under their original names."
-            )
-    return {roles.get(name, name): field for name, field in fields.items()} | flags
+    return CopiedSteps(layout, values, ends)
 
 
 def check_consecutive(directory: pathlib.Path, numbers: list[int]) -> None:
@@ -180,25 +121,5 @@ def load_archive(
     directory, budget = existing_directory(directory), Budget(max_bytes)
     env = None if env is None else whole_number("env", env, minimum=0)
     shard = None if shard is None else whole_number("shard", shard, minimum=0)
-    layout, arrays, ends = _read_steps(_shard_paths(directory, shard), env, budget)
-    flags, values = _flags(layout, arrays, ends), dict[Path, AnyArray](arrays)
-    has_episodes = layout.flagless_episodes or bool(layout.roles.keys() & FLAGS)
-    for leaf in layout.leaves:
-        if leaf.key_impl:
-            key_data = jax.numpy.asarray(values[leaf.path])
-            values[leaf.path] = jax.random.wrap_key_data(key_data, impl=leaf.key_impl)
-    if example is None:
-        return _as_dicts(layout, values, flags if has_episodes else {})
-    steps = _like_example(example, {(role,): flag for role, flag in flags.items()} | values)
-    if has_episodes and not _shows_truncations(layout, example):
-        in_steps = arrays.get((_COMPUTED_TRUNCATION,), np.False_)
-        hidden = (flags["truncated"] != 0) & ~in_steps
-        # No loaded step follows the whole archive's last one, but another shard follows a shard's.
-        if (hidden[:-1] if shard is None else hidden).any():
-            raise ValueError(
-                f"An episode in {directory} is cut off after row {hidden.argmax()}, and no flag "
-                "marks that in steps like `example`, so it would run into the next one. Add "
-                "`truncated` to `example`, or leave `example` out. If the buffer's steps have no "
-                'such field, pass `truncate=steps.pop("truncated")` to `extend`.'
-            )
-    return steps
+    steps = _read_steps(_shard_paths(directory, shard), env, budget)
+    return arranged(steps, example, "the archive", is_continued=shard is not None)

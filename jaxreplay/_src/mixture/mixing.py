@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, Scalar, pytree, static
+from jaxreplay._src.base import AnyArray, Array, Scalar, pytree, static
 from jaxreplay._src.base.arrays import arange, count, structure, take
 from jaxreplay._src.base.display import array_type, differences
 from jaxreplay._src.buffer import Engine, Pool, Request, State, reading, summaries
@@ -45,7 +45,7 @@ def index_of(index: Index, source: int) -> Index:
 
 
 def betas_of(members: list[Member], pool: Pool) -> list[Scalar]:
-    """The default `beta` of each buffer that draws from `pool` by priority."""
+    """The default `beta` of each buffer that draws from `pool` by mass."""
     return [beta for m in members if (beta := m.engine.sampler_for(pool).beta) is not None]
 
 
@@ -139,6 +139,9 @@ def _from_pool(members: list[Member], drawn: Drawn, key: Array) -> Batch:
 def sample(members: list[Member], shares: Shares, key: Array, request: Request) -> Batch:
     *keys, own_key = jax.random.split(key, len(members) + 1)
     size, pool, beta, batches, arrivals = request.size, request.pool, request.beta, [], []
+    # Which row a buffer's draw will fill isn't known yet, so such rows are read afterwards.
+    if is_by_row := (n_step := request.n_step) is not None and n_step.ndim > 0:
+        request = dataclasses.replace(request, n_step=None)
     for i, (member, key) in enumerate(zip(members, keys, strict=True)):
         engine, state = member.engine, member.state
         # A buffer with no share draws a spare row, so that its shapes are checked all the same.
@@ -149,20 +152,31 @@ def sample(members: list[Member], shares: Shares, key: Array, request: Request) 
             arrivals.append(reading.arrivals(engine, state, key, request))
     args = members, (batches, _totals(members, pool), arrivals), own_key
     batch = _by_shares(*args, shares, size) if shares else _from_pool(*args)
+    if is_by_row:
+        read = get(members, shares, batch.index, pool.view, n_step, jax.random.fold_in(own_key, 2))
+        batch = dataclasses.replace(read, probability=batch.probability * read.weight)
     beta = next(iter(betas_of(members, pool)), 0.0) if beta is None else beta
     weight = compiled()(importance_weights)(batch.probability, batch.valid, beta)
     return dataclasses.replace(batch, weight=weight)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def get(members: list[Member], shares: Shares, index: Index, view: View | None) -> Batch:
+def get(
+    members: list[Member],
+    shares: Shares,
+    index: Index,
+    view: View | None,
+    n_step: AnyArray | None,
+    key: Array | None = None,
+) -> Batch:
     @compiled()
     def join(batches: list[Batch], totals: list[Array], source: Array) -> Batch:
         return _from_own_source(_rescaled(members, shares, batches, totals), source)
 
     assert index.source is not None
     batches = [
-        reading.get(m.engine, m.state, index_of(index, i), view) for i, m in enumerate(members)
+        reading.get(member.engine, member.state, index_of(index, i), view, n_step, key)
+        for i, member in enumerate(members)
     ]
     return join(batches, _totals(members, Pool()), index.source)
 

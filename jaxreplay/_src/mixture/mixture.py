@@ -48,7 +48,7 @@ class Mixture(Summarized):
       shares: a dict of numbers. Each buffer then fills a fixed part of every batch, interleaved,
         and the rows of an empty one are invalid. If a share is too small for one row, the parts
         are rounded at random. Without `shares`, the buffers form one pool, which is sampled by
-        their numbers of items or, if all are `Prioritized`, by their priorities.
+        their numbers of items or, if all are `Prioritized` or all `Recent`, by their masses.
 
     Examples:
       >>> buffers = {"demos": jaxreplay.Buffer(10), "online": jaxreplay.Buffer(1000)}
@@ -83,11 +83,11 @@ class Mixture(Summarized):
             raise ValueError("`buffers` are on different meshes. Give each `Sharded` the same one.")
         if self.shares is not None:
             normalize(self, shares=self._parsed_shares())
-        elif len({engine.sampler.beta is None for engine in engines.values()}) > 1:
+        elif len(samplers := {type(x.sampler).__name__ for x in engines.values()}) > 1:
+            first, second, *_ = sorted(samplers)
             raise ValueError(
-                "One pool can't weigh the item count of a `Uniform` buffer against the priorities "
-                "of a `Prioritized` one. Give all buffers the same kind of sampler, or pass "
-                "`shares`."
+                f"One pool can't weigh the items of a `{first}` buffer against a `{second}` one's. "
+                "Give all buffers the same kind of sampler, or pass `shares`."
             )
 
     def _parsed_shares(self) -> tuple[tuple[str, float], ...]:
@@ -122,26 +122,40 @@ class Mixture(Summarized):
         replace: bool = True,
         view: View | None = None,
         last: Scalar | None = None,
+        env: None = None,
+        n_step: ArrayLike | None = None,
     ) -> Batch:
         """Samples one batch from all the buffers. `last` applies to the envs of each.
 
-        `beta` defaults to that of the `Prioritized` buffers. If all are `Uniform` it defaults to 0,
-        for weights of 1, since fixed shares are usually meant to bias the batch.
+        `beta` defaults to that of the samplers. If all are `Uniform` it defaults to 0, for weights
+        of 1, since fixed shares are usually meant to bias the batch. `env` is refused, since each
+        buffer has its own envs. An `n_step` for each row reads a whole batch from each buffer.
         """
         members = members_of(self, states)
-        request = checks.request(batch_size, replace, beta, view, last)
+        request = checks.request(batch_size, replace, beta, view, last, env, n_step)
+        check_no_env(request)
+        check_request(members, request)
         for member in members:
             checks.sampler_settings(member.engine, member.state)
-        check_request(members, request)
+            checks.rows_of(member.engine, request)
         return _recorded(members, mixing.sample(members, shares_of(self), checks.key(key), request))
 
-    def get(self, states: States, index: Index, *, view: View | None = None) -> Batch:
+    def get(
+        self,
+        states: States,
+        index: Index,
+        *,
+        view: View | None = None,
+        n_step: ArrayLike | None = None,
+    ) -> Batch:
         """Reads items. Their `probability` uses the exact `shares`, which `sample` may round."""
         members, index = members_of(self, states), inputs.index(index, of_mixture=True)
+        lengths = None if n_step is None else checks.per_row("n_step", n_step, len(index.t))
         for member in members:
             checks.sampler_settings(member.engine, member.state)
             checks.other_view(member.engine, member.state, view, to_sample=False)
-        return _recorded(members, mixing.get(members, shares_of(self), index, view))
+            checks.n_step(view or member.engine.view, lengths)
+        return _recorded(members, mixing.get(members, shares_of(self), index, view, lengths))
 
     def update_priorities(
         self, states: States, index: Index, priority: ArrayLike, *, mask: ArrayLike | None = None
@@ -203,6 +217,14 @@ def shares_of(replay: Replay) -> mixing.Shares:
     return tuple(dict(getattr(replay, "shares", None) or ()).values()) or None
 
 
+def check_no_env(request: Request) -> None:
+    if request.pool.env is not None:
+        raise ValueError(
+            "`env` names the envs of one buffer, so a `Mixture` can't take it. Sample each buffer "
+            "on its own, with a `Stateful` by passing `source`."
+        )
+
+
 def check_request(members: list[mixing.Member], request: Request) -> None:
     """Checks that these buffers can fill one batch as `request` asks."""
     for member in members:
@@ -241,14 +263,19 @@ def buffers_of(replay: Replay) -> dict[str, Buffer | Sharded]:
     return {ALONE: replay}
 
 
-def members_of(replay: Replay, state: State | States) -> list[mixing.Member]:
+def members_of(
+    replay: Replay, state: State | States, *, may_be_stacked: bool = False
+) -> list[mixing.Member]:
     """Pairs each buffer's engine with its state, after checking that they belong together."""
     buffers = buffers_of(replay)
     states: PyTree = state if isinstance(replay, Mixture) else {ALONE: state}
     if not isinstance(states, Mapping) or set(states) != set(buffers):
         found = tuple(states) if isinstance(states, Mapping) else type(states).__name__
         raise ValueError(f"`states` must be a dict with the keys {tuple(buffers)}, got {found}.")
-    return [mixing.Member(n, engine_of(b, states[n]), states[n]) for n, b in buffers.items()]
+    members = [mixing.Member(name, engine_of(x), states[name]) for name, x in buffers.items()]
+    for _, engine, each in members:
+        checks.state(engine, each, may_be_stacked=may_be_stacked)
+    return members
 
 
 def as_passed(replay: Replay, states: dict[str, State]) -> PyTree:

@@ -48,21 +48,8 @@ class Returns(NamedTuple):
 
 def read(reader: Callable[[Engine, State], T], buffer: Plottable, state: State | None) -> T:
     """Checks the arguments of a plot, and calls `reader`. A `Stateful` is read without a copy."""
-    if isinstance(buffer, Stateful):
-        if state is not None:
-            raise ValueError("A `Stateful` holds its own state. Leave `state` out.")
-        return read_state(buffer, reader)
-    if not isinstance(buffer, Buffer | Sharded):
-        raise ValueError(
-            f"`buffer` must be a `Buffer`, a `Sharded` or a `Stateful`, got "
-            f"{type(buffer).__name__}. For a `Mixture`, plot each of its buffers."
-        )
-    if not isinstance(state, State):
-        raise ValueError(
-            f"`state` must be this buffer's state, got {type(state).__name__}. Pass it second."
-        )
     _check_concrete(state)
-    return reader(engine_of(buffer, state), state)
+    return read_state(lambda one, its: reader(engine_of(one, its), its), buffer, state)
 
 
 def _check_concrete(tree: PyTree) -> None:

@@ -90,6 +90,10 @@ class Items(abc.ABC):
     def contains(self, at: Position) -> Array:
         """Whether a drawable item starts at each of the stored steps `at`."""
 
+    @abc.abstractmethod
+    def newer(self, at: Position) -> Array:
+        """Counts the items of the same env that are newer than each of the drawable items `at`."""
+
     @functools.cached_property
     def _running_counts(self) -> Array:
         return self.ring.platform.running_sum(self.counts)
@@ -130,6 +134,9 @@ class _NewestItems(Items):
         is_recent = (take(self.counts, at.env) > 0) & (at.age <= self.age(at.env, jnp.int32(0)))
         return self.among.contains(at) & is_recent
 
+    def newer(self, at: Position) -> Array:
+        return self.among.newer(at)
+
 
 @dataclasses.dataclass(frozen=True)
 class _EvenItems(Items):
@@ -151,6 +158,9 @@ class _EvenItems(Items):
         found = (distance >= 0) & (distance % self.stride == 0)
         return found if self.oldest is None else found & (at.age <= take(self.oldest, at.env))
 
+    def newer(self, at: Position) -> Array:
+        return (at.age - take(self.youngest, at.env)) // self.stride
+
 
 @dataclasses.dataclass(frozen=True)
 class _ListedItems(Items):
@@ -164,11 +174,17 @@ class _ListedItems(Items):
         position = wrap(take(self.listed.head, env) + rank, self.ring.length)
         return take(self.ring.end, env) - _entry(self.ring, self.listed.t, env, position)
 
+    def _rank(self, at: Position) -> Array:
+        position = _entry(self.ring, self.listed.position, at.env, at.slot)
+        return wrap(position - take(self.listed.head, at.env), self.ring.length)
+
     def contains(self, at: Position) -> Array:
         # `position` is never cleared, so it is trusted only if the queue points back at this step.
-        position = _entry(self.ring, self.listed.position, at.env, at.slot)
-        rank = wrap(position - take(self.listed.head, at.env), self.ring.length)
+        rank = self._rank(at)
         return (rank < take(self.counts, at.env)) & (self.age(at.env, rank) == at.age)
+
+    def newer(self, at: Position) -> Array:
+        return take(self.counts, at.env) - 1 - self._rank(at)
 
 
 def items_of(starts: Starts, steps: EpisodeBounds, listed: StartList | None) -> Items:

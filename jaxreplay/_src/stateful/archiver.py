@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-from jaxreplay._src.archive.archive import Archive
+from jaxreplay._src.archive.archive import Archive, end_run
 from jaxreplay._src.stateful.owner import Owner
 
 
@@ -46,6 +46,13 @@ class Archiver:
         if self._unarchived.get(source):
             self.archives[source].write(self._buffers[source], self._owner.states[source])
             self._unarchived[source] = 0
+
+    def begin_run(self, source: str) -> None:
+        """Tells the archive that the state has been replaced, and gives it the new one's steps."""
+        if not self.refuses_steps:
+            end_run(self.archives[source])
+            self._unarchived[source] = self.room[source]
+            self.catch_up(source)
 
     def flush(self, source: str) -> None:
         try:

@@ -108,6 +108,12 @@ class Owner:
         self.check_whole()
         return self.programs.treedef.unflatten(self._leaves)
 
+    def replace(self, states: dict[str, State]) -> None:
+        """Takes other states of the same buffers. No write may be pending."""
+        self._leaves = jax.tree.leaves(self.programs.as_held(states))
+        self._is_known_whole, self.num_changes = False, self.num_changes + 1
+        self.lock.notify_all()
+
     def change(self, program: Program, *args: PyTree, notify: bool = True) -> PyTree:
         """Runs one of `programs`, and returns its output."""
         if notify:

@@ -43,7 +43,10 @@ class Pace:
     def progress(self) -> Json:
         return {"steps_added": self.steps_added(), "rows_sampled": self._rows_sampled}
 
-    def resume(self, progress: Json) -> None:
+    def resume(self, progress: Json | None) -> None:
+        """Counts on from a restored state, whose own steps are no new ones."""
+        self.steps_added()
+        progress = progress or {"steps_added": 0, "rows_sampled": 0}
         self._steps_added, self._rows_sampled = progress["steps_added"], progress["rows_sampled"]
 
     def _rows_owed(self, ratio: float) -> int:

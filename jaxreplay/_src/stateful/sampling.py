@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.base import Array, Json, Scalar
+from jaxreplay._src.base import Array, ArrayLike, Json, Scalar
 from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Request, checks
-from jaxreplay._src.mixture.mixture import check_request, shares_of
+from jaxreplay._src.mixture.mixture import check_no_env, check_request, shares_of
 from jaxreplay._src.mixture.shares import most_rows
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
@@ -21,8 +21,12 @@ from jaxreplay._src.steps import Batch
 from jaxreplay._src.views.base import View
 
 Attempt = Callable[[], Batch | PackedBatch]
-# The arguments `batch_size`, `beta`, `replace`, `view`, `last`, `min_items` and `source`.
-SampleCall = tuple[int, Scalar | None, bool, View | None, int | None, int, str | None]
+_ByRow = ArrayLike | None
+# The arguments `batch_size`, `replace`, `beta`, `view`, `last`, `env`, `n_step`, `min_items` and
+# `source`.
+SampleCall = tuple[
+    int, bool, Scalar | None, View | None, int | None, _ByRow, _ByRow, int, str | None
+]
 _Checked = tuple[SamplePlan, Request, int]  # The last is how many items are needed.
 
 _CONSTANTS = {int, float, bool, str, type(None)}
@@ -74,6 +78,19 @@ class Sampling:
                 f"`last={last}` leaves too few items for this batch. Raise it to at least {least}."
             )
 
+    def _check_rows(self, source: str | None, request: Request) -> None:
+        for _, engine, _ in self._sources.members(source, self._sources.abstract_states):
+            checks.rows_of(engine, request)
+        if (pool := request.pool).env is None or request.replace:
+            return
+        most = engine.most_items(pool.view) // engine.num_envs
+        most = most if pool.last is None else min(most, int(pool.last))
+        if (rows := np.bincount(pool.env)).max() > most:
+            raise ValueError(
+                f"`env` asks for {rows.max()} distinct items of env {rows.argmax()}, which never "
+                f"has more than {most} to draw. Ask for fewer, or pass `replace=True`."
+            )
+
     def attempt(self, call: SampleCall) -> Attempt:
         """Checks the arguments of `sample`, and returns a function that tries once to draw."""
         last, checked = self._last
@@ -84,10 +101,11 @@ class Sampling:
         return functools.partial(self._draw, *checked)
 
     def _checked(self, call: SampleCall) -> _Checked:
-        size, beta, replace, view, last, min_items, source = call
-        request = checks.request(size, replace, beta, view, last)
+        request, (min_items, source) = checks.request(*call[:-2]), call[-2:]
         if source is not None or not self._sources.is_mixture:
             source = self._sources.one(source)
+        else:
+            check_no_env(request)
         values, kind = jax.tree.flatten(request)
         if (plan := self._plans.get((source, kind))) is None:
             plan = self._plans[source, kind] = self._plan(source, request)
@@ -95,6 +113,8 @@ class Sampling:
         needed = max(checks.min_items(min_items, plan.most_items), distinct)
         if request.pool.last is not None:
             self._check_last(int(request.pool.last), plan.needs, distinct)
+        if request.pool.env is not None or request.n_step is not None:
+            self._check_rows(source, request)
         request = self._transfers.to_state(request) if values else request
         return plan, request, needed
 
@@ -108,6 +128,8 @@ class Sampling:
                     raise NotYet(f"`{name}` holds {found} items, and its share needs {number}.")
             if (stored := sum(counts)) < needed:
                 raise NotYet(f"The buffer holds {stored} drawable items, and {needed} are needed.")
+            if not is_filled and request.pool.env is not None:
+                raise NotYet("An env that `env` names has too few drawable items for its rows.")
             if not is_filled:
                 cause = "too many have a priority mass of zero"
                 cause = cause if request.pool.last is None else "`last` leaves too few"
@@ -135,10 +157,10 @@ class Sampling:
         keys = [self._key.tolist(), self._epoch_key.tolist()]
         return {"keys": keys, "seed": self._seed} | self._pace.progress()
 
-    def resume(self, progress: Json, has_seed: bool) -> None:
-        """Goes on with the saved keys, unless the user asked for another seed than theirs."""
-        saved_seed = progress.get("seed", self._seed)
-        if not has_seed or self._seed == saved_seed:
+    def resume(self, progress: Json | None, has_seed: bool) -> None:
+        """Goes on with any saved keys, unless the user asked for another seed than theirs."""
+        saved_seed = (progress or {}).get("seed", self._seed)
+        if progress and (not has_seed or self._seed == saved_seed):
             self._seed = saved_seed
             self._key, self._epoch_key = jnp.array(progress["keys"], np.uint32)
         self._pace.resume(progress)

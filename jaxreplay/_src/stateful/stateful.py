@@ -16,7 +16,7 @@ from jaxreplay._src.base import Array, ArrayLike, PathLike, PyTree, Scalar
 from jaxreplay._src.base.display import Row, Summarized, nested
 from jaxreplay._src.base.jax_internals import is_inside_transform, without_mesh
 from jaxreplay._src.base.settings import boolean, real_number, whole_number
-from jaxreplay._src.buffer import Engine, Spec, State, checks, writing
+from jaxreplay._src.buffer import Buffer, Sharded, Spec, State, checks, writing
 from jaxreplay._src.checkpoint import api as checkpoint
 from jaxreplay._src.checkpoint.api import RestoreOptions
 from jaxreplay._src.host import interrupts
@@ -30,6 +30,7 @@ from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.prefetch import Prefetched
 from jaxreplay._src.stateful.programs import as_given
+from jaxreplay._src.stateful.restoring import replace_states
 from jaxreplay._src.stateful.sampling import Sampling
 from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.stateful.staging import CopiedUpdate, Update, Writes
@@ -41,6 +42,7 @@ from jaxreplay._src.views.base import View
 
 P = ParamSpec("P")
 T = TypeVar("T")
+StateFunction = Callable[[Buffer | Sharded, State], T]
 
 # A call made while tracing would run once, and not each time that the compiled code does.
 _IS_TRACED = (
@@ -79,7 +81,8 @@ class Stateful(Summarized):
     and every later call then says so. NumPy arguments may be changed as soon as a call returns.
 
     A method that can `wait` for other threads also takes a `timeout` in seconds, which implies
-    `wait`, and then raises `TimeoutError`.
+    `wait`, and then raises `TimeoutError`. `len(replay)` is `num_items()` as an int, but even an
+    empty one is true.
 
     Args:
       buffer: a `Buffer`, a `Sharded` or a `Mixture`. With a mixture, `source` is the key of the
@@ -162,6 +165,12 @@ class Stateful(Summarized):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __len__(self) -> int:
+        return int(self.num_items())
+
+    def __bool__(self) -> bool:
+        return True  # Otherwise `if replay:` would skip the first `add`, and so all the others.
 
     @_call
     def close(self) -> None:
@@ -317,6 +326,8 @@ class Stateful(Summarized):
         replace: bool = True,
         view: View | None = None,
         last: int | None = None,
+        env: ArrayLike | None = None,
+        n_step: ArrayLike | None = None,
         min_items: int = 1,
         wait: bool = False,
         timeout: float | None = None,
@@ -328,7 +339,8 @@ class Stateful(Summarized):
         whatever `last` is, or if `samples_per_step` doesn't allow the batch. `wait` waits for other
         threads to add steps instead.
         """
-        attempt = self._sampling.attempt((batch_size, beta, replace, view, last, min_items, source))
+        call = batch_size, replace, beta, view, last, env, n_step, min_items, source
+        attempt = self._sampling.attempt(call)
         deadline = Deadline(self._owner, wait, timeout)
         with self._owner:
             batch = deadline.retry(attempt)
@@ -344,6 +356,8 @@ class Stateful(Summarized):
         replace: bool = True,
         view: View | None = None,
         last: int | None = None,
+        env: ArrayLike | None = None,
+        n_step: ArrayLike | None = None,
         min_items: int = 1,
         timeout: float | None = None,
         source: str | None = None,
@@ -354,16 +368,24 @@ class Stateful(Summarized):
         a batch may predate the latest priority updates, and a checkpoint counts it as sampled.
         `timeout` is for each batch. The generator's `close()` ends the thread.
         """
-        attempt = self._sampling.attempt((batch_size, beta, replace, view, last, min_items, source))
+        call = batch_size, replace, beta, view, last, env, n_step, min_items, source
+        attempt = self._sampling.attempt(call)
         ahead = whole_number("prefetch", prefetch)
         timeout = None if timeout is None else real_number("timeout", timeout)
         with self._owner:
             return Prefetched(self._owner, attempt, ahead, timeout)
 
     @_call
-    def get(self, index: Index, *, view: View | None = None, source: str | None = None) -> Batch:
+    def get(
+        self,
+        index: Index,
+        *,
+        view: View | None = None,
+        n_step: ArrayLike | None = None,
+        source: str | None = None,
+    ) -> Batch:
         """Reads the items at an index, as `Buffer.get` does."""
-        return self._read_at(index, source, "get", view=view)
+        return self._read_at(index, source, "get", view=view, n_step=n_step)
 
     @_call
     def update_priorities(
@@ -515,19 +537,73 @@ class Stateful(Summarized):
         own: PyTree = {"samples_per_step": samples_per_step, "max_lag": max_lag, "archive": archive}
         seed, has_seed = 0 if seed is None else seed, seed is not None
         self = cls(buffer, state, seed, batch_device=batch_device, check_steps=check_steps, **own)
-        if progress is not None:
-            with _mesh_for(batch_device):
-                self._sampling.resume(progress, has_seed)
+        with _mesh_for(batch_device):
+            self._sampling.resume(progress, has_seed)
         return self
 
 
 @_call
-def read_state(replay: Stateful, reader: Callable[[Engine, State], T]) -> T:
-    """Calls `reader` on the state of a single buffer, under the lock and without a copy."""
-    if replay._sources.is_mixture:
-        raise ValueError(
-            "This `Stateful` holds a `Mixture`. Pass one of its buffers, and `replay.state[key]`."
-        )
-    owner, source = replay._owner, replay._sources.one(None)
+def _read_own(replay: Stateful, reader: StateFunction[T], source: str | None) -> T:
+    owner, source = replay._owner, replay._sources.one(source)
     with owner:
-        return reader(replay._sources.engines[source], owner.states[source])
+        replay._lifetime.catch_up()
+        return reader(replay._sources.buffers[source], owner.states[source])
+
+
+def read_state(
+    reader: StateFunction[T], buffer: object, state: object, source: str | None = None
+) -> T:
+    """Calls `reader` on one buffer and its state. A `Stateful`'s is locked, and not copied."""
+    if isinstance(buffer, Stateful):
+        if state is not None:
+            raise ValueError("A `Stateful` holds its own state. Leave `state` out.")
+        if buffer._sources.is_mixture and source is None:
+            raise ValueError(
+                "This `Stateful` holds a `Mixture`. Pass one of its buffers, and "
+                "`replay.state[key]`."
+            )
+        return _read_own(buffer, reader, source)
+    if not isinstance(buffer, Buffer | Sharded):
+        raise ValueError(
+            f"`buffer` must be a `Buffer`, a `Sharded` or a `Stateful`, got "
+            f"{type(buffer).__name__}. For a `Mixture`, pass each of its buffers in turn."
+        )
+    if not isinstance(state, State):
+        raise ValueError(
+            f"`state` must be this buffer's state, got {type(state).__name__}. Pass it second."
+        )
+    if source is not None:
+        raise ValueError(f"`source` is only for a `Stateful` mixture, got {source!r}. Remove it.")
+    return reader(buffer, state)
+
+
+@_call
+def restore_into(
+    replay: Stateful,
+    path: PathLike,
+    example: PyTree,
+    *,
+    device: jax.Device | None = None,
+    keep_newest: bool = False,
+    continue_episodes: bool = False,
+) -> Stateful:
+    """Like `Stateful.restore`, for one that exists already."""
+    if device is not None:
+        raise ValueError("A `Stateful` stays on its device. Pass `device` to `init` instead.")
+    options = RestoreOptions(keep_newest=keep_newest, continue_episodes=continue_episodes)
+    archiver, writers = replay._archiver, replay._writers.values()
+    with replay._owner:
+        replay._lifetime.catch_up()
+        if any(writer.is_busy for writer in writers):
+            raise RuntimeError(
+                "A writer's next steps would not follow on from the restored ones. Restore first, "
+                "or close the writers and let waiting writes finish."
+            )
+        archiver.for_each(archiver.flush)
+        progress = replace_states(replay._owner, path, example, options)
+        replay._sampling.resume(progress, has_seed=False)
+        for writer in writers:
+            if writer.guard:
+                writer.guard.forget()
+        archiver.for_each(archiver.begin_run)
+    return replay

@@ -52,6 +52,11 @@ class Writer:
     def take_back(self, token: object) -> None:
         self._lent.pop(token, None)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether another process has some envs, or a call is waiting to add more rows."""
+        return bool(self._claims or self._lent)
+
     def _lent_among(self, envs: np.ndarray) -> np.ndarray:
         return np.flatnonzero(envs & sum(self._lent.values(), 0))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,14 @@ from jaxreplay._src.steps.schema import path_of, show
 # Attributes that a view doesn't fill are None. They are still annotated as arrays, so that typed
 # code needn't rule out None for the view that it chose itself.
 ABSENT: Any = None
+
+
+class Lookback(NamedTuple):
+    """What precedes the start in a batch's rows."""
+
+    before: int
+    width: int  # With the steps from the start on.
+    is_stack: bool  # Whether only the observations have those steps.
 
 
 @pytree
@@ -51,7 +59,7 @@ class Batch(Summarized):
       probability: float32 `[B]`, the probability that one draw picks this item.
       weight: float32 `[B]`, the importance weight `(num_items * probability) ** -beta`, divided by
         the largest in the batch. It is 1 from `get`, `pop` and `epoch`, and with `Uniform` unless
-        a `Sharded` buffer or a `Mixture` applies a `beta`.
+        a `Sharded` buffer, a `Mixture` or `sample(env=)` applies a `beta`.
       episode: int32 `[B]`, which of its env's episodes the start is in, from 0. It is `None`
         if the steps have no episode flags.
       discount: float `[B]`, what to multiply the value of the next observation by (`Transitions`).
@@ -81,8 +89,12 @@ class Batch(Summarized):
 
     def __post_init__(self) -> None:
         # As a note and not a field, so that all indices have one pytree structure.
-        if self._before and isinstance(self.index, Index) and hasattr(self.mask, "shape"):
-            vars(self.index)["_history"] = self._before, math.prod(self.mask.shape[-1:])
+        if (before := self._before) and isinstance(self.index, Index):
+            if self.mask is None:
+                vars(self.index)["_history"] = Lookback(before, before + 1, is_stack=True)
+            elif hasattr(self.mask, "shape"):
+                width = math.prod(self.mask.shape[-1:])
+                vars(self.index)["_history"] = Lookback(before, width, is_stack=False)
 
     def _summary(self) -> tuple[str, list[Row]]:
         valid = known(self.valid)
@@ -97,8 +109,8 @@ def with_notes_of(original: Index, index: Index) -> Index:
     return index
 
 
-def history_of(index: object) -> tuple[int, int] | None:
-    """For a batch's own index, how many of each row's steps precede the start, and of how many."""
+def history_of(index: object) -> Lookback | None:
+    """Only a batch's own index knows it."""
     return getattr(index, "_history", None)
 
 

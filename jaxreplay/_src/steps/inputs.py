@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.base import AnyArray, Array, DType, PyTree, Shape
-from jaxreplay._src.base.arrays import native, value_range
+from jaxreplay._src.base.arrays import INT32_MAX, native, value_range
+from jaxreplay._src.base.display import known
 from jaxreplay._src.base.types import PyTreeDef
 from jaxreplay._src.steps.batch import Index, with_notes_of
 from jaxreplay._src.steps.fields import functions_of
@@ -202,6 +203,22 @@ def scalar(name: str, value: object, dtype: DType) -> AnyArray:
     if type(value) is float and dtype is jnp.float32 and abs(value) <= _FLOAT32_MAX:
         return np.array(value, np.float32)  # An annealed `beta` comes here at every step.
     return array_like(name, value, jax.ShapeDtypeStruct((), np.dtype(dtype)), ())
+
+
+def whole_numbers(name: str, value: object) -> AnyArray:
+    """Converts `value`, of any shape, to int32. Floats will do if they are seen to be whole."""
+    array = _as_array(name, value)
+    kind, given = _kind(array.dtype), known(array)
+    if given is None and kind == 1:
+        if not np.can_cast(array.dtype, np.int32):  # What doesn't fit must stay out of range.
+            array = array.clip(max(value_range(array.dtype)[0], -1), INT32_MAX)
+        return array.astype(np.int32)
+    if given is None or kind not in (1, 2) or (given != given.round()).any():
+        raise TypeError(
+            f"`{name}` must hold whole numbers, got {array.dtype}. Round them, and use "
+            f"`{name}.astype(jnp.int32)`."
+        )
+    return given.astype(np.float64).clip(-INT32_MAX, INT32_MAX).astype(np.int32)
 
 
 def index(value: object, *, of_mixture: bool = False) -> Index:

@@ -1,7 +1,7 @@
 """What every view provides."""
 
 import abc
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
@@ -11,6 +11,8 @@ from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.steps import Fields, Schema
 from jaxreplay._src.steps.field_names import has_unread_ends
 from jaxreplay._src.storage import StoredSteps
+
+Fill = Literal["zeros", "edge"]
 
 
 class Item(NamedTuple):
@@ -76,6 +78,12 @@ class View(abc.ABC):
     @abc.abstractmethod
     def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
         """Reads the items that start at the `[B]` steps `at`. `key` is None unless sampling."""
+
+
+def history_before(steps: StoredSteps, at: Position, limit: int) -> tuple[Array, Array]:
+    """Counts the episode's stored steps before `at`, up to `limit`, and tells if that is all."""
+    history = steps.steps_before(at, limit)
+    return history, (history == limit) | steps.marks(steps.ring.later(at, -history)).first
 
 
 def read_run(

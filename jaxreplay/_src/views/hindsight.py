@@ -208,9 +208,10 @@ class Hindsight(NStepView):
         earlier = steps.steps_before(at, self.horizon - 1) if self.strategy == "episode" else 0
         return draws.below(seed, earlier + reach) - earlier
 
-    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
+    def read_windows(
+        self, steps: StoredSteps, at: Position, end: WindowEnd, key: Array | None
+    ) -> Item:
         names, window = steps.schema.fields, self.window_of(steps, at)
-        end = self.stored_end(steps, at)
         if key is None:
             return self.transitions(steps, at, steps.field(names.reward, window), end)
         coin, choice = jnp.split(draws.seeds(key, 2 * len(at.env)), 2, axis=1)

@@ -12,10 +12,9 @@ from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import CrossingWindows, FullWindows, PaddedWindows
 from jaxreplay._src.steps import Fields, Schema
 from jaxreplay._src.storage import StoredSteps
-from jaxreplay._src.views.base import Item, View, read_run
+from jaxreplay._src.views.base import Fill, Item, View, history_before, read_run
 
 Boundary = Literal["cross", "pad", "drop"]
-Fill = Literal["zeros", "edge"]
 _RULES: dict[str, type[Starts]] = {
     "cross": CrossingWindows,
     "pad": PaddedWindows,
@@ -107,9 +106,8 @@ class Sequences(View):
         complete = (length == self.length) | steps.marks(ring.later(at, length - 1)).done
         if not self.before:
             return (jnp.zeros_like(length), length), complete
-        history = steps.steps_before(at, self.before)
-        complete &= (history == self.before) | steps.marks(ring.later(at, -history)).first
-        return (-history, length), complete
+        history, has_history = history_before(steps, at, self.before)
+        return (-history, length), complete & has_history
 
     def _is_whole(self, steps: StoredSteps, at: Position) -> Array:
         first, last = (steps.ring.later(at, n) for n in (-self.before, self.length - 1))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, PyTree, Scalar, static
 from jaxreplay._src.base.arrays import int32, take, zeroed
-from jaxreplay._src.base.settings import field_names, settings, traceable, whole_number
+from jaxreplay._src.base.settings import field_names, one_of, settings, traceable, whole_number
 from jaxreplay._src.rings import Position, Starts
 from jaxreplay._src.rings.starts import BootstrappedWindows, PaddedWindows
 from jaxreplay._src.steps import Fields, Schema
@@ -23,7 +24,8 @@ from jaxreplay._src.steps.returns import (
     window_sum,
 )
 from jaxreplay._src.storage import Marks, StoredSteps
-from jaxreplay._src.views.base import Item, View
+from jaxreplay._src.views.base import Fill, Item, View, history_before
+from jaxreplay._src.views.history import StackReader
 
 
 def _leaves_of_last_step(steps: StoredSteps) -> set[int]:
@@ -98,10 +100,32 @@ class NStepView(View):
         is_terminated = steps.marks(steps.ring.later(at, run - 1)).terminated
         return jnp.minimum(run - int32(~is_terminated), self.n_step)
 
-    def stored_end(self, steps: StoredSteps, at: Position) -> WindowEnd:
-        length = self._length(steps, at)
+    def _stored_end(self, steps: StoredSteps, at: Position, length: Array) -> WindowEnd:
         last = at if self.n_step == 1 else steps.ring.later(at, length - 1)
         return WindowEnd(length, last, steps.marks(last))
+
+    def _is_complete(self, steps: StoredSteps, at: Position, end: WindowEnd) -> Array:
+        names, ring = steps.schema.fields, steps.ring
+        complete = end.marks.done | (at.age >= min(self.starts(names).length, ring.length + 1))
+        if names.next_obs is not None:
+            return complete
+        return (end.length > 0) & (complete | steps.marks(ring.later(end.last, 1)).done)
+
+    def read(
+        self, steps: StoredSteps, at: Position, key: Array | None, n_step: Array | None = None
+    ) -> Item:
+        """With a `[B]` `n_step`, the windows stop there, but the same items are complete."""
+        whole = end = self._stored_end(steps, at, self._length(steps, at))
+        if n_step is not None:
+            end = self._stored_end(steps, at, jnp.minimum(whole.length, n_step))
+        item = self.read_windows(steps, at, end, key)
+        return item._replace(complete=item.complete & self._is_complete(steps, at, whole))
+
+    @abc.abstractmethod
+    def read_windows(
+        self, steps: StoredSteps, at: Position, end: WindowEnd, key: Array | None
+    ) -> Item:
+        """Reads the items that start at `at`, given where their stored windows stop."""
 
     def step_discounts(self, steps: StoredSteps, name: str, at: Position, end: WindowEnd) -> Array:
         """Returns the `[B, n]` discounts that the steps hold in the field `name`."""
@@ -146,14 +170,11 @@ class NStepView(View):
         extras: dict[str, PyTree] = {"discount": jnp.where(marks.terminated, 0, factor)}
 
         next_fields = self.next_fields if names.next_obs else (names.obs, *self.next_fields)
-        after = ring.later(last, 1)
         if next_fields:
+            after = ring.later(last, 1)
             following = {name: steps.field(name, after) for name in next_fields}
             extras |= {"next": zeroed(~marks.done, following), "has_next": ~marks.done}
-        complete = marks.done | (at.age >= min(self.starts(names).length, ring.length + 1))
-        if names.next_obs is None:
-            complete = (length > 0) & (complete | steps.marks(after).done)
-        return Item(data, complete, extras)
+        return Item(data, jnp.ones_like(at.age, bool), extras)
 
 
 @settings
@@ -181,6 +202,11 @@ class Transitions(NStepView):
       next_fields: fields to return in `batch.next` from the step after the window, such as SARSA's
         next action. An item then becomes drawable one step later. A truncated episode has no such
         step, although it bootstraps, so leave out the rows with a discount but no `has_next`.
+      history: for steps that hold single frames, as in Dopamine. `obs` and the next observation
+        then have shape `[B, history, ...]`, with their latest frames, oldest first. An item is
+        drawable while all of those are stored. Where `has_next` is false, only the newest frame in
+        `batch.next` is zeros. `Fields(next_obs=None)` or `SharedNext` stores each frame once.
+      fill: the frames before an episode's first: `"zeros"`, or `"edge"` to repeat that one.
 
     Examples:
       >>> buffer = jaxreplay.Buffer(100, view=jaxreplay.Transitions(3, discount=0.5))
@@ -197,9 +223,52 @@ class Transitions(NStepView):
     discount: Scalar = traceable(default=0.99, maximum=1)
     last_fields: tuple[str, ...] = static(field_names, default=())
     next_fields: tuple[str, ...] = static(field_names, default=())
+    history: int | None = static(whole_number, default=None)
+    fill: Fill = static(one_of, choices=get_args(Fill), default="zeros")
 
-    _saved_as = "Transitions n_step last_fields next_fields"
+    _saved_as = "Transitions n_step last_fields next_fields history fill"
 
-    def read(self, steps: StoredSteps, at: Position, key: Array | None) -> Item:
+    def __post_init__(self) -> None:
+        if self.fill == "edge" and self.history is None:
+            raise ValueError(
+                '`fill="edge"` pads stacks of frames. Pass their number as `history`, or remove '
+                "`fill`."
+            )
+
+    def starts(self, fields: Fields) -> Starts:
+        return dataclasses.replace(super().starts(fields), before=(self.history or 1) - 1)
+
+    @property
+    def batch_kind(self) -> str:
+        return super().batch_kind + (f" and history={self.history}" if self.history else "")
+
+    def step_names(self, schema: Schema) -> tuple[str, ...]:
+        return *([schema.fields.obs] if self.history else []), *super().step_names(schema)
+
+    def check(self, schema: Schema) -> None:
+        super().check(schema)
+        if self.history and (names := schema.fields).next_obs:
+            frame, following = (schema.require(x, "`history`") for x in ("obs", "next_obs"))
+            if frame != following:
+                raise ValueError(
+                    f"`history` stacks `{names.obs}` with `{names.next_obs}`, so they must have "
+                    f"the same shapes and dtypes, got {frame} and {following}. Make them match in "
+                    "the example."
+                )
+
+    def read_windows(
+        self, steps: StoredSteps, at: Position, end: WindowEnd, key: Array | None
+    ) -> Item:
         rewards = steps.field(steps.schema.fields.reward, self.window_of(steps, at))
-        return self.transitions(steps, at, rewards, self.stored_end(steps, at))
+        item = self.transitions(steps, at, rewards, end)
+        if self.history is None:
+            return item
+        history, complete = history_before(steps, at, self.history - 1)
+        stacks = StackReader(steps, at, history, self.history, self.fill == "edge")
+        of_last = steps.schema.fields.next_obs, *self.last_fields
+        for name, value in item.data.items():
+            item.data[name] = stacks.stacked(name, value, end.last if name in of_last else at, None)
+        after, following = steps.ring.later(end.last, 1), item.extras.get("next", {})
+        for name, value in following.items():
+            following[name] = stacks.stacked(name, value, after, item.extras["has_next"])
+        return item._replace(complete=complete)

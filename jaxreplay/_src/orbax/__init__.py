@@ -1,0 +1,1 @@
+"""Checkpoints as items of an Orbax checkpoint."""

@@ -1,0 +1,49 @@
+"""Replaces the states that a `Stateful` owns with those of a checkpoint."""
+
+import jax
+import numpy as np
+
+from jaxreplay._src.base import Json, PathLike, PyTree
+from jaxreplay._src.buffer import summaries, writing
+from jaxreplay._src.checkpoint import api as checkpoint
+from jaxreplay._src.mixture.mixture import as_passed, members_of, placed_together
+from jaxreplay._src.stateful.owner import Owner
+from jaxreplay._src.steps import Schema
+
+
+def _check_example(owner: Owner, example: PyTree) -> None:
+    sources = owner.sources
+    for name, each in checkpoint.examples_of(sources.replay, example).items():
+        given, own = Schema.of(each, sources.engines[name].fields), sources.storage(name).schema
+        if (given.treedef, given.leaves) != (own.treedef, own.leaves):
+            raise ValueError(
+                "`example` is not the one that this `Stateful`'s state was made with. Leave it out."
+            )
+
+
+def replace_states(
+    owner: Owner, path: PathLike, example: PyTree, options: checkpoint.RestoreOptions
+) -> Json | None:
+    """Returns what a `Stateful` saved beside them, if one did. Hold the owner's lock to call it."""
+    sources, replay = owner.sources, owner.sources.replay
+    if example is not None:
+        _check_example(owner, example)
+    schemas = {name: sources.storage(name).schema for name in sources.buffers}
+    examples: PyTree = {name: x.treedef.unflatten(x.leaves) for name, x in schemas.items()}
+    members = sources.members(None, owner.states)
+    is_sharded = any(member.engine.mesh for member in members)
+    device = None if is_sharded else min(members[0].state.small_array.devices(), key=str)
+    is_unused = not any(np.any(summaries.span(engine, state)[1]) for _, engine, state in members)
+    if is_unused:  # A state may fill most of its device, and an empty one is easily made again.
+        for leaf in jax.tree.leaves(owner.states):
+            leaf.delete()
+    try:
+        given = as_passed(replay, examples), options | {"device": device}
+        state, progress = checkpoint.read(path, replay, *given)
+    except BaseException:
+        if is_unused:
+            empty = {m.name: writing.init(m.engine, schemas[m.name], device) for m in members}
+            owner.replace(placed_together(sources.members(None, empty)))
+        raise
+    owner.replace(placed_together(members_of(replay, state)))
+    return progress

@@ -1,0 +1,46 @@
+"""Builds stacks of observations from steps that each hold one frame."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay._src.base import Array, PyTree
+from jaxreplay._src.base.arrays import arange, zeroed
+from jaxreplay._src.rings import Position
+from jaxreplay._src.storage import StoredSteps
+
+
+@dataclasses.dataclass(frozen=True)
+class StackReader:
+    """Reads `[B, num_frames, ...]` stacks, oldest first, for the items that start at `start`."""
+
+    steps: StoredSteps
+    start: Position
+    history: Array  # [B], how many frames of the episode precede each start, of those needed.
+    num_frames: int
+    repeats_edge: bool
+
+    def _frames(self, newest: Array, number: int, exists: Array | None) -> PyTree:
+        """Returns `number` observations, up to the one `newest` steps after each start."""
+        offset = newest[:, None] + arange(1 - number, 1)[None]
+        earliest = -self.history[:, None]
+        window = self.steps.ring.around(self.start, jnp.maximum(offset, earliest))
+        frames = self.steps.field(self.steps.schema.fields.obs, window)
+        masks = [] if self.repeats_edge else [offset >= earliest]
+        if exists is not None:
+            masks.append(exists[:, None] | (offset < newest[:, None]))
+        return zeroed(masks[0] & masks[-1], frames) if masks else frames
+
+    def stacked(self, name: str, value: PyTree, at: Position, exists: Array | None) -> PyTree:
+        """Returns a field's `value` at the steps `at`, with its history if it is an observation.
+
+        Where `exists` is false, that step is past the episode's end, and its frames are zeros.
+        """
+        names, newest = self.steps.schema.fields, self.start.age - at.age
+        if name == names.obs:
+            return self._frames(newest, self.num_frames, exists)
+        if name != names.next_obs:
+            return value
+        earlier = self._frames(newest, self.num_frames - 1, exists)
+        return jax.tree.map(lambda x, new: jnp.concatenate([x, new[:, None]], 1), earlier, value)
