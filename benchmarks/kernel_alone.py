@@ -49,7 +49,7 @@ def cycle_alone(work, buffer, state):
     """A function that runs the kernel's calls of one cycle, on a copy of `state`."""
     engine, state, cycle = engine_of(buffer), jax.tree.map(np.array, state), []
     if work.rows:
-        steps = jax.device_get(work.random_steps(jax.random.key(1), work.rows))
+        steps = jax.device_get(work.as_added(work.random_steps(jax.random.key(1), work.rows)))
         rows = inputs.rows(state.schema, steps, (work.rows, work.num_envs), None, None, None)
         cycle.append(recorded(writes.extend, engine, state, rows)[0])
     if work.batch_size:

@@ -103,6 +103,12 @@ CASES = {
     "3-step": KernelCase(Transitions(3, discount=0.9), PER),
     "no-next-obs": KernelCase(Transitions(2, next_fields="action"), PER, NO_NEXT_OBS, BY_STEP),
     "sequences": KernelCase(Sequences(3, before=2, stride=2), PER, length=40, rows=9),
+    "stacks": KernelCase(Transitions(2, history=4), PER, NO_NEXT_OBS, BY_STEP, length=9),
+    "edge-stacks": KernelCase(
+        Transitions(3, history=3, fill="edge", last_fields="obs", next_fields=("next_obs", "obs")),
+        example=USUAL | dict.fromkeys(("obs", "next_obs"), MIXED["kinds"] + (spec("f4"),)),
+    ),
+    "one-frame": KernelCase(Transitions(history=1, next_fields="next_obs"), PER),
     "1-step": KernelCase(Transitions(1), num_envs=None, length=1),
     "bare-array": KernelCase(Steps(), Prioritized(0.0), spec("f4", 2), num_envs=None),
     "steps": KernelCase(Steps(), example=MIXED),

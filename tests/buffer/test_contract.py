@@ -173,6 +173,8 @@ KERNEL_CASES = [
     Case("1-step", "uniform", num_envs=None, length=2, style="board"),
     Case("steps", "max", num_envs=1, length=1),
     Case("cross-gaps", "uniform"),
+    Case("stacks", "max"),
+    Case("edge-stacks", "max", style="brax"),
     HEADLINE,
 ]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def with_the_same_tree(state, expected):
         return expected
     trees = [each.sampler_state.tree for each in (state, expected)]
     leaves = [np.asarray(tree.leaves, np.int64) for tree in trees]
-    if "before=0" not in (view := dict(state.signature)["view"]) and "before=" in view:
+    if re.search("(before|history)=[1-9]", dict(state.signature)["view"]):
         leaves = np.maximum(leaves, 0)  # A step without its history may keep an idle priority.
     np.testing.assert_allclose(*leaves, rtol=0, atol=2)
     np.testing.assert_allclose(*(np.asarray(tree.inner).view("f4") for tree in trees), 1e-6)

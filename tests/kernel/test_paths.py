@@ -65,6 +65,7 @@ def test_the_instructions_are_the_processors(kernel):
         ({"overwrite": False}, "`add` because of `overwrite=False`", "SU"),
         ({"sampler": Prioritized(initial=jaxreplay.ReturnPriority(2))}, "`ReturnPriority`", "SU"),
         ({"codecs": {"obs": jaxreplay.Cast(jnp.float16)}}, "JAX, because of `codecs`", ""),
+        ({"sampler": jaxreplay.Recent(5)}, "JAX, because of `Recent`", ""),
         ({"view": jaxreplay.Episodes(3)}, "JAX, because of `Episodes`", ""),
         ({"view": Sequences(2, boundary="pad")}, "JAX, because of `boundary`", ""),
         ({"view": Sequences(2, stride=2, start_fields="obs")}, "`start_fields` with", ""),
@@ -95,6 +96,8 @@ def test_layouts_and_dtypes_that_it_lacks_are_named(use_layout):
         ({"view": Transitions(2, discount=0.25), "beta": 1.0}, True),
         ({"replace": False}, False),
         ({"last": 1}, False),
+        ({"env": 0}, False),
+        ({"n_step": 1}, False),
         ({"view": Transitions(1)}, False),
     ],
 )

@@ -44,7 +44,6 @@ def obstacles(engine: Engine, schema: Schema, platform: Platform) -> Obstacles:
         "`codecs`": engine.codecs,
         f"`{type(view).__name__}`": type(view) not in (Steps, Transitions, Sequences),
         f"`{type(sampler).__name__}`": type(sampler) not in (Uniform, Prioritized),
-        "`history`": getattr(view, "history", None),
         "`boundary`": is_sequences and not view.crosses_episodes,
         "`start_fields` with a `stride`": view.sparse_fields,
         "so long a `stride`": engine.starts.stride > MAX_LENGTH,

@@ -22,6 +22,7 @@ from jaxreplay._src.views.transitions import Transitions
 
 # The steps of an item that a column reads, as members of a `Column`.
 _FIRST_STEP, _LAST_STEP, _NEXT_STEP = ({"which": which} for which in range(3))
+_PADDINGS = {"zeros": 1, "edge": 2}
 _OF_EVERY_ROW = {
     "env": np.int32,
     "t": np.int32,
@@ -76,6 +77,19 @@ class _BatchPlan:
     def field(self, name: str, steps: Members) -> PyTree:
         return jax.tree.map(lambda number: self.leaf(number, steps), self.schema.numbered[name])
 
+    def stack(self, name: str, steps: Members, view: Transitions) -> PyTree:
+        """Like `field`, for an observation with its history."""
+        names, numbered = self.schema.fields, self.schema.numbered
+
+        def of_leaf(frame: int, newest: int) -> Address:
+            column = {**steps, "run": view.history, "padding": _PADDINGS[view.fill]}
+            if newest != frame:  # Both have one shape and dtype, and so the same strides.
+                entry = self._of_state.entries[newest]
+                column["next_frame"] = self._of_state.column(entry)["stored"]
+            return self.leaf(frame, column)
+
+        return jax.tree.map(of_leaf, numbered[names.obs], numbered[name])
+
     def sum_of(self, number: int) -> Address:
         """Has the kernel sum a float32 scalar over each n-step window."""
         column = self._of_state.column(self._of_state.entries[number])
@@ -119,11 +133,18 @@ def _transitions(
     schema, names = reader.schema, reader.schema.fields
     of_last = filter(None, (names.next_obs, *view.last_fields, *schema.flags))
     late = leaves_of_last_step(schema).union(jax.tree.leaves([schema.numbered[x] for x in of_last]))
-    others = {name: x for name, x in schema.numbered.items() if name != names.reward}
+    stacks = {names.obs, names.next_obs} if view.history else set()
+    others = {name: x for name, x in schema.numbered.items() if name not in (names.reward, *stacks)}
     data = jax.tree.map(lambda i: reader.leaf(i, _LAST_STEP if i in late else _FIRST_STEP), others)
+    for name in (name for name in schema.numbered if name in stacks):
+        is_late = name in (names.next_obs, *view.last_fields)
+        data[name] = reader.stack(name, _LAST_STEP if is_late else _FIRST_STEP, view)
     extras: dict[str, PyTree] = {}
     if next_fields := view.next_fields if names.next_obs else (names.obs, *view.next_fields):
-        extras["next"] = {name: reader.field(name, _NEXT_STEP) for name in next_fields}
+        extras["next"] = {
+            x: reader.stack(x, _NEXT_STEP, view) if x in stacks else reader.field(x, _NEXT_STEP)
+            for x in dict.fromkeys(next_fields)
+        }
         extras["has_next"] = reader.result("has_next", np.bool_)
 
     rewards = schema.numbered[names.reward]

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreplay._src.buffer.engine import Engine
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.kernel.calls import Address, Call, Members, Operand
-from jaxreplay._src.rings.starts import CrossingWindows
+from jaxreplay._src.rings.starts import BootstrappedWindows, CrossingWindows
 from jaxreplay._src.samplers.sum_tree.heap import HeapTree
 from jaxreplay._src.storage.storage import MARKS, Entry
 
@@ -76,6 +76,7 @@ class StateMembers:
             "stride": starts.stride,
             "before": starts.before,
             "crosses_episodes": isinstance(starts, CrossingWindows),
+            "bootstraps": isinstance(starts, BootstrappedWindows),
         }
         if listed is not None:
             members["listed_t"] = self._for_each_env(listed.t, self._engine.length)

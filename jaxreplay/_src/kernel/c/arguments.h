@@ -29,7 +29,8 @@ typedef struct {
   int64_t stride;
   int64_t before;
   int64_t crosses_episodes;
-  // The `StartList` of windows that bootstrap from their last step. NULL for any others.
+  int64_t bootstraps;  // Whether a window's last step is only there for its observation.
+  // The `StartList` of windows that bootstrap, or have a history within their episode. Else NULL.
   int32_t *listed_t;         // [num_envs, length]
   int32_t *listed_position;  // [num_envs, length]
   int32_t *listed_head;      // [num_envs]
@@ -61,7 +62,10 @@ typedef struct {
   int64_t which;
   int64_t run;
   int64_t before;
-  int64_t mark;  // If not 0, a step gives one bool: whether its marks have this bit.
+  // If not 0, the `run` steps are instead a stack of frames, which ends with the step `which`.
+  int64_t padding;
+  char *next_frame;  // If not NULL, an array like `stored` that gives the stack one last frame.
+  int64_t mark;      // If not 0, a step gives one bool: whether its marks have this bit.
 } Column;
 
 // The arrays of the steps are [num_rows, num_envs], and any may be NULL.

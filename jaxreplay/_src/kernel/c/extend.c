@@ -53,19 +53,27 @@ static void prepare_priorities(const Extend *call) {
   }
 }
 
-// Moves the cursor past a new step, and drops the item that has expired.
-INLINE void advance(const Extend *call, Changes *changes, Ring *ring) {
+// As `Starts.oldest`. If histories stop at an episode's start, only the oldest episode may lack
+// any.
+INLINE int64_t oldest_with_history(const Extend *call, Ring ring) {
   const Starts *starts = &call->starts;
-  ring->end_wraps += ++ring->end == 0;
-  ring->cursor = wrapped(ring->cursor + 1, ring->length);
-  if (ring->size < ring->length) return (void)ring->size++;
-  if (starts->listed_t && starts->listed_count[ring->env] > 0 &&
-      ring->end - *listed(*ring, starts, 0) > ring->length) {
-    starts->listed_head[ring->env] = list_position(*ring, starts, 1);
-    starts->listed_count[ring->env]--;
+  if (!starts->before || starts->crosses_episodes) return oldest(ring, starts);
+  int64_t age = clamp(ring.size, 0, ring.length), least = max(oldest(ring, starts), 0);
+  while (age > least && !(*marks_at(&call->rings, ring.env, slot_at(ring, age)) & FIRST)) age--;
+  return age;
+}
+
+// Drops the items past the age `limit`, once a step has been overwritten.
+INLINE void expire(const Extend *call, Changes *changes, Ring ring, int64_t limit) {
+  const Starts *starts = &call->starts;
+  for (int64_t most = starts->listed_t ? starts->before + 1 : 0; most; most--) {
+    if (starts->listed_count[ring.env] <= 0 || ring.end - *listed(ring, starts, 0) <= limit) break;
+    starts->listed_head[ring.env] = list_position(ring, starts, 1);
+    starts->listed_count[ring.env]--;
   }
-  if (call->tree.leaves && starts->before)
-    set_leaf(&call->tree, changes, place(*ring, slot_at(*ring, oldest(*ring, starts) + 1)), 0);
+  int64_t last = starts->crosses_episodes ? min(limit + 1, ring.length) : ring.length;
+  for (int64_t age = limit + 1; call->tree.leaves && age <= last; age++)
+    set_leaf(&call->tree, changes, place(ring, slot_at(ring, age)), 0);
 }
 
 // Makes the item at this age drawable, with the priority that it was given, or else the row's.
@@ -104,9 +112,16 @@ INLINE int64_t add(const Extend *call, Changes *changes, int64_t row, Ring *ring
     // An endless episode must not overflow. Beyond any ring's length, only its phase matters.
     ring->episode_steps -= MAX_LENGTH / starts->stride * starts->stride;
   }
-  if (keep) advance(call, changes, ring);
+  bool overwrites = keep && ring->size >= ring->length;
+  if (keep) {
+    ring->end_wraps += ++ring->end == 0;
+    ring->cursor = wrapped(ring->cursor + 1, ring->length);
+    ring->size += !overwrites;
+  }
   if (keep || (ends && ring->size > 0))
     *marks_at(&call->rings, ring->env, keep ? slot : slot_at(*ring, 1)) = marks;
+  int64_t limit = oldest_with_history(call, *ring);
+  if (overwrites) expire(call, changes, *ring, limit);
 
   if (keep && call->tree.leaves) {
     bool is_given = call->priority && isfinite(call->priority[i]);
@@ -116,7 +131,7 @@ INLINE int64_t add(const Extend *call, Changes *changes, int64_t row, Ring *ring
   if (call->tree.leaves || starts->listed_t) {
     int64_t first = starts->crosses_episodes ? keep * starts->window : was_pending + keep;
     int64_t last = youngest(*ring, starts) + only_bootstraps(starts, marks);
-    for (int64_t age = min(first, oldest(*ring, starts)); age >= last; age--)
+    for (int64_t age = min(first, limit); age >= last; age--)
       complete(call, changes, row, *ring, age);
   }
   return keep ? slot : -1;

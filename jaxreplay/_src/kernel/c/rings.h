@@ -53,14 +53,14 @@ INLINE int64_t youngest(Ring ring, const Starts *starts) {
   return window + (added % stride + stride - window % stride) % stride;
 }
 
-// The greatest age at which a start still has its history.
+// The greatest age at which a start still has its history, if that may cross episodes.
 INLINE int64_t oldest(Ring ring, const Starts *starts) {
   return min(ring.size, ring.length) - starts->before;
 }
 
 // Without `next_obs`, a truncated episode's last step is only there to bootstrap from.
 INLINE bool only_bootstraps(const Starts *starts, uint32_t marks) {
-  return starts->listed_t && (marks & DONE) == TRUNCATED;
+  return starts->bootstraps && (marks & DONE) == TRUNCATED;
 }
 
 INLINE int64_t num_items(Ring ring, const Starts *starts) {

@@ -3,6 +3,7 @@
 #include "weights.h"
 
 enum { ROWS_AHEAD = 64, WORK_OF_A_DRAW = 256 };
+enum { ZEROS = 1, EDGE = 2 };  // A column's `padding`.
 
 // Follows an n-step window to its end, as `NStepView` does.
 INLINE void read_window(const Sample *call, Draws *draws, int64_t i) {
@@ -80,8 +81,37 @@ INLINE void read_runs(Column column, const Draws *draws, int64_t length, int mos
   }
 }
 
-static void read_column(const Column *column, const Draws *draws, int64_t length) {
-  if (column->run) BY_SIZE(column->size, read_runs, *column, draws, length);
+// Copies a frame, or zeros for NULL, to the place before `to`. Returns that place.
+INLINE char *prepend(char *to, const char *frame, int64_t size, int most) {
+  if (frame) copy(to - size, frame, size, most);
+  else memset(to - size, 0, size);
+  return to - size;
+}
+
+// As `StackReader`. It goes back from the newest frame, until it meets the episode's first.
+INLINE void read_stacks(Column column, const Draws *draws, const Rings *rings, int most) {
+  Column next = column;
+  next.stored = column.next_frame;
+  for (int64_t i = 0; i < draws->size; i++) {
+    int64_t env = draws->env[i], slot = draws->slots[column.which][i], size = column.size;
+    char *stack = column.rows + (draws->first_row + i) * column.run * size;
+    char *to = stack + column.run * size;
+    bool exists = column.which != NEXT_STEP || !(draws->last_marks[i] & DONE);
+    if (next.stored) to = prepend(to, exists ? stored_at(&next, env, slot) : NULL, size, most);
+    if (!exists && to > stack)
+      to = prepend(to, NULL, size, most), slot = draws->slots[LAST_STEP][i];
+    for (const char *frame = stored_at(&column, env, slot); to > stack;) {
+      to = prepend(to, frame, size, most);
+      if (!(*marks_at(rings, env, slot) & FIRST))
+        frame = stored_at(&column, env, slot = wrapped(slot - 1, rings->length));
+      else if (column.padding == ZEROS) frame = NULL;
+    }
+  }
+}
+
+static void read_column(const Column *column, const Draws *draws, const Rings *rings) {
+  if (column->padding) BY_SIZE(column->size, read_stacks, *column, draws, rings);
+  else if (column->run) BY_SIZE(column->size, read_runs, *column, draws, rings->length);
   else BY_SIZE(column->size, read_steps, *column, draws);
 }
 
@@ -117,7 +147,7 @@ static void read_chunk(const void *shared, int64_t first_row, int64_t size) {
   memcpy(call.env + first_row, draws.env, size * sizeof *draws.env);
   for (int64_t i = 0; call.n_step && i < size; i++) read_window(&call, &draws, i);
   for (int64_t c = 0; c < call.num_columns; c++)
-    if (columns[c].rows && columns[c].size) read_column(columns + c, &draws, call.rings.length);
+    if (columns[c].rows && columns[c].size) read_column(columns + c, &draws, &call.rings);
   if (call.episode) number_episodes(&call, &draws);
 }
 
