@@ -97,7 +97,8 @@ class Engine:
         return self._storage_for(state.schema, state.ring.platform)
 
     def _storage_for(self, schema: Schema, platform: Platform) -> Storage:
-        sparse, time_major = tuple(self.view.sparse_fields.items()), not self.view.reads_runs
+        sparse = tuple(self.view.sparse_fields.items())
+        time_major = not (self.view.reads_runs or self.starts.before)
         size = GridSize(self.num_envs // self.num_shards, self.length, platform)
         x64 = jax.config.values["jax_enable_x64"]
         return _storage(schema, self.fields, self.codecs, sparse, size, time_major, x64)

@@ -10,7 +10,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._src.base import Array, PyTree, pytree, static
-from jaxreplay._src.base.arrays import arange, count, int32, structure, take, to_bits, with_axes
+from jaxreplay._src.base.arrays import (
+    arange,
+    count,
+    int32,
+    select,
+    structure,
+    take,
+    to_bits,
+    with_axes,
+)
 from jaxreplay._src.base.display import Row, array_type
 from jaxreplay._src.rings import GridSize, Position, Ring, WritePlan
 from jaxreplay._src.steps import FLAGS, Schema, functions_of, show
@@ -107,6 +116,11 @@ class Storage:
             for role, path in enumerate(column.paths):
                 if "".join(path[:1]) == name:
                     yield i, role
+
+    def pairs(self, name: str, next_name: str) -> bool:
+        """Whether all of two top-level fields is in columns that they share."""
+        columns = (self.columns[i] for i, _ in self.columns_of_field(name))
+        return all([path[0] for path in x.paths] == [name, next_name] for x in columns)
 
     def record(self, arrays: StorageArrays, column: int, role: int, at: Position) -> PyTree:
         spec = self.columns[column].holder.record
@@ -279,15 +293,20 @@ class StoredSteps:
         flags = (word & bit != 0 for bit in MARK_BITS.values())
         return Marks(*flags, latest - episodes_since)  # type: ignore[call-arg]
 
-    def field(self, name: str, at: Position) -> PyTree:
-        """Returns a top-level field, decoded, with the leading shape of `at`."""
+    def field(self, name: str, at: Position, ahead: Array | None = None) -> PyTree:
+        """Returns a top-level field, decoded, with the leading shape of `at`.
+
+        Where `ahead` is true, it returns the field that `Storage.pairs` with it instead.
+        """
         schema, storage = self.schema, self.storage
         if name in schema.flags:
             return self.flag_field(name, self.marks(at))
         leaves: dict[int, Array] = {}
         for i, role in storage.columns_of_field(name):
-            column = storage.columns[i]
-            value = column.read(self.arrays.held[i], storage.record(self.arrays, i, role, at), at)
+            column, record = storage.columns[i], storage.record(self.arrays, i, role, at)
+            if ahead is not None:
+                record = select(ahead, storage.record(self.arrays, i, 1, at), record)
+            value = column.read(self.arrays.held[i], record, at)
             positions = jax.tree.leaves(numbered(schema, column.paths[role]))
             leaves.update(zip(positions, jax.tree.leaves(value), strict=True))
         return jax.tree.map(leaves.__getitem__, schema.numbered[name])

@@ -21,15 +21,19 @@ class StackReader:
     num_frames: int
     repeats_edge: bool
 
-    def _frames(self, newest: Array, number: int, exists: Array | None) -> PyTree:
-        """Returns `number` observations, up to the one `newest` steps after each start."""
-        offset = newest[:, None] + arange(1 - number, 1)[None]
-        earliest = -self.history[:, None]
-        window = self.steps.ring.around(self.start, jnp.maximum(offset, earliest))
-        frames = self.steps.field(self.steps.schema.fields.obs, window)
+    def _frames(self, newest: Array, first: int, last: int, exists: Array | None) -> PyTree:
+        """Returns the observations from `first` to `last` steps after the steps `newest`.
+
+        Those are counted from each start. One step after them is their own `next_obs`.
+        """
+        offset = newest[:, None] + arange(first, last + 1)[None]
+        earliest, newest = -self.history[:, None], newest[:, None]
+        window = self.steps.ring.around(self.start, jnp.clip(offset, earliest, newest))
+        ahead = offset > newest if last > 0 else None
+        frames = self.steps.field(self.steps.schema.fields.obs, window, ahead)
         masks = [] if self.repeats_edge else [offset >= earliest]
         if exists is not None:
-            masks.append(exists[:, None] | (offset < newest[:, None]))
+            masks.append(exists[:, None] | (offset < newest))
         return zeroed(masks[0] & masks[-1], frames) if masks else frames
 
     def stacked(self, name: str, value: PyTree, at: Position, exists: Array | None) -> PyTree:
@@ -39,8 +43,10 @@ class StackReader:
         """
         names, newest = self.steps.schema.fields, self.start.age - at.age
         if name == names.obs:
-            return self._frames(newest, self.num_frames, exists)
+            return self._frames(newest, 1 - self.num_frames, 0, exists)
         if name != names.next_obs:
             return value
-        earlier = self._frames(newest, self.num_frames - 1, exists)
+        if self.steps.storage.pairs(names.obs, name):  # One gather saves a pass over the frames.
+            return self._frames(newest, 2 - self.num_frames, 1, exists)
+        earlier = self._frames(newest, 2 - self.num_frames, 0, exists)
         return jax.tree.map(lambda x, new: jnp.concatenate([x, new[:, None]], 1), earlier, value)

@@ -81,31 +81,32 @@ INLINE void read_runs(Column column, const Draws *draws, int64_t length, int mos
   }
 }
 
-// Copies a frame, or zeros for NULL, to the place before `to`. Returns that place.
-INLINE char *prepend(char *to, const char *frame, int64_t size, int most) {
-  if (frame) copy(to - size, frame, size, most);
-  else memset(to - size, 0, size);
-  return to - size;
+// Copies a frame, or zeros for NULL. Returns the place after it.
+INLINE char *append(char *to, const char *frame, int64_t size, int most) {
+  if (frame) copy(to, frame, size, most);
+  else memset(to, 0, size);
+  return to + size;
 }
 
-// As `StackReader`. It goes back from the newest frame, until it meets the episode's first.
+// As `StackReader`. A processor reads ahead best when the frames are copied oldest first.
 INLINE void read_stacks(Column column, const Draws *draws, const Rings *rings, int most) {
   Column next = column;
   next.stored = column.next_frame;
+  char *to = column.rows + draws->first_row * column.run * column.size;
   for (int64_t i = 0; i < draws->size; i++) {
-    int64_t env = draws->env[i], slot = draws->slots[column.which][i], size = column.size;
-    char *stack = column.rows + (draws->first_row + i) * column.run * size;
-    char *to = stack + column.run * size;
     bool exists = column.which != NEXT_STEP || !(draws->last_marks[i] & DONE);
-    if (next.stored) to = prepend(to, exists ? stored_at(&next, env, slot) : NULL, size, most);
-    if (!exists && to > stack)
-      to = prepend(to, NULL, size, most), slot = draws->slots[LAST_STEP][i];
-    for (const char *frame = stored_at(&column, env, slot); to > stack;) {
-      to = prepend(to, frame, size, most);
-      if (!(*marks_at(rings, env, slot) & FIRST))
-        frame = stored_at(&column, env, slot = wrapped(slot - 1, rings->length));
-      else if (column.padding == ZEROS) frame = NULL;
-    }
+    int64_t env = draws->env[i], newest = draws->slots[exists ? column.which : LAST_STEP][i];
+    int64_t own = column.run - (next.stored != NULL), wanted = max(own - !exists, 0);
+    int64_t slot = newest, real = min(wanted, 1);
+    for (; real < wanted && !(*marks_at(rings, env, slot) & FIRST); real++)
+      slot = wrapped(slot - 1, rings->length);
+    const char *padding = column.padding == EDGE ? stored_at(&column, env, slot) : NULL;
+    for (int64_t k = real; k < wanted; k++) to = append(to, padding, column.size, most);
+    for (; real; real--, slot = wrapped(slot + 1, rings->length))
+      to = append(to, stored_at(&column, env, slot), column.size, most);
+    if (wanted < own) to = append(to, NULL, column.size, most);
+    if (next.stored)
+      to = append(to, exists ? stored_at(&next, env, newest) : NULL, next.size, most);
   }
 }
 
