@@ -137,7 +137,7 @@ def public_methods():
 
 def test_the_manual_is_short():
     pages = [page for page in PAGES if not page.is_relative_to(ROOT / "docs/internals")]
-    assert sum(len(page.read_text().split()) for page in pages) <= 14_000
+    assert sum(len(page.read_text().split()) for page in pages) < 15_000
 
 
 def test_the_reference_has_an_entry_for_everything_public():

@@ -13,7 +13,17 @@ import pytest
 from helpers import KEY, assert_distributed, episodes, everything, filled, index, step
 from test_docs import ROOT, blocks, run_page
 
-from jaxreplay import Buffer, Episodes, Prioritized, Sequences, Steps, Transitions, find_copies
+from jaxreplay import (
+    Buffer,
+    Episodes,
+    Fields,
+    Mixture,
+    Prioritized,
+    Sequences,
+    Steps,
+    Transitions,
+    find_copies,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +88,89 @@ def test_chunk_returns_are_q_chunkings():
     expected = [[q_chunk(steps[t : t + n], 0.5) for n in (1, 2, 3)] for t in batch.index.t]
     np.testing.assert_array_equal(np.stack(found, -1), expected)
     assert q_chunk(steps[:3], 0.5) == (-2.25, 0, True)  # The reward after the success counts.
+
+
+def bbf_schedule(start, end, updates):
+    """BBF interpolates logarithms, over a cycle of 10,000 updates."""
+    return np.exp(np.interp(updates, [0, 10_000], np.log([start, end])))
+
+
+def test_annealed_transitions_and_subsequences_are_bbfs():
+    sample_bbf, (steps, paths) = recipes("targets").sample_bbf, numbered_episodes(14, 2, 7, 23)
+    for t, each in enumerate(steps):
+        each |= {"obs": np.float32(t + 1), "action": t % 5, "reward": np.float32(t % 3 - 0.5)}
+        del each["next_obs"]
+    view, fields = Transitions(10, history=4), Fields(next_obs=None)
+    buffer = Buffer(64, view=view, sampler=Prioritized(), fields=fields)
+    state, horizons = filled(buffer, steps), set()
+    sample_bbf.clear_cache()
+
+    def frames(t, path):
+        return [s + 1 if s >= path.start else 0 for s in range(t - 3, t + 1)]
+
+    for updates in range(0, 12_000, 500):
+        horizons.add(n := int(np.round(10 * bbf_schedule(1, 3 / 10, updates))))
+        gamma = 1 - bbf_schedule(1 - 0.97, 1 - 0.997, updates)
+        found = sample_bbf(buffer, state, jax.random.key(updates), updates)
+        batch, stacks, actions, same_trajectory = jax.device_get(found)
+        for row, t in enumerate(batch.index.t):
+            path = next(path for path in paths if t in path)
+            rewards = [each["reward"] for each in steps[t : min(t + n, path.stop)]]
+            expected = sum(gamma**i * reward for i, reward in enumerate(rewards))
+            assert batch.data["reward"][row] == pytest.approx(expected, abs=1e-5)
+            assert batch.discount[row] == pytest.approx(gamma**n * (t + n < path.stop), abs=1e-6)
+            assert t + n >= path.stop or batch.next["obs"][row].tolist() == frames(t + n, path)
+            # BBF's mask is a running product of `1 - terminal`.
+            assert same_trajectory[row].tolist() == [t + k < path[-1] for k in range(6)]
+            for k in np.flatnonzero(same_trajectory[row]):
+                assert stacks[row, k].tolist() == frames(t + k, path)
+                assert actions[row, k] == (t + k) % 5
+    assert horizons == set(range(3, 11))
+    assert sample_bbf._cache_size() == 1
+
+
+def test_normalization_is_td3_bcs():
+    """It counts each stored step once, also those that start no item yet."""
+    obs = np.random.default_rng(0).normal([5, -1e3, 0], [1, 10, 0], (30, 2, 3)).astype(np.float32)
+    never = np.zeros((30, 2), bool)
+    steps = {"obs": obs, "reward": obs[..., 0], "terminated": never, "truncated": never}
+    buffer = Buffer(40, num_envs=2, view=Transitions(5), fields=Fields(next_obs=None))
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0, 0], steps)), steps)
+    stored = obs[10:].reshape(40, 3).astype(np.float64)
+    expected = (stored - stored.mean(0)) / (stored.std(0) + 1e-3)
+    np.testing.assert_allclose(recipes("targets").normalizer(buffer, state)(stored), expected)
+
+
+def test_many_updates_are_rlpds():
+    """Each critic update gets the next 256 rows, half of them demonstrations."""
+    page, sampler = recipes("sampling"), Prioritized(1.0, eps=0.0)
+    buffers = {name: Buffer(8, sampler=sampler) for name in ("demos", "online")}
+    values = {"demos": [1.0, 2.0], "online": [-3.0, -4.0, -5.0]}
+    states = {name: x.extend(x.init(0.0), values[name]) for name, x in buffers.items()}
+    mixture = Mixture(buffers, shares={"demos": 1, "online": 1})
+
+    def update_critic(critic, batch):
+        return (0.9 * critic[0] + batch.data.mean(), critic[1] + (batch.data > 0).sum()), batch.data
+
+    updated, critic, last = page.many_updates(mixture, states, KEY, update_critic, (0.0, 0))
+    drawn, expected = np.asarray(mixture.sample(states, KEY, 20 * 256).data), 0
+    for i in range(20):
+        expected = 0.9 * expected + drawn[256 * i : 256 * (i + 1)].mean()
+        assert (drawn[256 * i : 256 * (i + 1)] > 0).sum() == 128
+    assert (critic[0], critic[1]) == (pytest.approx(expected, 1e-5), 20 * 128)
+    assert last.data.tolist() == drawn[-256:].tolist()
+    chances = everything(buffers["online"], updated["online"]).probability
+    np.testing.assert_allclose(chances, np.array([3, 4, 5]) / 12, 1e-6)
+
+
+def test_states_are_rendered_when_sampled():
+    buffer = Buffer(8, view=Transitions(history=2), codecs={"obs": recipes("storing").rendered})
+    state = filled(buffer, episodes([3, 4], [9]))
+    batch, pictures = everything(buffer, state), np.zeros((12, 64, 64), np.uint8)
+    pictures[range(11), range(11)] = 255  # The last is padding.
+    np.testing.assert_array_equal(batch.data["obs"], pictures[[[11, 3], [3, 4], [11, 9]]])
+    np.testing.assert_array_equal(batch.data["next_obs"], pictures[[[3, 4], [4, 5], [9, 10]]])
+    assert buffer.spec(step(), 1).nbytes < 64 * 64
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,24 @@ def test_dopamine_transitions(n, codecs):
     np.testing.assert_array_equal(batch.has_next, ~ref.column("terminal"))
 
 
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("has_next_obs", [False, True])
+@pytest.mark.parametrize("n", [3, 1])
+def test_dopamine_stacks_from_single_frames(n, has_next_obs):
+    ref = Reference(f"dopamine_n{n}")
+    frames, ends = ref.stream["obs"].astype(np.uint8), ref.stream["terminated"]
+    ref.steps |= {"obs": frames, "next_obs": np.roll(frames, -1, 0) * ~ends[..., None, None]}
+    if not has_next_obs:
+        del ref.steps["next_obs"]
+    fields = Fields(truncated=None, next_obs="next_obs" if has_next_obs else None)
+    buffer = ref.buffer(view=ref.transitions(history=4), fields=fields)
+    batch = buffer.get(ref.state(buffer), ref.index)
+    assert batch.valid.all()
+    ref.check("state", batch.data["obs"])
+    ref.check("next_state", batch.data["next_obs"] if has_next_obs else batch.next["obs"])
+    ref.check("reward", batch.data["reward"])
+
+
 @pytest.mark.parametrize("name", ["garage_paths", "garage_paths_exact_end", "garage_paths_2019"])
 def test_garage_paths(name):
     ref = Reference(name)

@@ -86,6 +86,7 @@ class ShardedHarness(Harness):
         pytest.param(Case("3-step", "max", style="brax"), "explicit", marks=pytest.mark.slow),
         pytest.param(Case("pad-history", "max"), "explicit", marks=pytest.mark.slow),
         pytest.param(Case("sarsa", "uniform", style="board"), "auto", marks=pytest.mark.slow),
+        pytest.param(Case("stacks", "recent", "shared", 4), "explicit", marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -97,6 +98,8 @@ def test_the_contract_holds(case, mesh, calls, origin):
     harness.check_epoch(KEY)
     harness.check_episode_spans()
     harness.check_newest(KEY, 2)
+    harness.check_envs(KEY, calls[0]["seed"])
+    harness.check_n_step(KEY, calls[0]["seed"])
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ CASES = [
     Case("episodes", "return", "shared"),
     Case("cross-stride", "uniform", "cast"),
     Case("pad-history", "max"),
+    Case("edge-stacks", "recent"),
 ]
 CALL = {"kept": 0.8, "ends": 0.2, "breaks": 0.1, "options": True}
 
@@ -50,6 +51,10 @@ def every_method(buffer, state, row):
     reads = [buffer.sample(state, key, 3, replace=False), buffer.epoch(state, key, 3, 1)]
     reads += [buffer.get(state, batch.index), buffer.stats(state), buffer.episode_stats(state)]
     reads += [buffer.episode_span(state, batch.index), buffer.sample(state, key, 2, last=2).index]
+    env = jnp.arange(3, dtype=jnp.int32) % 2
+    reads += [buffer.sample(state, key, 3, env=env, replace=False)]
+    if hasattr(buffer.view, "n_step"):
+        reads += [buffer.sample(state, key, 3, n_step=env + 1)]
     state = buffer.refresh_priorities(buffer.update_priorities(state, batch.index, batch.index.t))
     state = buffer.write_back(state, batch.index, {"memory": jnp.ones((4, 2))})
     state = jax.lax.cond(buffer.can_sample(state, 3), buffer.truncate, lambda same: same, state)

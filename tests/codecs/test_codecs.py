@@ -8,7 +8,19 @@ import numpy as np
 import pytest
 from helpers import KEY, assert_same, filled, index, rows, stack, step
 
-from jaxreplay import Buffer, Cast, Codec, FrameStack, Prioritized, Sequences, Steps, Transitions
+from jaxreplay import (
+    Buffer,
+    Cast,
+    Codec,
+    Compressed,
+    Fields,
+    FrameStack,
+    Prioritized,
+    Sequences,
+    SharedNext,
+    Steps,
+    Transitions,
+)
 
 gymnasium.register_envs(ale_py)
 
@@ -74,6 +86,51 @@ def test_atari_stacks_come_back_exactly_through_resets_and_wrapping(make_envs):
         batch = buffer.get(state, index(np.arange(len(real) - 150, len(real)), env))
         for name in ("obs", "next_obs"):
             assert_same(batch.data[name], steps[name][real[-150:], env])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fill", ["zeros", "edge"])
+def test_single_atari_frames_give_the_envs_own_stacks(fill):
+    """ale-py pads with zeros, as Dopamine does. Gymnasium repeats the first frame."""
+    ale = {"max_num_frames_per_episode": 360, "num_threads": 1}
+    envs = (
+        gymnasium_envs("reset") if fill == "edge" else ale_py.AtariVectorEnv("breakout", 2, **ale)
+    )
+    stacks, mask = rollout(envs, 300)
+    steps = stacks | {name: stacks[name][:, :, -1] for name in ("obs", "next_obs")}
+    assert (steps["terminated"] | steps["truncated"])[150:].any(0).all()
+    view, lone = Transitions(history=4, fill=fill), Fields(next_obs=None)
+    for fields, codec in [
+        (Fields(), SharedNext(episode_length=50)),
+        (Fields(), (SharedNext(episode_length=50), Compressed(4))),
+        (lone, ()),
+        (lone, Compressed(4)),
+    ]:
+        buffer = Buffer(400, num_envs=2, view=view, fields=fields, codecs={"obs": codec})
+        given = {name: x for name, x in steps.items() if name != "next_obs" or fields.next_obs}
+        state = buffer.extend(buffer.init(rows(given, (0, 0))), given, mask=mask)
+        for env in range(2):
+            real = np.flatnonzero(mask[:, env])
+            batch = jax.device_get(buffer.get(state, index(np.arange(len(real)), env)))
+            expected = rows(stacks, (real, env))
+            assert batch.valid.sum() > 190
+            assert_same(batch.data["obs"][batch.valid], expected["obs"][batch.valid])
+            following = batch.data["next_obs"] if fields.next_obs else batch.next["obs"]
+            goes_on = batch.valid if fields.next_obs else batch.has_next
+            assert_same(following[goes_on], expected["next_obs"][goes_on])
+
+
+@pytest.mark.parametrize("num_envs", [None, 8, 256])
+def test_single_frames_take_no_more_memory_than_stacks(num_envs):
+    def size(view, codec, shape, **next_obs):
+        frames = jax.ShapeDtypeStruct(shape, np.uint8)
+        example = step(action=0) | {"obs": frames, "next_obs": None if next_obs else frames}
+        settings = {"view": view, "codecs": {"obs": codec}, "fields": Fields(**next_obs)}
+        return Buffer(10**6, num_envs=num_envs, **settings).spec(example, 32).nbytes
+
+    stacks = size(Transitions(3), FrameStack(4), (4, 84, 84))
+    assert size(Transitions(3, history=4), SharedNext(), (84, 84)) < stacks
+    assert size(Transitions(3, history=4), (), (84, 84), next_obs=None) < stacks
 
 
 @pytest.mark.parametrize("num_envs", [None, 8, 256])

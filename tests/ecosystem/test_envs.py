@@ -434,3 +434,13 @@ def test_pgx(game, moves_twice):
         assert_close((batch.data["reward"][e, t], batch.discount[e, t]), expected)
         payoffs.add(np.sign(expected[0]))
     assert payoffs == {-1, 0, 1}
+
+
+@needs_envs_extra
+def test_navix_states_render_to_the_pixels_that_the_env_gave():
+    library("navix")
+    rendering = importlib.import_module("rendering")
+    stores = rendering.filled(2000)
+    rendering.check(stores)
+    pixels, _, states = (sum(x.nbytes for x in jax.tree.leaves(s)) for _, s in stores.values())
+    assert states < pixels / 20

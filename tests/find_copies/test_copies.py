@@ -82,6 +82,8 @@ def choosing(buffer, state, steps, key):
     batch = buffer.sample(state, key, 8, last=100)
     history = buffer.sample(state, key, 8, view=Sequences(2, before=2, boundary="pad"))
     reads = batch, history, buffer.episode_span(state, batch.index), buffer.can_sample(state)
+    row = jax.random.randint(key, (8,), 0, 2)
+    reads += (buffer.sample(state, key, 8, env=row, view=Transitions(2), n_step=row + 1),)
     return buffer.add(buffer.pop(state)[0], steps), reads
 
 
@@ -94,11 +96,14 @@ CASES = [
     Case("episodes", "max", "frames"),
     Case("future", "max", "shared"),
     Case("1-step", "max", "squeezed"),
+    Case("stacks", "max"),
+    Case("edge-stacks", "recent", "shared"),
 ]
 LOOKING_BACK = [
     Case("pad-history", "uniform"),
     Case("cross-history", "max"),
     Case("reached", "max"),
+    Case("stacks", "recent"),
 ]
 
 

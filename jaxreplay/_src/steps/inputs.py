@@ -218,7 +218,7 @@ def whole_numbers(name: str, value: object) -> AnyArray:
             f"`{name}` must hold whole numbers, got {array.dtype}. Round them, and use "
             f"`{name}.astype(jnp.int32)`."
         )
-    return given.astype(np.float64).clip(-INT32_MAX, INT32_MAX).astype(np.int32)
+    return np.asarray(given.astype(np.float64).clip(-INT32_MAX, INT32_MAX), np.int32)
 
 
 def index(value: object, *, of_mixture: bool = False) -> Index:
