@@ -83,9 +83,9 @@ ROWS = {
         change(PRIORITIZED, replace=False), "replace=True", replace=True
     ),
     "replace=False, uniform": beside_itself(Workload(replace=False), "replace=True", replace=True),
-    "option: Recent": beside_itself(Workload(half_life=1000), "Uniform", half_life=0),
-    "option: env": beside_itself(Workload(by_env=True), "without", by_env=False),
-    "option: n_step": beside_itself(Workload(varies_n=True), "without", varies_n=False),
+    "Recent": beside_itself(Workload(half_life=1000), "Uniform", half_life=0),
+    "an env for each row": beside_itself(Workload(by_env=True), "without", by_env=False),
+    "an n_step for each row": beside_itself(Workload(varies_n=True), "without", varies_n=False),
     "bfloat16 add, capacity 1e7": beside_itself(
         Workload(10**7, batch_size=0, dtype="bfloat16"), "capacity 1e5", capacity=10**5
     ),

@@ -57,20 +57,25 @@ static void prepare_priorities(const Extend *call) {
 // any.
 INLINE int64_t oldest_with_history(const Extend *call, Ring ring) {
   const Starts *starts = &call->starts;
-  if (!starts->before || starts->crosses_episodes) return oldest(ring, starts);
+  if (starts->crosses_episodes) return oldest(ring, starts);
   int64_t age = clamp(ring.size, 0, ring.length), least = max(oldest(ring, starts), 0);
   while (age > least && !(*marks_at(&call->rings, ring.env, slot_at(ring, age)) & FIRST)) age--;
   return age;
 }
 
-// Drops the items past the age `limit`, once a step has been overwritten.
+// Takes the oldest item off the list, if there is one and it is past the age `limit`.
+INLINE bool unlist_if_past(const Starts *starts, Ring ring, int64_t limit) {
+  if (!starts->listed_t || starts->listed_count[ring.env] <= 0) return false;
+  if (ring.end - *listed(ring, starts, 0) <= limit) return false;
+  starts->listed_head[ring.env] = list_position(ring, starts, 1);
+  starts->listed_count[ring.env]--;
+  return true;
+}
+
+// Drops the items whose history has just been overwritten, which are those past the age `limit`.
 INLINE void expire(const Extend *call, Changes *changes, Ring ring, int64_t limit) {
   const Starts *starts = &call->starts;
-  for (int64_t most = starts->listed_t ? starts->before + 1 : 0; most; most--) {
-    if (starts->listed_count[ring.env] <= 0 || ring.end - *listed(ring, starts, 0) <= limit) break;
-    starts->listed_head[ring.env] = list_position(ring, starts, 1);
-    starts->listed_count[ring.env]--;
-  }
+  for (int64_t i = 0; i <= starts->before && unlist_if_past(starts, ring, limit); i++) continue;
   int64_t last = starts->crosses_episodes ? min(limit + 1, ring.length) : ring.length;
   for (int64_t age = limit + 1; call->tree.leaves && age <= last; age++)
     set_leaf(&call->tree, changes, place(ring, slot_at(ring, age)), 0);
@@ -92,7 +97,8 @@ INLINE void complete(const Extend *call, Changes *changes, int64_t row, Ring rin
 }
 
 // Does all for one step but copy its fields. Returns its slot, or -1 if it is masked out.
-INLINE int64_t add(const Extend *call, Changes *changes, int64_t row, Ring *ring) {
+INLINE int64_t add(const Extend *call, Changes *changes, int64_t row, Ring *ring,
+                   bool has_history) {
   const Starts *starts = &call->starts;
   int64_t i = row * call->rings.num_envs + ring->env, slot = slot_at(*ring, 0);
   bool keep = flag(call->mask, i, true);
@@ -120,8 +126,9 @@ INLINE int64_t add(const Extend *call, Changes *changes, int64_t row, Ring *ring
   }
   if (keep || (ends && ring->size > 0))
     *marks_at(&call->rings, ring->env, keep ? slot : slot_at(*ring, 1)) = marks;
-  int64_t limit = oldest_with_history(call, *ring);
-  if (overwrites) expire(call, changes, *ring, limit);
+  int64_t limit = has_history ? oldest_with_history(call, *ring) : min(ring->size, ring->length);
+  if (overwrites && has_history) expire(call, changes, *ring, limit);
+  else if (overwrites) unlist_if_past(starts, *ring, limit);
 
   if (keep && call->tree.leaves) {
     bool is_given = call->priority && isfinite(call->priority[i]);
@@ -135,6 +142,12 @@ INLINE int64_t add(const Extend *call, Changes *changes, int64_t row, Ring *ring
       complete(call, changes, row, *ring, age);
   }
   return keep ? slot : -1;
+}
+
+INLINE void add_rows(const Extend *call, Changes *changes, Ring *ring, bool has_history) {
+  for (int64_t row = 0; row < call->num_rows; row++)
+    call->slots[row * call->rings.num_envs + ring->env] =
+        add(call, changes, row, ring, has_history);
 }
 
 INLINE void prefetch_env(const Extend *call, Ring ring) {
@@ -182,8 +195,9 @@ void extend(const Extend *arguments) {
     for (int64_t env = from; env < to; env++) {
       if (env + ENVS_AHEAD < rings->num_envs) prefetch_env(&call, ring_of(rings, env + ENVS_AHEAD));
       Ring ring = ring_of(rings, env);
-      for (int64_t row = 0; row < call.num_rows; row++)
-        call.slots[row * rings->num_envs + env] = add(&call, &changes, row, &ring);
+      // Compiled twice, so that the usual case skips all that a history needs.
+      if (call.starts.before) add_rows(&call, &changes, &ring, true);
+      else add_rows(&call, &changes, &ring, false);
       rings->end[env] = ring.end, rings->end_wraps[env] = ring.end_wraps;
       rings->cursor[env] = ring.cursor, rings->size[env] = ring.size;
       rings->episode[env] = ring.episode, rings->episode_steps[env] = ring.episode_steps;
