@@ -108,6 +108,9 @@ CASES = {
         Transitions(3, history=3, fill="edge", last_fields="obs", next_fields=("next_obs", "obs")),
         example=USUAL | dict.fromkeys(("obs", "next_obs"), MIXED["kinds"] + (spec("f4"),)),
     ),
+    "long-frames": KernelCase(
+        Transitions(history=3), example=NO_NEXT_OBS | {"obs": spec("u1", 301)}, fields=BY_STEP
+    ),
     "one-frame": KernelCase(Transitions(history=1, next_fields="next_obs"), PER),
     "1-step": KernelCase(Transitions(1), num_envs=None, length=1),
     "bare-array": KernelCase(Steps(), Prioritized(0.0), spec("f4", 2), num_envs=None),

@@ -129,6 +129,15 @@ def test_a_stateful_mixture_stays_on_its_device(tmp_path):
     assert (np.sort(batch.data).tolist(), batch.data.devices()) == ([97, 98], {device})
 
 
+def test_a_stateful_with_another_devices_layout_is_refused(use_layout, tmp_path):
+    use_layout("cpu")
+    saved(tmp_path, replay := stateful())
+    use_layout("gpu")
+    with pytest.raises(ValueError, match="was made for another kind of device"):
+        restored(tmp_path, replay)
+    assert len(replay) == 0
+
+
 def test_missing_arguments():
     with pytest.raises(ValueError, match="a buffer with its `state`"):
         Save(BUFFER)

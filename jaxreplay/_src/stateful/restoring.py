@@ -6,6 +6,7 @@ import numpy as np
 from jaxreplay._src.base import Json, PathLike, PyTree
 from jaxreplay._src.buffer import summaries, writing
 from jaxreplay._src.checkpoint import api as checkpoint
+from jaxreplay._src.compute.platforms import platform_of
 from jaxreplay._src.mixture.mixture import as_passed, members_of, placed_together
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.steps import Schema
@@ -33,6 +34,11 @@ def replace_states(
     members = sources.members(None, owner.states)
     is_sharded = any(member.engine.mesh for member in members)
     device = None if is_sharded else min(members[0].state.small_array.devices(), key=str)
+    if device and any(member.state.ring.platform != platform_of(device) for member in members):
+        raise ValueError(
+            f"This `Stateful`'s state is on {device}, but was made for another kind of device. "
+            "Make it with `init(example, device=...)`, and not with `jax.device_put`."
+        )
     is_unused = not any(np.any(summaries.span(engine, state)[1]) for _, engine, state in members)
     if is_unused:  # A state may fill most of its device, and an empty one is easily made again.
         for leaf in jax.tree.leaves(owner.states):

@@ -31,6 +31,24 @@ INLINE void copy(char *to, const char *from, int64_t size, int most) {
   memcpy(to + size - piece, from + size - piece, piece);  // It may overlap the one before.
 }
 
+// GCC would expand a `memcpy` of this size into narrower vectors.
+INLINE void copy_line(char *to, const char *from) {
+  typedef char Bytes __attribute__((vector_size(sizeof(Ints)), aligned(1), may_alias));
+  UNROLLED for (size_t i = 0; i < CACHE_LINE / sizeof(Bytes); i++) {
+    ((Bytes *)to)[i] = ((const Bytes *)from)[i];
+  }
+}
+
+// For kilobytes that aren't in the cache. A processor reads ahead in both halves at once.
+INLINE void copy_halves(char *to, const char *from, int64_t size) {
+  int64_t half = size / (2 * CACHE_LINE) * CACHE_LINE;
+  for (int64_t i = 0; i < half; i += CACHE_LINE) {
+    copy_line(to + i, from + i);
+    copy_line(to + half + i, from + half + i);
+  }
+  memcpy(to + 2 * half, from + 2 * half, size - 2 * half);
+}
+
 // Starts loading a row. The processor goes on with the rest of a long one by itself.
 INLINE void prefetch(const void *row, int64_t size, int most) {
   size = most == ANY_SIZE ? min(size, LONGEST_PREFETCH) : size;

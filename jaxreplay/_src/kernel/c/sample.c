@@ -102,6 +102,10 @@ INLINE void read_stacks(Column column, const Draws *draws, const Rings *rings, i
       slot = wrapped(slot - 1, rings->length);
     const char *padding = column.padding == EDGE ? stored_at(&column, env, slot) : NULL;
     for (int64_t k = real; k < wanted; k++) to = append(to, padding, column.size, most);
+    if (most == ANY_SIZE && column.slot_stride == column.size && slot + real <= rings->length) {
+      copy_halves(to, stored_at(&column, env, slot), real * column.size);
+      to += real * column.size, real = 0;
+    }
     for (; real; real--, slot = wrapped(slot + 1, rings->length))
       to = append(to, stored_at(&column, env, slot), column.size, most);
     if (wanted < own) to = append(to, NULL, column.size, most);
