@@ -12,6 +12,7 @@ from helpers import KEY, assert_distributed, assert_same, episodes, everything, 
 
 from jaxreplay import (
     Buffer,
+    Codec,
     Fields,
     Hindsight,
     Index,
@@ -21,6 +22,7 @@ from jaxreplay import (
     Sequences,
     Sharded,
     Stateful,
+    Steps,
     Transitions,
     restore,
     save,
@@ -70,9 +72,13 @@ class TestHistory:
         buffer = Buffer(8, view=view if is_own else Transitions())
         state = filled(buffer, FRAMES)
         batch = buffer.get(state, index([1]), view=view)
-        with pytest.raises(ValueError, match=r"Pass `values\[:, 1:\]`"):
-            buffer.write_back(state, index([1]) if is_own else batch.index, {"obs": [[1.0, 2.0]]})
-        values = {"obs": batch.data["obs"][:, 1:], "reward": [[5.0, 6.0]]}
+        for name in ("obs", "next_obs"):
+            with pytest.raises(ValueError, match=f"`{name}` looks like stacks of 2 frames"):
+                buffer.write_back(
+                    state, index([1]) if is_own else batch.index, {name: [[1.0, 2.0]]}
+                )
+        values = {"obs": buffer.get(state, index([1]), view=Steps()).data["obs"]}
+        values["reward"] = [[5.0, 6.0]]
         found = buffer.get(
             buffer.write_back(state, batch.index, values), index([0, 1, 2]), view=view
         )
@@ -88,6 +94,9 @@ class TestHistory:
             Buffer(5, view=Transitions(3, history=4))
         with pytest.raises(ValueError, match="`history` stacks `obs` with `next_obs`"):
             Buffer(8, view=Transitions(history=2)).init(step() | {"next_obs": np.zeros(2)})
+        doubled = {"next_obs": Codec(lambda x: x, lambda x: jnp.stack([x, x]))}
+        with pytest.raises(ValueError, match="Put the codec on `obs`"):
+            Buffer(8, view=Transitions(history=2), codecs=doubled).spec(step(), 1)
         with pytest.raises(ValueError, match=r"`b` gives .* and history=2"):
             Mixture({"a": Buffer(8, view=HALVING), "b": Buffer(8, view=Transitions(history=2))})
 

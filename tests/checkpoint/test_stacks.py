@@ -1,5 +1,6 @@
 """States that `vmap` has stacked go into one checkpoint, and come back stacked."""
 
+import contextlib
 import dataclasses
 import json
 
@@ -38,8 +39,10 @@ def test_the_files_have_the_stack_after_the_env_axis(tmp_path):
     assert zstandard.decompress(file.read_bytes()).endswith(VALUES.tobytes())
     states = restore(tmp_path, buffer, 0)
     assert_same(jax.vmap(buffer.get, (0, None))(states, index([0, 1])).data, VALUES)
-    with pytest.raises(ValueError, match="This is a stack of states"):
+    with pytest.raises(ValueError, match=r"holds a stack of states.*`jaxreplay\.restore`"):
         Stateful.restore(tmp_path, buffer, 0)
+    with pytest.raises(ValueError, match="stack of states is empty"):
+        save(tmp_path, buffer, part(states, slice(0)))
 
 
 @pytest.mark.slow
@@ -104,9 +107,11 @@ def test_a_mixture_of_a_stack_and_a_shared_state_into_a_smaller_capacity(tmp_pat
 @needs_meshes
 @pytest.mark.slow
 @pytest.mark.parametrize("axes", ["Auto", "Explicit"])
-def test_on_a_mesh(axes, tmp_path):
+@pytest.mark.parametrize("is_set", [False, True])
+def test_on_a_mesh(axes, is_set, tmp_path):
     mesh = jax.make_mesh((2,), ("x",), (getattr(jax.sharding.AxisType, axes),))
-    plain, values = Buffer(8, num_envs=2), np.arange(8, dtype=np.int32).reshape(2, 2, 2)
+    plain = Buffer(8, num_envs=2, sampler=Prioritized())
+    values = np.arange(8, dtype=np.int32).reshape(2, 2, 2)
     by_env = Sharded(plain, mesh, "x")
     by_seed = jax.device_put(stacked(plain, values), jax.NamedSharding(mesh, jax.P("x")))
     for buffer, states in [
@@ -114,8 +119,9 @@ def test_on_a_mesh(axes, tmp_path):
         (by_env, stacked(by_env, values)),
         (by_env, jax.device_get(stacked(by_env, values))),
     ]:
-        save(tmp_path, buffer, states)
-        for other in (plain, by_env):
-            read = jax.vmap(other.get, (0, None))
-            found = read(restore(tmp_path, other, 0), index([0, 0, 1, 1], [0, 1, 0, 1]))
-            assert_same(np.asarray(found.data), values.reshape(2, 4))
+        with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+            save(tmp_path, buffer, states)
+            for other in (plain, by_env):
+                read = jax.vmap(other.get, (0, None))
+                found = read(restore(tmp_path, other, 0), index([0, 0, 1, 1], [0, 1, 0, 1]))
+                assert_same(np.asarray(found.data), values.reshape(2, 4))

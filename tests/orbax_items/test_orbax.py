@@ -96,6 +96,9 @@ def test_a_failed_restore_leaves_a_stateful_as_it_was(earlier, tmp_path):
     replay = stateful(*earlier)
     with pytest.raises(ValueError, match="does not match"):
         restored(tmp_path, replay)
+    saved(tmp_path / "stack", BUFFER, stack([BUFFER.init(step())] * 2))
+    with pytest.raises(ValueError, match="holds a stack of states"):
+        restored(tmp_path / "stack", replay)
     with pytest.raises(ValueError, match="`example` is not the one"):
         restored(tmp_path, replay, 0)
     with replay, replay.writer(0) as writer:
@@ -127,6 +130,27 @@ def test_a_stateful_mixture_stays_on_its_device(tmp_path):
     states = {name: x.init(0, device=device) for name, x in mixture.buffers.items()}
     batch = restored(tmp_path, Stateful(mixture, states)).sample(2, replace=False)
     assert (np.sort(batch.data).tolist(), batch.data.devices()) == ([97, 98], {device})
+
+
+@pytest.mark.slow
+def test_batches_that_were_drawn_ahead_are_dropped(tmp_path):
+    saved(tmp_path, stateful(1, 2))
+    replay = stateful(50, 51)
+    batches = replay.batches(4)
+    assert next(batches).data["obs"].tolist() == [50] * 4
+    restored(tmp_path, replay, continue_episodes=True)
+    assert [next(batches).data["obs"].tolist() for _ in range(3)] == [[1] * 4] * 3
+    batches.close()
+
+
+@pytest.mark.slow
+def test_a_replicated_stateful_stays_so(tmp_path):
+    saved(tmp_path, stateful(1, 2))
+    both = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.sharding.PartitionSpec())
+    batch = restored(tmp_path, Stateful(BUFFER, jax.device_put(BUFFER.init(step()), both))).sample(
+        1
+    )
+    assert (batch.data["next_obs"].tolist(), batch.valid.devices()) == ([3], both.device_set)
 
 
 def test_a_stateful_with_another_devices_layout_is_refused(use_layout, tmp_path):

@@ -108,6 +108,15 @@ def test_beta_corrects_the_bias_and_priorities_are_ignored():
     assert_distributed(replay.sample(3000).data.tolist(), masses([3], 1))
 
 
+@pytest.mark.slow
+def test_a_stateful_never_waits_for_items_whose_mass_would_be_zero():
+    buffer = Buffer(1000, num_envs=1, sampler=Recent(1))
+    replay = Stateful(buffer, with_counts(buffer, [1000]))
+    assert replay.sample(126, replace=False).data.min() > 850
+    with pytest.raises(ValueError, match=r"only 126 items have a mass .* Raise `half_life`"):
+        replay.sample(127, replace=False, wait=True)
+
+
 @pytest.mark.parametrize("half_life", [0, -1, np.nan, "long"])
 def test_a_bad_half_life(half_life):
     with pytest.raises(ValueError, match="`half_life` must be"):

@@ -199,14 +199,19 @@ def _check_no_history(engine: Engine, index: Index, fields: dict[str, dict[int, 
     own = Lookback(starts.before, starts.before + 1 if is_stack else starts.longest, is_stack)
     before, width, is_stack = history_of(index) or own  # It may be from another view.
     for name, leaves in fields.items():
-        has_history = before and (
-            not is_stack or name in (engine.fields.obs, engine.fields.next_obs)
-        )
-        if has_history and next(iter(leaves.values())).shape[1] == width:
+        if not (before and next(iter(leaves.values())).shape[1] == width):
+            continue
+        if not is_stack:
             raise ValueError(
                 f"`write_back` writes from each item's start, which is at position {before} of "
                 f"`batch.data`, but `values` have {width} steps, as if they began with the "
                 f"history. Pass `values[:, {before}:]`."
+            )
+        if name in (engine.fields.obs, engine.fields.next_obs):
+            raise ValueError(
+                f"`{name}` looks like stacks of {width} frames, but `write_back` would write them "
+                f"to {width} steps from each item's start. Pass each step's own frame, as "
+                "`get(state, index, view=Steps())` returns it."
             )
 
 

@@ -225,7 +225,8 @@ class BufferMethods:
             `[B, L]` writes `L` steps from there. That stops at the episode's end, unless the view
             is `Steps` or `Sequences(boundary="cross")`. The episode flags, and fields under
             `FrameStack`, `SharedNext` or `Compressed`, can't be written. Values as long as an item
-            with its history are refused.
+            with its history are refused. Another view's history is known only from a batch's own
+            `index`, and not from one that was passed into `jit`.
           mask: one flag, `[B]` or `[B, L]`. Nothing is written where it is false.
         """
         engine, index = engine_of(self, state), inputs.index(index)

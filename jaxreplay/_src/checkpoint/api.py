@@ -11,7 +11,7 @@ from typing import TypedDict, Unpack, overload
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import PartitionSpec, Sharding
 
 from jaxreplay._src.base import Json, PathLike, PyTree
 from jaxreplay._src.base.arrays import nbytes
@@ -58,6 +58,8 @@ def _sharding(engine: Engine, state: State) -> Sharding:
         )
     sharding = engine.sharding or state.small_array.sharding
     if engine.mesh is None and stacks.shape_of(engine, state):  # It may be split by state.
+        if isinstance(sharding, jax.NamedSharding):
+            return jax.NamedSharding(sharding.mesh, PartitionSpec())
         return on_one_device(min(sharding.device_set, key=operator.attrgetter("id")))
     return sharding
 
@@ -74,8 +76,8 @@ def _write_group(path: Path, arrays: logical.Arrays, sharding: Sharding) -> None
 def _write_buffer(generation: Path, prefix: str, buffer: Buffer | Sharded, state: State) -> Json:
     """Writes one buffer's files, whose names begin with `prefix`. Returns its manifest entries."""
     stack = stacks.shape_of(engine_of(buffer), state)
-    engine = stacks.for_each_state(engine_of(buffer), stack)
-    state = engine.placed(state, len(stack))
+    state = engine_of(buffer).placed(state, len(stack))
+    engine = stacks.beside(state, stacks.for_each_state(engine_of(buffer), stack))
     # If a program has failed, converting its output to NumPy can hang, but this raises.
     head, oldest = jax.block_until_ready(stacks.head_of(engine, state))
     sharding, oldest = _sharding(engine, state), int(oldest)
@@ -188,7 +190,12 @@ def _read(
 
 
 def read(
-    path: PathLike, replay: Replay, example: PyTree, options: RestoreOptions
+    path: PathLike,
+    replay: Replay,
+    example: PyTree,
+    options: RestoreOptions,
+    *,
+    may_be_stacked: bool = False,
 ) -> tuple[PyTree, Json | None]:
     """Returns the state, and what a `Stateful` saved beside it, if one did.
 
@@ -211,6 +218,8 @@ def read(
             if takes_lock:
                 hosts.on_first(lock, stack)
             manifest = hosts.on_all(directory.read_manifest, path)
+            if not may_be_stacked:
+                matching.check_unstacked(path, manifest)
             try:
                 return _read(path, manifest, replay, example, options), manifest["stateful"]
             except directory.DamagedCheckpoint:
@@ -284,4 +293,4 @@ def restore(
         sharding, kind of device and the order of a mixture's buffers are unchanged.
     """
     options = RestoreOptions(keep_newest=keep_newest, continue_episodes=continue_episodes)
-    return read(path, buffer, example, options | {"device": device})[0]
+    return read(path, buffer, example, options | {"device": device}, may_be_stacked=True)[0]

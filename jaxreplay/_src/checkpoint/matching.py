@@ -90,6 +90,14 @@ def check_sources(path: Path, saved: set[str], wanted: set[str]) -> None:
         )
 
 
+def check_unstacked(path: Path, manifest: Json) -> None:
+    if any("stack" in source for source in manifest.get("sources", [manifest])):
+        raise ValueError(
+            f"The checkpoint in {path} holds a stack of states, and a `Stateful` owns one. Read it "
+            "with `jaxreplay.restore`, and pick one with `jax.tree.map(lambda x: x[0], states)`."
+        )
+
+
 def check_buffer(
     path: Path, manifest: Json, buffer: Buffer, schema: Schema, keep_newest: bool
 ) -> None:

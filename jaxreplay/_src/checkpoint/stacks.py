@@ -23,6 +23,8 @@ def shape_of(engine: Engine, state: State) -> Shape:
 
 def for_each_state(engine: Engine, shape: Shape) -> Engine:
     """Gives every float setting the stack's shape. Those of a sweep have it already."""
+    if 0 in shape:
+        raise ValueError(f"This stack of states is empty, with shape {shape}. Save at least one.")
 
     def broadcast(keys: PyTree, leaf: PyTree) -> PyTree:
         if np.shape(leaf) not in ((), shape):
@@ -33,6 +35,15 @@ def for_each_state(engine: Engine, shape: Shape) -> Engine:
         return jnp.broadcast_to(leaf, shape) if shape else leaf
 
     return jax.tree_util.tree_map_with_path(broadcast, engine)
+
+
+def beside(state: State, engine: Engine) -> Engine:
+    """On explicit mesh axes, `vmap` needs the settings to be split as the states are."""
+    sharding, shape = state.small_array.sharding, shape_of(engine, state)
+    if not (shape and isinstance(sharding, jax.NamedSharding)):
+        return engine
+    spec = jax.sharding.PartitionSpec(*tuple(sharding.spec)[: len(shape)])
+    return jax.device_put(engine, jax.NamedSharding(sharding.mesh, spec))
 
 
 def _mapped(

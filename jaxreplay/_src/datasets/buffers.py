@@ -56,8 +56,9 @@ def from_buffer(
 ) -> PyTree:
     """Copies out the stored steps, as `load_archive` would give them: env after env, oldest first.
 
-    They are single steps, whatever the view. Each env's newest is marked as truncated unless it is
-    terminated, so they can be passed to `extend` of a buffer without an env axis.
+    They are single steps, whatever the view. If they have episode flags, each env's newest is
+    truncated unless it is terminated, so they can be passed to `extend` of a buffer without an env
+    axis. `start_fields` that are stored only at starts are zeros at the other steps.
 
     Args:
       buffer: a `Buffer` or a `Sharded` one with its `state`, or a `Stateful` without one.

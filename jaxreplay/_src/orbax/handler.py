@@ -64,7 +64,8 @@ class Restore(ocp.args.CheckpointArgs):
     Args:
       buffer: as in `restore`. Or a `Stateful`, which takes on the saved state and random keys, and
         is returned. It keeps its own settings and device, and may have no open writer. Unless it
-        is still empty, there must be room for both states.
+        is still empty, there must be room for both states. If another item of a `Composite` then
+        fails, it stays restored.
       example: as in `restore`. A `Stateful` needs none.
       **options: `device`, `keep_newest` and `continue_episodes`, as in `restore`.
     """

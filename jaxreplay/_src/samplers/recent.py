@@ -24,6 +24,7 @@ from jaxreplay._src.samplers.sum_tree import empty_tree
 from jaxreplay._src.samplers.sum_tree.beam import Beam
 from jaxreplay._src.samplers.sum_tree.rows import step_down, to_entry
 
+_MOST_HALVINGS = 126  # A float32 is then zero.
 _BITS = 2  # Each node has 4 children. With more, the numbers of the leaves could pass 32 bits.
 
 
@@ -57,6 +58,13 @@ class Recent(Sampler):
     def __post_init__(self) -> None:
         if not isinstance(self.half_life, jax.core.Tracer) and not np.all(self.half_life):
             raise ValueError("`half_life` must be above 0. For the newest items, pass `last=1`.")
+
+    def check_distinct(self, size: int, num_envs: int) -> None:
+        if size > (most := num_envs * math.ceil(_MOST_HALVINGS * float(np.min(self.half_life)))):
+            raise ValueError(
+                f"With `half_life={self.half_life}`, only {most} items have a mass above zero, and "
+                f"the batch needs {size}. Raise `half_life`, or pass `replace=True`."
+            )
 
     def _mass(self, newer: Array | int, number: Array | int = 1) -> Array:
         """Returns the mass of `number` consecutive items, which have so many `newer` ones."""

@@ -40,7 +40,7 @@ class Owner:
         self.programs = Programs(sources, states, self.transfers.packs_batches)
         self.lock = interrupts.Lock()
         self.times_closed, self.is_closed = 0, False
-        self.num_changes, self._pid = 0, os.getpid()
+        self.num_changes, self.times_replaced, self._pid = 0, 0, os.getpid()
         self._leaves: Leaves = jax.tree.leaves(self.programs.as_held(states))
         self._pending, self._is_known_whole = Pending(), False
         self._unreported: list[tuple[str, Exception | None]] = []
@@ -112,6 +112,7 @@ class Owner:
         """Takes other states of the same buffers. No write may be pending."""
         self._leaves = jax.tree.leaves(self.programs.as_held(states))
         self._is_known_whole, self.num_changes = False, self.num_changes + 1
+        self.times_replaced += 1
         self.lock.notify_all()
 
     def change(self, program: Program, *args: PyTree, notify: bool = True) -> PyTree:

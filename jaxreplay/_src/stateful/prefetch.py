@@ -30,7 +30,7 @@ class _Worker(BackgroundThread):
             target=with_current_x64(self._work), name="jaxreplay-prefetch", daemon=True
         )
         # A `SimpleQueue` can wait for ever if a signal comes just as its timeout ends.
-        self.ready: queue.Queue[Batch | Exception] = queue.Queue()
+        self.ready: queue.Queue[tuple[Batch, int] | Exception] = queue.Queue()
         self.room, self.is_stopped = threading.Semaphore(ahead), False
         # Set to the timeout once the consumer has waited that long.
         self.overdue_by: float | None = None
@@ -50,10 +50,11 @@ class _Worker(BackgroundThread):
             while self.room.acquire() and not self.is_stopped:
                 with self._owner:
                     drawn = self._deadline.retry(self._produce)
+                    times_replaced = self._owner.times_replaced
                 if drawn is not None:
                     batch = self._owner.transfers.to_learner(drawn)  # While others may write.
                     with self.handing_over:
-                        self.ready.put(batch)
+                        self.ready.put((batch, times_replaced))
                         self.overdue_by = None
         except Exception as error:
             self.ready.put(error)
@@ -83,7 +84,9 @@ class Prefetched(Generator[Batch, None, None]):
                     self.close()
                     raise result
                 worker.room.release()
-                return result
+                batch, times_replaced = result
+                if times_replaced == self._owner.times_replaced:  # Else it predates a restore.
+                    return batch
             interrupts.deliver()
             if self._timeout is not None and time.monotonic() - start >= self._timeout:
                 with self._lock, worker.handing_over:

@@ -7,7 +7,7 @@ from jaxreplay._src.base import Json, PathLike, PyTree
 from jaxreplay._src.buffer import summaries, writing
 from jaxreplay._src.checkpoint import api as checkpoint
 from jaxreplay._src.compute.platforms import platform_of
-from jaxreplay._src.mixture.mixture import as_passed, members_of, placed_together
+from jaxreplay._src.mixture.mixture import States, as_passed, members_of, placed_together
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.steps import Schema
 
@@ -33,7 +33,10 @@ def replace_states(
     examples: PyTree = {name: x.treedef.unflatten(x.leaves) for name, x in schemas.items()}
     members = sources.members(None, owner.states)
     is_sharded = any(member.engine.mesh for member in members)
-    device = None if is_sharded else min(members[0].state.small_array.devices(), key=str)
+    home = members[0].state.small_array.sharding
+    device = None if is_sharded else min(home.device_set, key=str)
+    mesh = None if is_sharded else getattr(home, "mesh", None)  # One that plain states are on.
+    replicated = mesh and jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
     if device and any(member.state.ring.platform != platform_of(device) for member in members):
         raise ValueError(
             f"This `Stateful`'s state is on {device}, but was made for another kind of device. "
@@ -43,13 +46,17 @@ def replace_states(
     if is_unused:  # A state may fill most of its device, and an empty one is easily made again.
         for leaf in jax.tree.leaves(owner.states):
             leaf.delete()
+
+    def take(states: States) -> None:
+        states = placed_together(sources.members(None, states))
+        owner.replace(states if mesh is None else jax.device_put(states, replicated))
+
     try:
         given = as_passed(replay, examples), options | {"device": device}
         state, progress = checkpoint.read(path, replay, *given)
+        take({member.name: member.state for member in members_of(replay, state)})
     except BaseException:
         if is_unused:
-            empty = {m.name: writing.init(m.engine, schemas[m.name], device) for m in members}
-            owner.replace(placed_together(sources.members(None, empty)))
+            take({m.name: writing.init(m.engine, schemas[m.name], device) for m in members})
         raise
-    owner.replace(placed_together(members_of(replay, state)))
     return progress

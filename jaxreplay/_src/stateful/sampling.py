@@ -66,6 +66,10 @@ class Sampling:
         for name, number in needs.items():
             checks.min_items(number, most[name], f"{name}'s share")
         checks.min_items(1 if request.replace else size, sum(most.values()), "batch_size")
+        distinct = needs if len(needs) > 1 else dict.fromkeys(needs, size)
+        for name, number in () if request.replace else distinct.items():
+            engine = sources.engines[name]
+            engine.sampler_for(request.pool).check_distinct(number, engine.num_envs)
         self._transfers.check_rows("batch_size", size)
         return SamplePlan(source, needs, sum(most.values()))
 

@@ -560,7 +560,7 @@ def read_state(
         if buffer._sources.is_mixture and source is None:
             raise ValueError(
                 "This `Stateful` holds a `Mixture`. Pass one of its buffers, and "
-                "`replay.state[key]`."
+                "`replay.state[key]`. `from_buffer` also takes the key as `source`."
             )
         return _read_own(buffer, reader, source)
     if not isinstance(buffer, Buffer | Sharded):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay._src.base import Array, PyTree
 from jaxreplay._src.base.arrays import arange, zeroed
+from jaxreplay._src.base.display import array_type
 from jaxreplay._src.rings import Position
 from jaxreplay._src.storage import StoredSteps
 
@@ -49,4 +50,10 @@ class StackReader:
         if self.steps.storage.pairs(names.obs, name):  # One gather saves a pass over the frames.
             return self._frames(newest, 2 - self.num_frames, 1, exists)
         earlier = self._frames(newest, 2 - self.num_frames, 0, exists)
+        frame = jax.tree.map(lambda x: array_type(x, skip=2), earlier)
+        if (following := jax.tree.map(lambda x: array_type(x, skip=1), value)) != frame:
+            raise ValueError(
+                f"`history` stacks `{names.obs}` with `{name}`, but they decode to {frame} and "
+                f"{following}. Put the codec on `{names.obs}`, which covers both."
+            )
         return jax.tree.map(lambda x, new: jnp.concatenate([x, new[:, None]], 1), earlier, value)
