@@ -5,6 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 
 import jaxreplay
 
@@ -43,6 +44,14 @@ def main(address, path, process_id):
             jaxreplay.restore(path, buffer, example, continue_episodes=True), slope, 1
         )
     np.testing.assert_array_equal(resumed, unbroken)
+
+    with ocp.CheckpointManager(f"{path}-orbax") as manager:
+        manager.save(0, args=jaxreplay.orbax.Save(buffer, state))
+        manager.wait_until_finished()
+        wanted = jaxreplay.orbax.Restore(buffer, example, continue_episodes=True)
+        state = manager.restore(0, args=wanted)
+    with jax.set_mesh(mesh):
+        np.testing.assert_array_equal(train(state, slope, 1)[1], unbroken)
     print(f"resumed exactly; slope {np.asarray(resumed)[-1]:.1f}")
 
 

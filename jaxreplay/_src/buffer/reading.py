@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._src.base import AnyArray, Array, PyTree, Scalar
+from jaxreplay._src.base import AnyArray, Array, PyTree
 from jaxreplay._src.base.arrays import arange, int32, zeroed
 from jaxreplay._src.buffer.engine import Engine, Pool, Request
 from jaxreplay._src.buffer.mesh import added_up, first_env, globalized
@@ -85,11 +85,6 @@ def arrivals(engine: Engine, state: State, key: Array, request: Request) -> PyTr
     return _draw(engine, state, key, request)[0].arrival
 
 
-def _weighted(engine: Engine, batch: Batch, beta: Scalar) -> Batch:
-    weight = importance_weights(batch.probability, batch.valid, beta, engine.mesh_axes)
-    return dataclasses.replace(batch, weight=weight)
-
-
 def _from_pool(engine: Engine, state: State, key: Array, request: Request) -> Batch:
     pool, size, n_step = request.pool, engine.per_device("batch_size", request.size), request.n_step
     if engine.mesh and n_step is not None and n_step.ndim:
@@ -99,9 +94,11 @@ def _from_pool(engine: Engine, state: State, key: Array, request: Request) -> Ba
     batch = batch_at(engine.steps(state), view, at, valid, chance, key=key, n_step=n_step)
     # On a mesh, even uniform draws need weights, since devices may hold unequal numbers of items.
     if (beta := engine.sampler_for(pool).beta) is not None or engine.mesh:
-        batch = _weighted(
-            engine, batch, next(x for x in (request.beta, beta, 1.0) if x is not None)
-        )
+        beta = next(x for x in (request.beta, beta, 1.0) if x is not None)
+        # From the draw where possible, since going by the batch costs a GPU one more kernel.
+        valid = valid if n_step is None else batch.valid
+        weight = importance_weights(chance, valid, beta, engine.mesh_axes)
+        batch = dataclasses.replace(batch, weight=weight)
     return globalized(engine, state, batch, pool)
 
 
@@ -112,7 +109,9 @@ def _from_envs(engine: Engine, state: State, key: Array, request: Request) -> Ba
     items, env = engine.items(state, pool), jnp.asarray(pool.env)
     drawn, view = draw_from(items, env, first, key, request.replace), pool.view or engine.view
     batch = batch_at(engine.steps(state), view, *drawn[:3], key=key, n_step=request.n_step)
-    batch = batch if request.beta is None else _weighted(engine, batch, request.beta)
+    if request.beta is not None:
+        weight = importance_weights(drawn.probability, batch.valid, request.beta, engine.mesh_axes)
+        batch = dataclasses.replace(batch, weight=weight)
     batch = globalized(engine, state, batch, None)
     return added_up(engine, batch, scatter=True) if engine.mesh else batch
 
