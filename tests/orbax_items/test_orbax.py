@@ -19,12 +19,12 @@ BUFFER = Buffer(8, view=Transitions(2), sampler=Prioritized())
 
 
 def saved(directory, *args):
-    with ocp.CheckpointManager(directory) as manager:
+    with ocp.CheckpointManager(directory, item_names=["replay"]) as manager:
         manager.save(0, args=ocp.args.Composite(replay=Save(*args)))
 
 
 def restored(directory, *args, **options):
-    with ocp.CheckpointManager(directory) as manager:
+    with ocp.CheckpointManager(directory, item_names=["replay"]) as manager:
         wanted = ocp.args.Composite(replay=Restore(*args, **options))
         return manager.restore(0, args=wanted)["replay"]
 

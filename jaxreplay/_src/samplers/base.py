@@ -34,9 +34,6 @@ class Sampler(abc.ABC):
     def check(self, window: int, *, schema: Schema | None = None, state: PyTree = None) -> None:
         """Raises unless it can work on items of `window` steps, and any given schema or state."""
 
-    def check_distinct(self, size: int, num_envs: int) -> None:
-        """Raises if it could never draw `size` distinct items, however many there are."""
-
     @abc.abstractmethod
     def total(self, state: PyTree, items: Items) -> Array:
         """Returns the mass of all items, a float32 scalar."""

@@ -60,6 +60,7 @@ class Recent(Sampler):
             raise ValueError("`half_life` must be above 0. For the newest items, pass `last=1`.")
 
     def check_distinct(self, size: int, num_envs: int) -> None:
+        """Raises if it could never draw `size` distinct items, however many there are."""
         if size > (most := num_envs * math.ceil(_MOST_HALVINGS * float(np.min(self.half_life)))):
             raise ValueError(
                 f"With `half_life={self.half_life}`, only {most} items have a mass above zero, and "

@@ -13,6 +13,7 @@ from jaxreplay._src.base.settings import whole_number
 from jaxreplay._src.buffer import Request, checks
 from jaxreplay._src.mixture.mixture import check_no_env, check_request, shares_of
 from jaxreplay._src.mixture.shares import most_rows
+from jaxreplay._src.samplers.recent import Recent
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.programs import PackedBatch, SamplePlan
@@ -69,7 +70,8 @@ class Sampling:
         distinct = needs if len(needs) > 1 else dict.fromkeys(needs, size)
         for name, number in () if request.replace else distinct.items():
             engine = sources.engines[name]
-            engine.sampler_for(request.pool).check_distinct(number, engine.num_envs)
+            if isinstance(sampler := engine.sampler_for(request.pool), Recent):
+                sampler.check_distinct(number, engine.num_envs)
         self._transfers.check_rows("batch_size", size)
         return SamplePlan(source, needs, sum(most.values()))
 
