@@ -29,11 +29,12 @@ from jaxreplay._src.views.transitions import Transitions
 
 if TYPE_CHECKING:
     from jaxreplay import orbax as orbax
+    from jaxreplay import ray as ray
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "orbax":  # Orbax is optional, and slow to import.
-            return importlib.import_module("jaxreplay.orbax")
+        if name in ("orbax", "ray"):  # Those libraries are optional, and slow to import.
+            return importlib.import_module(f"jaxreplay.{name}")
         raise AttributeError(f"module 'jaxreplay' has no attribute {name!r}")
 
 

@@ -23,7 +23,7 @@ LAYERS = [
     ["checkpoint", "archive", "find_copies"],
     ["stateful"],
     ["datasets"],
-    ["plot", "orbax"],
+    ["plot", "orbax", "ray"],
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 FILES = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in SOURCE.glob("*/**/*.py")}

@@ -66,13 +66,17 @@ class ConnectionInfo(NamedTuple):
 
 
 class _Header(ctypes.Structure):
-    """The start of the shared memory. The actor sets the last field, and the learner the others."""
+    """The start of the shared memory."""
 
     _fields_ = (
+        # The learner's side sets these.
         ("taken", ctypes.c_int64),  # The rows that are in the buffer, whose places are free again.
         # Set before the learner last reads the pipe, so an actor knows if it may be too late.
         ("is_closed", ctypes.c_bool),
+        ("may_have_more", ctypes.c_bool),  # The network failed, so `taken` may be too low.
+        # The actor's side sets these.
         ("is_interrupted", ctypes.c_bool),  # The actor closed in mid-write, or on an exception.
+        ("is_relay", ctypes.c_bool),  # It stands for a remote actor, and may briefly outlive that.
     )
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import math
 import socket
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.heap import Arena
 from typing import Any, NoReturn
@@ -19,6 +21,34 @@ from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inher
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.008
 
+# Returns a socket, whose other end will offer a channel or send a refusal.
+Dial = Callable[[ConnectionInfo], socket.socket]
+
+
+def dial_learner(info: ConnectionInfo) -> socket.socket:
+    with no_fork:
+        end = not_inherited(socket.socket(socket.AF_UNIX))
+    try:
+        end.setblocking(True)  # Whatever default timeout the program has set.
+        # A learner that refuses may hang up before it has read the number.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            end.connect(info.address)
+            end.sendall(info.number.to_bytes(NUMBER_BYTES))
+    except BaseException as error:
+        close(end)
+        if isinstance(error, FileNotFoundError | ConnectionError):
+            raise RuntimeError(
+                f"{LEARNER_IS_GONE} If not, it is on another machine than this process, and needs "
+                "`jaxreplay.ray.writer`, called on a node of the cluster."
+            ) from None
+        raise
+    return end
+
+
+def loss_of(channel: Channel, reason: str) -> str:
+    were = "may not have been" if channel.header.may_have_more else "were not"
+    return f"The last {channel.pending} rows {were} added. {reason}" if channel.pending else reason
+
 
 class Connection:
     """Connects on its first send. Hold the handle's lock to send or to close.
@@ -26,8 +56,9 @@ class Connection:
     A signal handler may call `close` between any two lines of a send.
     """
 
-    def __init__(self, info: ConnectionInfo):
-        self._info = info
+    def __init__(self, info: ConnectionInfo, dial: Dial = dial_learner):
+        self._info, self._dial = info, dial
+        self.last_message: str | None = None  # The learner's reason for ending.
         self._channel: Channel | None = None
         self._socket: socket.socket | None = None
         self._refusal: str | None = None
@@ -57,7 +88,7 @@ class Connection:
             raise RuntimeError(reason)
 
     def send_row(self, values: list[Any]) -> None:
-        channel = self._with_room()
+        channel = self.with_room()
         row = channel.sent % channel.num_rows
         for array, value in zip(channel.arrays, values, strict=True):
             if value is not None:
@@ -68,7 +99,7 @@ class Connection:
         done, total = 0, len(values[-1])
         try:
             while done < total:
-                channel = self._with_room()
+                channel = self.with_room()
                 start = channel.sent % channel.num_rows
                 room = channel.num_rows - max(start, channel.pending)
                 number = min(room, total - done)
@@ -94,8 +125,8 @@ class Connection:
         if self._channel is channel or channel.pending:
             self._give_up()
 
-    def _with_room(self) -> Channel:
-        """Returns the channel, once it has room for a row."""
+    def with_room(self, most_seconds: float = math.inf) -> Channel:
+        """Returns the channel, once it has room for a row or the time is up."""
         if self._refusal is not None:
             raise RuntimeError(self._refusal)
         channel = self._channel
@@ -104,9 +135,10 @@ class Connection:
         if channel.pending == channel.num_rows:
             self._send(channel, 0)  # In case a Ctrl-C came between counting rows and sending that.
         seconds = _FIRST_POLL_SECONDS
-        while self._refusal is None and channel.pending == channel.num_rows:
+        while self._refusal is None and channel.pending == channel.num_rows and most_seconds > 0:
             if self._has_message(seconds) and self._refusal is None:
                 self._give_up()
+            most_seconds -= seconds
             seconds = min(2 * seconds, _LONGEST_POLL_SECONDS)
         if self._refusal is not None:
             if not channel.sent:  # It was closed while connecting, and must free its envs.
@@ -122,19 +154,13 @@ class Connection:
             return True
 
     def _connect(self) -> Channel:
-        with no_fork:
-            self._socket = not_inherited(socket.socket(socket.AF_UNIX))
-        self._socket.setblocking(True)  # Whatever default timeout the program has set.
+        self._socket = self._dial(self._info)
         try:
-            # A learner that refuses may hang up before it has read the number.
-            with contextlib.suppress(BrokenPipeError):
-                self._socket.connect(self._info.address)
-                self._socket.sendall(self._info.number.to_bytes(NUMBER_BYTES))
             while not self._has_message(_LONGEST_POLL_SECONDS):
                 if self._refusal is not None:
                     raise RuntimeError(self._refusal)
             return self._receive_channel(self._socket)
-        except (FileNotFoundError, ConnectionError):
+        except ConnectionError:
             raise RuntimeError(self._last_message()) from None
         except BaseException:  # After a Ctrl-C, the learner must not keep the envs for this writer.
             close(self._socket)
@@ -168,14 +194,13 @@ class Connection:
                 start += self._socket.recv(LONGEST_MESSAGE, socket.MSG_WAITALL)
         finally:
             close(self._socket)
-        return start.decode(errors="replace") or LEARNER_IS_GONE
+        self.last_message = start.decode(errors="replace") or LEARNER_IS_GONE
+        return self.last_message
 
     def _hang_up(self, channel: Channel) -> str:
         """Returns the learner's reason for ending, after the number of any rows that are lost."""
         close(channel.pipe)
-        reason = self._last_message()
-        lost = channel.pending
-        return f"The last {lost} rows were not added. {reason}" if lost else reason
+        return loss_of(channel, self._last_message())
 
     def _give_up(self) -> NoReturn:
         channel, self._channel = self._channel, None

@@ -16,7 +16,7 @@ from jaxreplay._src.stateful.actors.channel import (
     TRUNCATE,
     ConnectionInfo,
 )
-from jaxreplay._src.stateful.actors.connection import Connection
+from jaxreplay._src.stateful.actors.connection import Connection, Dial, dial_learner
 from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.steps import Rows, inputs
 
@@ -29,21 +29,22 @@ def _options(rows: Rows) -> Any:
 
 
 class WriterHandle:
-    """Adds steps to some envs of a `Stateful`, from another process on the same machine.
+    """Adds steps to some envs of a `Stateful`, from another process.
 
-    Get one from `Stateful.writer`. It connects on its first call, in whichever process makes it.
+    Get one from `Stateful.writer`, or for other machines from `jaxreplay.ray.writer`. It connects
+    on its first call, in whichever process makes that.
     """
 
-    def __init__(self, info: ConnectionInfo):
-        self._info, self._schema, self._lead = info, info.schema, info.lead
+    def __init__(self, info: ConnectionInfo, dial: Dial = dial_learner):
+        self._info, self._dial, self._schema, self._lead = info, dial, info.schema, info.lead
         # A signal handler may call `close` between any two lines of a write. Deferring signals
         # would take longer than a write does, so the lock is reentrant, and writes allow for that.
         self._lock, self._is_writing = threading.RLock(), False
-        self._connection = Connection(info)
+        self._connection = Connection(info, dial)
         self._check = info.check and info.check.of_envs(info.envs)
 
-    def __reduce__(self) -> tuple[type, tuple[ConnectionInfo]]:
-        return WriterHandle, (self._info,)
+    def __reduce__(self) -> tuple[type, tuple[ConnectionInfo, Dial]]:
+        return WriterHandle, (self._info, self._dial)
 
     def __repr__(self) -> str:
         envs = self._info.envs
@@ -146,3 +147,8 @@ class WriterHandle:
         except BaseException:  # There is no telling which step was the last to be sent.
             check.end_episodes(True)
             raise
+
+
+def rerouted(handle: WriterHandle, dial: Dial) -> WriterHandle:
+    """Returns a handle for the same envs, which reaches the learner in another way."""
+    return WriterHandle(handle._info, dial)

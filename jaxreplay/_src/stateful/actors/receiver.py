@@ -28,6 +28,8 @@ from jaxreplay._src.steps import Schema, show
 # A write has a fixed cost, and keeps the learner out. So rows are left to gather for this long.
 _GATHER_SECONDS = 0.005
 _STOP_SECONDS = 10
+# Ray may run a task again before it has ended the last attempt's relay, which can take it 15 s.
+_HANDOVER_SECONDS = 30
 _CLOSED_WHEN_FULL = "The `Stateful` was closed while it was full. To keep every step, `pop` first."
 
 
@@ -35,6 +37,7 @@ _CLOSED_WHEN_FULL = "The `Stateful` was closed while it was full. To keep every 
 class _Actor:
     connection: socket.socket
     info: ConnectionInfo
+    arrival: float = dataclasses.field(default_factory=time.monotonic)
     feed: Feed | None = None  # None until its envs are free.
 
 
@@ -78,7 +81,7 @@ class Receiver:
         _check_has_no_keys(schema)
         writer.before_adding(0)
         self.catch_up()
-        if conflict := self._conflict(source, chosen):
+        if conflict := self._conflict(source, chosen, seconds_waited=0):
             raise ValueError(conflict)
         if source not in self._intakes:
             self._intakes[source] = Intake(self._owner, self._pace, writer)
@@ -125,9 +128,10 @@ class Receiver:
     def _feeds(self, source: str | None = None) -> list[Feed]:
         return [a.feed for a in self._actors if a.feed and source in (None, a.info.source)]
 
-    def _conflict(self, source: str, envs: range) -> str | None:
+    def _conflict(self, source: str, envs: range, seconds_waited: float) -> str | None:
         for feed in self._feeds(source):
-            if not feed.has_ended and (shared := set(envs) & set(feed.envs)):
+            may_end_soon = feed.channel.header.is_relay and seconds_waited < _HANDOVER_SECONDS
+            if not (feed.has_ended or may_end_soon) and (shared := set(envs) & set(feed.envs)):
                 return (
                     f"Env {min(shared)} has a writer that is still open. Close that one, or give "
                     "each writer its own `envs`."
@@ -217,7 +221,7 @@ class Receiver:
         for actor in [actor for actor in self._actors if actor.feed is None]:
             source, envs = actor.info.source, actor.info.envs
             self._read_pipes()  # The writer before it may have ended just now.
-            if conflict := self._conflict(source, envs):
+            if conflict := self._conflict(source, envs, time.monotonic() - actor.arrival):
                 self._drop(actor, conflict)
             elif self._writers[source].lend(actor, self._mask_of(actor)):
                 self._let_in(actor)
