@@ -37,6 +37,9 @@ def calls_of(case):
     rows = inputs.rows(state.schema, steps, options["mask"].shape, *options.values())
     yield recorded(writes.extend, engine, state, rows)[0]
     yield recorded(writes.extend, engine, state, rows._replace(mask=None, priority=None))[0]
+    choices = [x.reshape(rows.mask.size, *x.shape[rows.mask.ndim :])[:2] for x in rows.leaves]
+    picked = inputs.Picked(choices, np.zeros(rows.mask.shape, np.int32), rows._replace(leaves=[]))
+    yield recorded(writes.extend, engine, state, picked)[0]
     request = checks.request(case.batch_size, True, None, None, None)
     yield recorded(reads.sample_next, engine, state, np.uint32([1, 2]), request)[0]
     yield recorded(reads.sample, engine, state, jax.random.key(0, impl="rbg"), request)[0]

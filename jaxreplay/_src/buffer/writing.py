@@ -27,7 +27,7 @@ from jaxreplay._src.compute.compiling import REPLICATED
 from jaxreplay._src.compute.platforms import Platform, platform_of
 from jaxreplay._src.kernel.pages import on_huge_pages
 from jaxreplay._src.rings import Position, WritePlan
-from jaxreplay._src.steps import FLAGS, Batch, Index, Rows, Schema, functions_of
+from jaxreplay._src.steps import FLAGS, Batch, Index, Picked, Rows, Schema, functions_of
 from jaxreplay._src.storage.part import results_of_write
 
 
@@ -95,7 +95,8 @@ def refused(engine: Engine, state: State, rows: Rows) -> tuple[Array, Array]:
 
 
 @operation(waits_for=all_reads, ends_reads=True, twin=Twin("add", writes.extend))
-def extend(engine: Engine, state: State, reads: PyTree, rows: Rows) -> State:
+def extend(engine: Engine, state: State, reads: PyTree, rows: Rows | Picked) -> State:
+    rows = rows.rows() if isinstance(rows, Picked) else rows
     rows = rows.with_both_axes(state.schema, state.ring.num_envs)
     leaves, truncate, storage = rows.leaves, rows.truncate, engine.storage(state)
     keep = jnp.ones(leaves[0].shape[:2], bool) if rows.mask is None else rows.mask

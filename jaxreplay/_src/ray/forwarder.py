@@ -14,8 +14,6 @@ from jaxreplay._src.stateful.actors.connection import loss_of
 from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inherited
 from jaxreplay._src.stateful.actors.listener import hang_up
 
-# A call to Ray costs as much as a hundred small steps do. So rows are left to gather for this long.
-_GATHER_SECONDS = 0.005
 _NO_RAY = "This process is not connected to Ray. Use the writer in a Ray task or actor."
 
 # Without restarts and retries, Ray runs each call at most once.
@@ -66,8 +64,7 @@ class _Forwarder:
                     self._call("wait_for_room")
             else:
                 wait([channel.pipe])  # type: ignore[list-item]
-                if channel.pending < channel.num_rows // 2:
-                    time.sleep(_GATHER_SECONDS)
+                time.sleep(channel.seconds_to_gather())
             self.flush()
         with self._lock:
             self._call("close", channel.header.is_interrupted)

@@ -21,7 +21,7 @@ from jaxreplay._src.mixture import mixing
 from jaxreplay._src.mixture.mixture import States, as_passed, members_of, shares_of
 from jaxreplay._src.stateful.sources import Sources
 from jaxreplay._src.stateful.staging import CopiedUpdate, Staged, Writes, unstaged
-from jaxreplay._src.steps import Batch, Index, Rows
+from jaxreplay._src.steps import Batch, Index, Picked, Rows
 
 Leaves = list[Array]
 
@@ -132,7 +132,7 @@ class Programs:
         for writes in [given] if isinstance(given, dict) else unstaged(given):
             for name, write in writes.items():
                 engine, state = self._engines[name], states[name]
-                if isinstance(write, Rows):
+                if isinstance(write, Rows | Picked):
                     states[name] = writing.extend(engine, state, write)
                 else:
                     write = write.update() if isinstance(write, CopiedUpdate) else write

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreplay._src.base import AnyArray, Array, PyTree, Shape
 from jaxreplay._src.compute.packing import Embedded, pack
-from jaxreplay._src.steps import Rows
+from jaxreplay._src.steps import Picked, Rows
 
 _LARGEST_JOINED = 2**16  # Bytes. Copying a larger array takes longer than passing it does.
 _HOST_TYPES, _ONLY_ROWS = {np.ndarray, type(None)}, {Rows}
@@ -50,7 +50,7 @@ def _as_words(env: Array, t: Array, priority: Array, mask: Array | None) -> Arra
 
 
 # A priority update or an add, for each of some buffers.
-Writes = dict[str, Update | CopiedUpdate | Rows]
+Writes = dict[str, Update | CopiedUpdate | Rows | Picked]
 
 
 @jax.tree_util.register_static
@@ -108,11 +108,11 @@ class Pending:
             if isinstance(write, Rows):  # The schema fixes its shapes and dtypes.
                 leaves, *options = write
                 arrays += *leaves, *options
-            elif isinstance(write, CopiedUpdate):
-                arrays += write
-            else:
+            elif isinstance(write, Update):
                 arrays += write
                 kind += write.t.shape, None if write.mask is None else write.mask.shape
+            else:
+                arrays += write
         types, is_copied = tuple(map(type, arrays)), isinstance(write, CopiedUpdate)
         if not (is_copied or _HOST_TYPES.issuperset(types)):
             return False

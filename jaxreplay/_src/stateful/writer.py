@@ -14,7 +14,7 @@ from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.pieces import part, pieces
 from jaxreplay._src.stateful.waiting import Deadline, Full, NotYet
-from jaxreplay._src.steps import Batch, Rows
+from jaxreplay._src.steps import Batch, Picked, Rows
 
 _BEHIND = "The learner is more than `max_lag` rows behind. Nothing was written."
 
@@ -63,7 +63,7 @@ class Writer:
     def before_adding(self, most_steps: int) -> None:
         self._archiver.before_adding(self.source, most_steps)
 
-    def write(self, rows: Rows, *, may_defer: bool = False) -> None:
+    def write(self, rows: Rows | Picked, *, may_defer: bool = False) -> None:
         """Adds rows that have passed every check. Hold the lock to call it."""
         self._owner.write({self.source: rows}, may_defer=may_defer)
         self._pace.note_write()

@@ -46,6 +46,18 @@ class Rows(NamedTuple):
         return jax.tree.map(lambda leaf: leaf.reshape(both + leaf.shape[len(lead) :]), self)
 
 
+class Picked(NamedTuple):
+    """Rows whose steps lie among others, from where the kernel can copy them without a gather."""
+
+    choices: list[AnyArray]  # Each leaf, as `[N, ...]`.
+    picks: AnyArray  # `[T, E]` int32: which of those is each step.
+    options: Rows  # `[T, E]`, and without leaves.
+
+    def rows(self) -> Rows:
+        leaves = [jnp.take(leaf, self.picks, 0, mode="clip") for leaf in self.choices]
+        return self.options._replace(leaves=list(leaves))
+
+
 def detached(value: PyTree) -> PyTree:
     """Copies a NumPy array or the like, so that its owner may go on to change it in place."""
     is_mutable = hasattr(value, "__array__") and not isinstance(value, Array | np.generic)

@@ -12,7 +12,7 @@ from jaxreplay._src.buffer.native.state_members import StateMembers
 from jaxreplay._src.buffer.state import State
 from jaxreplay._src.compute.packing import extracted
 from jaxreplay._src.kernel.calls import Address, Call, Members, Operand
-from jaxreplay._src.steps import FLAGS, Index, Rows, functions_of
+from jaxreplay._src.steps import FLAGS, Index, Picked, Rows, functions_of
 from jaxreplay._src.storage import Storage
 
 _SPARE_NODES = 16  # The tree pads a list of nodes to whole vectors.
@@ -50,16 +50,21 @@ def _new_priorities(call: Call, engine: Engine, state: State, of_state: StateMem
     }
 
 
-def extend(call: Call, engine: Engine, state: State, rows: Rows) -> State:
+def extend(call: Call, engine: Engine, state: State, given: Rows | Picked) -> State:
     of_state = StateMembers(call, engine, state, steps=True, priorities=True)
+    if isinstance(given, Picked):  # XLA gathers only the leaves that the flags are read from.
+        rows, leaves, picks = given.rows(), given.choices, given.picks
+    else:
+        rows, leaves, picks = given, given.leaves, None
     size = math.prod(rows.leading_shape(state.schema))
+    num_choices = size if picks is None else len(leaves[0])
     columns = []
     for number, entry in of_state.entries.items():
-        leaf: Operand = rows.leaves[number]
+        leaf: Operand = leaves[number]
         column = of_state.column(entry)
         leaf = to_bits(leaf) if is_key(leaf) else leaf
         if column["size"]:
-            num_values = size * column["size"] // leaf.dtype.itemsize
+            num_values = num_choices * column["size"] // leaf.dtype.itemsize
             columns.append({**column, "rows": call.reads(leaf, num_values, leaf.dtype)})
     # The definition also writes the last array, while JAX takes a derivative.
     of_state.records(len(state.arrays.records) - 1)
@@ -68,6 +73,8 @@ def extend(call: Call, engine: Engine, state: State, rows: Rows) -> State:
         **of_state.shared(),
         **{name: call.reads(flag, size, np.bool_) for name, flag in flags.items()},
         "num_rows": size // engine.num_envs,
+        "picks": call.reads(picks, size, np.int32),
+        "num_choices": num_choices,
         "slots": call.result((size,), np.int32),
         "num_columns": len(columns),
         "columns": columns,

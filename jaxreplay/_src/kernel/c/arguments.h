@@ -79,6 +79,8 @@ typedef struct {
   uint8_t *mask;
   uint8_t *truncate;
   uint8_t *is_step;
+  int32_t *picks;  // If not NULL, each step's place among the `num_choices` rows of a column.
+  int64_t num_choices;
   float *priority;
   float *initial;  // NULL for the largest priority so far.
   float *own_alpha;

@@ -171,6 +171,15 @@ INLINE void write_column(const Extend *call, Column column, int64_t from, int64_
   }
 }
 
+static void write_picked(const Extend *call, Column column, int64_t from, int64_t to) {
+  for (int64_t row = 0; row < call->num_rows; row++)
+    for (int64_t env = from, i = row * call->rings.num_envs + from; env < to; env++, i++)
+      if (call->slots[i] >= 0)
+        memcpy(stored_at(&column, env, call->slots[i]),
+               column.rows + clamp(call->picks[i], 0, call->num_choices - 1) * column.size,
+               column.size);
+}
+
 // For a state that `init` made inside `jit` or `vmap`, where it asks for none.
 static void move_to_huge_pages(const Extend *call) {
   int64_t capacity = call->rings.num_envs * call->rings.length;
@@ -203,7 +212,9 @@ void extend(const Extend *arguments) {
       rings->episode[env] = ring.episode, rings->episode_steps[env] = ring.episode_steps;
     }
     for (int64_t c = 0; c < call.num_columns; c++)
-      BY_SIZE(arguments->columns[c].size, write_column, &call, arguments->columns[c], from, to);
+      if (call.picks) write_picked(arguments, arguments->columns[c], from, to);
+      else
+        BY_SIZE(arguments->columns[c].size, write_column, &call, arguments->columns[c], from, to);
   }
   refresh(call.tree, changes.blocks, changes.size);
 }

@@ -33,6 +33,7 @@ KEEP, TRUNCATE, HAS_PRIORITY, IS_STEP = 1, 2, 4, 8
 NUMBER_BYTES, LONGEST_MESSAGE = 8, 4096
 
 _ALIGNMENT = 64  # XLA reads an array that is aligned like this where it is.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _SHARE_TO_GATHER = 0.00005, 0.005, 1 / 3
 ACCEPTED = b"."  # The message that comes with the pipe and the memory.
 LEARNER_IS_GONE = "The `Stateful` was closed, or its process has ended."
 
@@ -87,6 +88,7 @@ class Channel:
         self, info: ConnectionInfo, lead: Shape, pipe: io.FileIO, memory: Callable[[int], Arena]
     ):
         self.pipe, self.num_rows, self.sent = pipe, info.num_rows, 0
+        self._pause, self._taken_before = _LONGEST_PAUSE, 0
 
         def allocate(size: int) -> memoryview:
             whole = memoryview(memory(_ALIGNMENT + size).buffer)
@@ -111,6 +113,17 @@ class Channel:
         while numbers := self.pipe.read(NUMBER_BYTES * self.num_rows):
             self.sent = int.from_bytes(numbers[-NUMBER_BYTES:])
         return numbers is None  # The pipe is empty, but not at its end.
+
+    def seconds_to_gather(self) -> float:
+        """How long to leave rows to gather, since taking them has a fixed cost. Ask once a round.
+
+        It shrinks as the channel gets fuller, so that a fast actor doesn't run out of room.
+        """
+        share = max(self.sent - self._taken_before, 0.1) / self.num_rows
+        self._taken_before = self.header.taken
+        pause = self._pause * _SHARE_TO_GATHER / share
+        self._pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        return self._pause
 
 
 def offer_channel(connection: socket.socket, info: ConnectionInfo) -> Channel:

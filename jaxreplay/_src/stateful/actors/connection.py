@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import socket
+import time
 from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.heap import Arena
@@ -19,7 +20,7 @@ from jaxreplay._src.stateful.actors.channel import (
 )
 from jaxreplay._src.stateful.actors.descriptors import close, no_fork, not_inherited
 
-_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.008
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0001, 0.008
 
 # Returns a socket, whose other end will offer a channel or send a refusal.
 Dial = Callable[[ConnectionInfo], socket.socket]
@@ -136,10 +137,11 @@ class Connection:
             self._send(channel, 0)  # In case a Ctrl-C came between counting rows and sending that.
         seconds = _FIRST_POLL_SECONDS
         while self._refusal is None and channel.pending == channel.num_rows and most_seconds > 0:
-            if self._has_message(seconds) and self._refusal is None:
+            time.sleep(seconds)  # A wait on the socket would round this up to a millisecond.
+            if self._has_message(0) and self._refusal is None:
                 self._give_up()
             most_seconds -= seconds
-            seconds = min(2 * seconds, _LONGEST_POLL_SECONDS)
+            seconds = min(1.25 * seconds, _LONGEST_POLL_SECONDS)
         if self._refusal is not None:
             if not channel.sent:  # It was closed while connecting, and must free its envs.
                 self.close(is_interrupting=True)

@@ -1,4 +1,8 @@
-"""Moves the rows of all of a buffer's channels into it, in one write."""
+"""Moves the rows of a buffer's channels into it.
+
+Most are copied into one block, so that all channels share a write. Where that copy would take
+longer than another write, the kernel reads a channel's rows where they are.
+"""
 
 import dataclasses
 import math
@@ -6,7 +10,9 @@ import mmap
 
 import numpy as np
 
+from jaxreplay._src.base import AnyArray
 from jaxreplay._src.base.arrays import nbytes
+from jaxreplay._src.buffer import routing
 from jaxreplay._src.stateful.actors.channel import (
     HAS_PRIORITY,
     IS_STEP,
@@ -20,11 +26,14 @@ from jaxreplay._src.stateful.continuity.check import Discontinuity, StepCheck
 from jaxreplay._src.stateful.owner import Owner
 from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.writer import Writer
-from jaxreplay._src.steps import Rows
+from jaxreplay._src.steps import Picked, Rows, functions_of
 
 _MOST_ROWS, _MOST_BYTES = 1024, 2**24  # In one write.
 _CHANNEL_ROWS, _CHANNEL_BYTES = 4096, 2**24
 _FEWEST_ROWS_UNDER_LAG = 16
+_LENGTHS = 4, 16, 64, 256, _MOST_ROWS  # Each is compiled once, so there are few.
+# A write takes about as long as copying this much, and this much more for each row of each env.
+_WRITE_IN_BYTES, _CELL_IN_BYTES = 2**21, 1024
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,17 +64,22 @@ class Feed:
         return slice(envs.start, envs.stop if envs.stop >= 0 else None, envs.step)
 
     @property
-    def _pending_rows(self) -> np.ndarray:
+    def pending_rows(self) -> np.ndarray:
         return np.arange(self.channel.header.taken, self.channel.sent) % self.channel.num_rows
 
     def pending_steps(self) -> np.ndarray:
         """For each of its envs, the number of pending rows that aren't masked out."""
-        return np.count_nonzero(self.channel.arrays[-1][self._pending_rows] & KEEP, axis=0)
+        return np.count_nonzero(self.channel.arrays[-1][self.pending_rows] & KEEP, axis=0)
 
     def next_rows(self) -> tuple[bool, int]:
         """Whether the next row has priorities, and how many rows in a row are like it in that."""
-        kinds = self.channel.arrays[-1][self._pending_rows, 0] & HAS_PRIORITY
+        kinds = self.channel.arrays[-1][self.pending_rows, 0] & HAS_PRIORITY
         return bool(kinds[0]), int((kinds != kinds[0]).argmax()) or len(kinds)
+
+
+def _rows(leaves: list[AnyArray], priority: np.ndarray | None, options: np.ndarray) -> Rows:
+    mask, truncate, is_step = (options & bit != 0 for bit in (KEEP, TRUNCATE, IS_STEP))
+    return Rows(leaves, mask, truncate, priority, is_step)
 
 
 class Intake:
@@ -75,8 +89,8 @@ class Intake:
         self._owner, self._pace, self._writer = owner, pace, writer
         self._engine, self._specs = writer.engine, row_specs(writer.schema)
         most = min(_MOST_BYTES // (self._engine.num_envs * nbytes(self._specs)), writer.most_rows)
-        # Each length is compiled once, so there are few.
-        self._lengths = [n for n in (4, 16, 64, 256, _MOST_ROWS) if n <= most] or [1]
+        self._step_bytes = nbytes(self._specs)
+        self._lengths = [n for n in _LENGTHS if n <= most] or [1]
         lead = self._lengths[-1], self._engine.num_envs
         self._block = aligned_arrays(
             self._specs, lead, lambda size: mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -101,8 +115,34 @@ class Intake:
                 for feed, (kind, number) in runs.items()
                 if kind == has_priority
             }
+            for feed in [feed for feed in counts if self._is_worth_own_write(feed, counts[feed])]:
+                self._add_in_place(feed, counts.pop(feed), has_priority)
+                has_added = True
             has_added |= bool(counts) and self._add(counts, has_priority)
         return has_added
+
+    def _is_worth_own_write(self, feed: Feed, number: int) -> bool:
+        saved = len(feed.envs) * self._step_bytes - self._engine.num_envs * _CELL_IN_BYTES
+        if min(number, self._writer.most_rows) * saved < _WRITE_IN_BYTES or feed.check:
+            return False
+        if functions_of(self._engine.fields) or not self._owner.transfers.is_on_host:
+            return False  # The first reads every leaf, and the second would get the whole channel.
+        state = self._owner.sources.abstract_states[self._writer.source]
+        return routing.target_for("add", self._engine, state) is not None
+
+    def _add_in_place(self, feed: Feed, number: int, has_priority: bool) -> None:
+        number = min(number, self._writer.most_rows, _MOST_ROWS)
+        shape = next(n for n in _LENGTHS if n >= number), self._engine.num_envs
+        *leaves, priority, options = (x.reshape(-1, *x.shape[2:]) for x in feed.channel.arrays)
+        picks, chosen = np.zeros(shape, np.int32), np.zeros(shape, np.uint8)
+        own, width = np.s_[:number, feed.columns], len(feed.envs)
+        picks[own] = feed.pending_rows[:number, None] * width + np.arange(width)
+        chosen[own] = options[picks[own]]
+        rows = _rows([], priority[picks] if has_priority else None, chosen)
+        self._writer.before_adding(number)
+        self._writer.write(Picked(list(leaves), picks, rows))
+        self._owner.check_whole()  # Until the write has run, the actor must not reuse these rows.
+        feed.channel.header.taken += number
 
     def _add(self, counts: dict[Feed, int], has_priority: bool) -> bool:
         fitting = (n for n in reversed(self._lengths) if n <= 2 * max(counts.values()))
@@ -118,7 +158,7 @@ class Intake:
         if not any(counts.values()):
             return False
         self._writer.before_adding(max(counts.values()))
-        self._writer.write(self._rows(length, has_priority))
+        self._writer.write(self._block_rows(length, has_priority))
         for feed, number in counts.items():
             feed.channel.header.taken += number
         return True
@@ -151,15 +191,14 @@ class Intake:
                 block[:before_end, feed.columns] = ring[start : start + before_end]
                 block[before_end:number, feed.columns] = ring[: number - before_end]
 
-    def _rows(self, length: int, has_priority: bool) -> Rows:
+    def _block_rows(self, length: int, has_priority: bool) -> Rows:
         lead = length, *self._engine.env_shape
         *leaves, priority, options = (x[:length].reshape(lead + x.shape[2:]) for x in self._block)
-        mask, truncate, is_step = (options & bit != 0 for bit in (KEEP, TRUNCATE, IS_STEP))
-        return Rows(list(leaves), mask, truncate, priority if has_priority else None, is_step)
+        return _rows(list(leaves), priority if has_priority else None, options)
 
     def _without_refused(self, counts: dict[Feed, int], length: int) -> dict[Feed, int]:
         """Leaves the rows that a full queue has no room for in their channels."""
-        (refused, stuck), fitting = self._writer.refused(self._rows(length, False)), {}
+        (refused, stuck), fitting = self._writer.refused(self._block_rows(length, False)), {}
         for feed, number in counts.items():
             rows = refused[feed.columns].any(0)
             fitting[feed] = int(rows.argmax()) if rows.any() else number

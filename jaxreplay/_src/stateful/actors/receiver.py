@@ -25,8 +25,6 @@ from jaxreplay._src.stateful.pace import Pace
 from jaxreplay._src.stateful.writer import Writer
 from jaxreplay._src.steps import Schema, show
 
-# A write has a fixed cost, and keeps the learner out. So rows are left to gather for this long.
-_GATHER_SECONDS = 0.005
 _STOP_SECONDS = 10
 # Ray may run a task again before it has ended the last attempt's relay, which can take it 15 s.
 _HANDOVER_SECONDS = 30
@@ -156,7 +154,6 @@ class Receiver:
             if self.is_stopped:
                 return
             self._read_pipes()
-            is_behind = any(f.channel.pending > f.channel.num_rows // 2 for f in self._feeds())
             has_added = self._add_rows()
             self._greet_callers()
             feeds = self._feeds()
@@ -165,15 +162,12 @@ class Receiver:
             ):
                 self._wait_for_learner()
                 return
-            is_behind |= any(
-                f.channel.pending > f.channel.num_rows // 8 or f.has_ended for f in feeds
-            )
+            pauses = [0 if f.has_ended else f.channel.seconds_to_gather() for f in feeds]
             is_idle = not any(feed.channel.pending for feed in feeds)
             sources = [*self._listener.sockets, *(f.channel.pipe for f in feeds)]
         if is_idle:
             wait(sources, interrupts.LONGEST_WAIT)  # type: ignore[arg-type]
-        if not is_behind:
-            time.sleep(_GATHER_SECONDS)
+        time.sleep(min(pauses, default=0))
 
     def _wait_for_learner(self) -> None:
         """Only the learner can make room. Under `max_lag`, this waits for a good deal of it."""
