@@ -130,6 +130,9 @@ class Host:
     def mend(self):
         self._on_both_ends("tc", "qdisc", "delete", "dev", self.name, "root")
 
+    def has_process(self, pid):
+        return Path(f"/proc/{self._process.pid}/root/proc/{pid}").exists()
+
     def kill(self):
         """Kills all of its processes at once."""
         self._process.kill()

@@ -1,12 +1,16 @@
 """Double DQN on Gymnasium's CartPole, with actors in other processes and replay in host memory.
 
-python -m jaxreplay.examples.actors [--seed N]
+python -m jaxreplay.examples.actors [--seed N] [--ray [ADDRESS]]
 """
 
 import argparse
+import contextlib
+import functools
+import importlib.util
 import itertools
 import multiprocessing
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
@@ -47,12 +51,62 @@ def episode(params: np.ndarray, explore: float, random: np.random.Generator) -> 
         obs, done = next_obs, terminated or truncated
 
 
-def act(writer: Any, shared_params: Any, seed: tuple[int, int]) -> None:
+def act(writer: Any, latest_params: Callable[[], Any], seed: tuple[int, int]) -> None:
     """An actor's whole program. It never starts a JAX backend."""
-    params, random = np.frombuffer(shared_params, np.float32), np.random.default_rng(seed)
+    random = np.random.default_rng(seed)
     for number in itertools.count():
-        for step in episode(params, max(1 - number / 100, 0.05), random):
+        for step in episode(latest_params(), max(1 - number / 100, 0.05), random):
             writer.add(step)  # This waits while the learner is more than `max_lag` behind.
+
+
+@contextlib.contextmanager
+def local_actors(replay: jaxreplay.Stateful, params: np.ndarray, seed: int) -> Iterator[Callable]:
+    """Runs the actors, and gives the function that sends them new parameters."""
+    context = multiprocessing.get_context("spawn")  # JAX's threads don't survive a fork.
+    latest = functools.partial(np.frombuffer, context.RawArray("f", params), np.float32)
+    actors = [
+        context.Process(target=act, args=(replay.writer(i), latest, (seed, i)))
+        for i in range(NUM_ACTORS)
+    ]
+    for actor in actors:
+        actor.start()
+    yield lambda params: np.copyto(latest(), params)
+    for actor in actors:
+        actor.kill()  # Safe at any moment.
+        actor.join()
+
+
+class Parameters:
+    def set(self, params: np.ndarray) -> None:
+        self.params = params
+
+    def get(self) -> np.ndarray:
+        return self.params
+
+
+@contextlib.contextmanager
+def ray_actors(replay: jaxreplay.Stateful, params: np.ndarray, seed: int) -> Iterator[Callable]:
+    """The same, on any nodes of a Ray cluster."""
+    import ray
+
+    latest: Any = ray.remote(Parameters).remote()
+    ray.get(latest.set.remote(params))
+    for i in range(NUM_ACTORS):
+        writer = jaxreplay.ray.writer(replay, i)
+        ray.remote(act).remote(writer, lambda: ray.get(latest.get.remote()), (seed, i))
+    yield latest.set.remote
+    ray.shutdown()  # This ends the actors.
+
+
+def connect_to_ray(address: str) -> None:
+    """Call it before JAX starts its threads, since Ray forks."""
+    options: dict[str, Any] = {}
+    if address == "local":
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then serves only this machine.
+        options = {"num_cpus": NUM_ACTORS, "num_gpus": 0, "resources": {"TPU": 0}}
+    import ray  # It reads the variable now.
+
+    ray.init(address, include_dashboard=False, **options)
 
 
 def update(carry: Any, batch: jaxreplay.Batch) -> tuple[Any, None]:
@@ -80,44 +134,40 @@ def returns(params: np.ndarray, random: np.random.Generator) -> Iterator[float]:
     return (sum(step["reward"] for step in episode(params, 0.0, random)) for _ in range(100))
 
 
-def train(random: np.random.Generator, seed: int) -> np.ndarray:
-    context = multiprocessing.get_context("spawn")  # JAX's threads don't survive a fork.
-    shared_params = context.RawArray("f", NUM_PARAMS)
-    latest = np.frombuffer(shared_params, np.float32)
-    latest[:] = random.normal(0, 0.15, NUM_PARAMS)
-    carry = latest.copy(), latest.copy(), optimizer.init(latest)
+def train(start_actors: Callable, random: np.random.Generator, seed: int) -> np.ndarray:
+    latest = random.normal(0, 0.15, NUM_PARAMS).astype(np.float32)
+    carry = latest, latest, optimizer.init(latest)
 
     buffer = jaxreplay.Buffer(1_000_000, num_envs=NUM_ACTORS, view=jaxreplay.Transitions(5))
     state = buffer.init(next(episode(latest, 1.0, random)), device=jax.devices("cpu")[0])
     pace: dict[str, Any] = {"samples_per_step": 16, "max_lag": 10_000}
-    with jaxreplay.Stateful(buffer, state, seed, batch_device=jax.devices()[0], **pace) as replay:
-        actors = [
-            context.Process(target=act, args=(replay.writer(i), shared_params, (seed, i)))
-            for i in range(NUM_ACTORS)
-        ]
-        for actor in actors:
-            actor.start()
+    replay = jaxreplay.Stateful(buffer, state, seed, batch_device=jax.devices()[0], **pace)
+    with replay, start_actors(replay, latest, seed) as send_params:
         batches = replay.batches(UPDATES * ROWS, min_items=WARM_UP, timeout=300)
         for number in tqdm(range(1, MOST_BATCHES), "training until solved", unit="batch"):
             carry = learn(carry, next(batches))
-            latest[:] = carry[0]
+            send_params(latest := np.asarray(carry[0]))
             if number % 10 == 0 and all(x == TIME_LIMIT for x in returns(latest, random)):
                 break
         batches.close()
-        for actor in actors:
-            actor.kill()  # Safe at any moment.
-            actor.join()
-    return latest.copy()
+    return latest
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains Double DQN with actor processes.")
     parser.add_argument("--seed", type=int, default=0, help="0 or more (default: 0)")
+    on_ray = "run the actors on the Ray cluster at this address, or on a local Ray"
+    parser.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS", help=on_ray)
     args = parser.parse_args()
     if args.seed < 0:
         parser.error("--seed must be 0 or more")
+    if args.ray is not None:
+        if not importlib.util.find_spec("ray"):
+            parser.error("--ray needs Ray: pip install ray")
+        connect_to_ray(args.ray)
     random = np.random.default_rng(args.seed)
-    print(f"mean return: {np.mean(list(returns(train(random, args.seed), random))):.1f}")
+    params = train(local_actors if args.ray is None else ray_actors, random, args.seed)
+    print(f"mean return: {np.mean(list(returns(params, random))):.1f}")
 
 
 if __name__ == "__main__":
