@@ -10,6 +10,7 @@ nav:
       - guides/sampling.md
       - guides/python-loops.md
       - guides/actors.md
+      - guides/ray.md
       - guides/checkpoints.md
       - guides/archives.md
       - guides/datasets.md

@@ -120,7 +120,10 @@ def public_names():
     """The full name of every public class and function."""
     return [
         f"{module.__name__}.{name}"
-        for module in (jaxreplay, jaxreplay.datasets, jaxreplay.plot, jaxreplay.orbax)
+        for module in (
+            jaxreplay,
+            *(getattr(jaxreplay, x) for x in ("datasets", "plot", "orbax", "ray")),
+        )
         for name in module.__all__
         if name != "__version__" and not inspect.ismodule(getattr(module, name))
     ]

@@ -23,7 +23,7 @@ def run(*command, cwd, **variables):
 def test_importing_loads_nothing_optional_and_starts_no_backend(tmp_path):
     script = (
         "import sys, jax, jaxreplay; jax.config.update('jax_num_cpu_devices', 2);"
-        "print({'gymnasium', 'h5py', 'matplotlib', 'minari', 'orbax'} & set(sys.modules))"
+        "print({'gymnasium', 'h5py', 'matplotlib', 'minari', 'orbax', 'ray'} & set(sys.modules))"
     )
     assert run(sys.executable, "-c", script, cwd=tmp_path).stdout == "set()\n"
 

@@ -63,7 +63,7 @@ def act(writer: Any, latest_params: Callable[[], Any], seed: tuple[int, int]) ->
 def local_actors(replay: jaxreplay.Stateful, params: np.ndarray, seed: int) -> Iterator[Callable]:
     """Runs the actors, and gives the function that sends them new parameters."""
     context = multiprocessing.get_context("spawn")  # JAX's threads don't survive a fork.
-    latest = functools.partial(np.frombuffer, context.RawArray("f", params), np.float32)
+    latest = functools.partial(np.frombuffer, context.RawArray("f", params.tolist()), np.float32)
     actors = [
         context.Process(target=act, args=(replay.writer(i), latest, (seed, i)))
         for i in range(NUM_ACTORS)

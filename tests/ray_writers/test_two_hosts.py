@@ -28,7 +28,7 @@ from jaxreplay import Buffer, Mixture, Prioritized, Stateful
 
 ray = pytest.importorskip("ray")
 from ray_writers import remote_programs  # noqa: E402
-from ray_writers.test_commands import example_return  # noqa: E402
+from ray_writers.test_commands import example_return, output_of  # noqa: E402
 
 pytestmark = [
     pytest.mark.ray,
@@ -388,4 +388,9 @@ def test_no_relay_is_left_and_a_writer_raises_when_its_own_is_killed(host):
 
 
 def test_the_example_learns_on_a_cluster(host):
-    assert example_return(isolated_ray.ADDRESS) >= 475
+    assert example_return("auto") >= 475
+
+
+def test_the_manuals_script_runs(host):
+    (script,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/guides/ray.md").read_text(), re.S)
+    output_of("-c", script)

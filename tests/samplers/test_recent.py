@@ -116,6 +116,12 @@ def test_a_stateful_never_waits_for_items_whose_mass_would_be_zero():
     with pytest.raises(ValueError, match=r"only 126 items have a mass .* Raise `half_life`"):
         replay.sample(127, replace=False, wait=True)
 
+    states = {name: with_counts(buffer, [1000]) for name in "ab"}
+    pooled = Stateful(Mixture(dict.fromkeys("ab", buffer)), states)
+    assert pooled.sample(252, replace=False).data.min() > 850
+    with pytest.raises(ValueError, match="only 252 items have a mass"):
+        pooled.sample(253, replace=False, timeout=0)
+
 
 @pytest.mark.parametrize("half_life", [0, -1, np.nan, "long"])
 def test_a_bad_half_life(half_life):

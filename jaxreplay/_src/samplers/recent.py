@@ -59,13 +59,9 @@ class Recent(Sampler):
         if not isinstance(self.half_life, jax.core.Tracer) and not np.all(self.half_life):
             raise ValueError("`half_life` must be above 0. For the newest items, pass `last=1`.")
 
-    def check_distinct(self, size: int, num_envs: int) -> None:
-        """Raises if it could never draw `size` distinct items, however many there are."""
-        if size > (most := num_envs * math.ceil(_MOST_HALVINGS * float(np.min(self.half_life)))):
-            raise ValueError(
-                f"With `half_life={self.half_life}`, only {most} items have a mass above zero, and "
-                f"the batch needs {size}. Raise `half_life`, or pass `replace=True`."
-            )
+    def most_distinct(self, num_envs: int) -> float:
+        """How many items have a mass above zero, however many there are."""
+        return num_envs * float(np.ceil(_MOST_HALVINGS * float(np.min(self.half_life))))
 
     def _mass(self, newer: Array | int, number: Array | int = 1) -> Array:
         """Returns the mass of `number` consecutive items, which have so many `newer` ones."""

@@ -67,13 +67,27 @@ class Sampling:
         for name, number in needs.items():
             checks.min_items(number, most[name], f"{name}'s share")
         checks.min_items(1 if request.replace else size, sum(most.values()), "batch_size")
-        distinct = needs if len(needs) > 1 else dict.fromkeys(needs, size)
-        for name, number in () if request.replace else distinct.items():
-            engine = sources.engines[name]
-            if isinstance(sampler := engine.sampler_for(request.pool), Recent):
-                sampler.check_distinct(number, engine.num_envs)
+        if not request.replace:
+            for name, number in needs.items():
+                self._check_masses({name: most[name]}, request, number)
+            self._check_masses(most, request, size)
         self._transfers.check_rows("batch_size", size)
         return SamplePlan(source, needs, sum(most.values()))
+
+    def _check_masses(self, most: dict[str, int], request: Request, distinct: int) -> None:
+        """Raises if these buffers' old items fade so fast that `wait` would never end."""
+        found = 0.0
+        for name, number in most.items():
+            engine = self._sources.engines[name]
+            if isinstance(sampler := engine.sampler_for(request.pool), Recent):
+                found += min(number, sampler.most_distinct(engine.num_envs))
+            else:
+                found += number
+        if found < distinct:
+            raise ValueError(
+                f"With `Recent`, only {found:.0f} items have a mass above zero, and the batch "
+                f"needs {distinct}. Raise `half_life`, or pass `replace=True`."
+            )
 
     def _check_last(self, last: int, needs: dict[str, int], distinct: int) -> None:
         """Raises if no number of steps could fill the batch, so that `wait` would never end."""
