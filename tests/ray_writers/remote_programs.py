@@ -59,10 +59,11 @@ def die_on_the_first_attempt(writer, folder):
 def driver(ending):
     writer = pickle.load(sys.stdin.buffer)
     Actor(writer).add(range(500))
-    if ending == "shuts Ray down":
+    if ending != "exits":
         time.sleep(1)
         ray.shutdown()
         writer.add(numbered(500))
+    if ending == "shuts Ray down and closes":
         writer.close()
 
 

@@ -88,6 +88,11 @@ def has_ended(replay, env=0):
     return added(replay, env) and stored(replay, env)["truncated"][-1]
 
 
+def relays():
+    actors = ray._private.state.actors(actor_state_name="ALIVE").values()
+    return [actor["Pid"] for actor in actors if actor["ActorClassName"] == "Relay"]
+
+
 def episode(*bounds):
     return steps(*bounds) | {"truncated": np.arange(*bounds) == bounds[-1] - 1}
 
@@ -273,14 +278,33 @@ def test_a_task_that_ends_without_close_loses_nothing(host, ending):
         assert_whole_and_free(replay, host)
 
 
-def test_an_actor_that_is_let_go_without_close_loses_nothing(host):
+@pytest.mark.parametrize("exits", [False, True], ids=["is let go", "exits"])
+def test_an_actor_that_ends_without_close_loses_nothing(host, exits):
+    def act(actor):
+        actor.add(range(500))
+        if exits:
+            ray.actor.exit_actor()
+
     with replay_of(Buffer(1000)) as replay:
-        get(actor_on(host, replay).add.remote(range(500)))
+        actor = on(host, remote_programs.Actor).remote(jaxreplay.ray.writer(replay, 0))
+        ray.wait([actor.run.remote(act)], timeout=PATIENCE)
+        del actor
         until(lambda: has_ended(replay))
         assert_same(stored(replay), episode(500))
 
 
-@pytest.mark.parametrize("ending", ["exits", "shuts Ray down"])
+def test_the_learner_raises_the_loss_of_a_task_that_has_ended(host):
+    def act(writer):
+        remote_programs.Actor(writer).add(range(255), WIDE)  # As many as the channel holds.
+
+    replay = replay_of(Buffer(8, overwrite=False), numbered(0, width=WIDE))
+    get(on(host, act).remote(jaxreplay.ray.writer(replay, 0)))
+    until(lambda: not relays())
+    with pytest.raises(RuntimeError, match="The last 247 steps of a writer that has ended"):
+        replay.close()
+
+
+@pytest.mark.parametrize("ending", ["exits", "shuts Ray down", "shuts Ray down and closes"])
 def test_a_driver_that_ends_without_close_loses_no_step_unsaid(cluster, ending):
     with replay_of(Buffer(1000)) as replay:
         command = [sys.executable, remote_programs.__file__, ending]
@@ -288,9 +312,9 @@ def test_a_driver_that_ends_without_close_loses_no_step_unsaid(cluster, ending):
         done = subprocess.run(command, input=writer, capture_output=True, timeout=PATIENCE)
         until(lambda: has_ended(replay))
         assert_same(stored(replay), episode(500))
-    assert done.returncode == (ending != "exits"), done.stderr
-    if done.returncode:
-        assert re.search(rb"rows may not have been added.*`ray.shutdown`", done.stderr)
+    assert done.returncode == ending.endswith("closes"), done.stderr
+    errors = re.findall(rb"rows may not have been added.*`ray.shutdown`", done.stderr)
+    assert len(errors) == (ending != "exits"), done.stderr
 
 
 def test_a_killed_node_ends_its_episodes(host, doomed_host):
@@ -371,10 +395,6 @@ def test_writers_raise_when_the_learner_is_killed(host):
 
 
 def test_no_relay_is_left_and_a_writer_raises_when_its_own_is_killed(host):
-    def relays():
-        actors = ray._private.state.actors(actor_state_name="ALIVE").values()
-        return [actor["Pid"] for actor in actors if actor["ActorClassName"] == "Relay"]
-
     until(lambda: not relays())
     with replay_of(Buffer(10**6)) as replay:
         actor = actor_on(host, replay)

@@ -75,6 +75,15 @@ def test_a_small_buffer_keeps_the_newest_and_a_queue_loses_none(rows_added_in_pl
         assert np.ravel(popped).tolist() == list(range(60))
 
 
+def test_they_may_have_an_empty_field(rows_added_in_place):
+    sent = wide(np.arange(20)[:, None]) | {"nothing": np.zeros((20, 1, 0), np.float32)}
+    with replay_of(Buffer(20), jax.tree.map(lambda x: x[0, 0], sent)) as replay:
+        with replay.writer(range(1)) as writer:
+            writer.extend(sent)
+        assert rows_added_in_place
+        assert stored(replay)["body"][:, -1].tolist() == list(range(20))
+
+
 @pytest.mark.parametrize("path", ["kernel", "jax"])
 def test_picked_rows_are_added_as_if_gathered(path, on_path):
     buffer, picks = Buffer(6, num_envs=2), np.int32([[4, 0], [4, 2], [1, 3], [0, 0]])

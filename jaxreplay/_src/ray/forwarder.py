@@ -28,8 +28,8 @@ class _Forwarder:
         self._relay: PyTree = None
         self._channel: Channel | None = None
         self._refusal: str | None = None
-        self._forwarded, self._actor_has_ended = 0, False
-        self._lock = threading.Lock()  # For `flush` from another thread.
+        self._forwarded, self._actor_has_ended, self._is_abandoned = 0, False, False
+        self._lock = threading.Lock()  # For `abandon`, which is called by another thread.
 
     def run(self) -> None:
         try:
@@ -45,10 +45,16 @@ class _Forwarder:
         finally:
             self._end()
 
-    def flush(self) -> None:
+    def abandon(self) -> None:
+        """For a task or a program that ends, perhaps without `close`."""
+        self._flush()
+        self._is_abandoned = True
+        self._raise_unseen_loss()
+
+    def _flush(self) -> None:
         """Gets all rows to the learner's node. That never waits for the learner itself."""
         with self._lock:
-            if (channel := self._channel) is None:
+            if (channel := self._channel) is None or channel.pipe.closed:
                 return
             self._actor_has_ended = not channel.receive()
             while self._forwarded < channel.sent and self._refusal is None:
@@ -65,8 +71,9 @@ class _Forwarder:
             else:
                 wait([channel.pipe])  # type: ignore[list-item]
                 time.sleep(channel.seconds_to_gather())
-            self.flush()
-        with self._lock:
+            self._flush()
+        # Otherwise the relay is just ended, so that the learner knows to raise any loss itself.
+        if channel.header.awaits_answer:
             self._call("close", channel.header.is_interrupted)
 
     def _call(self, method: str, *args: object) -> None:
@@ -89,15 +96,24 @@ class _Forwarder:
 
     def _end(self) -> None:
         with self._lock:
-            channel, self._channel, reason = self._channel, None, self._refusal or ""
-        if channel is not None:
-            channel.header.is_closed = True
-            channel.receive()
-            close(channel.pipe)
-        is_told = hang_up(self._actor, reason)
+            if (channel := self._channel) is not None:
+                channel.header.is_closed = True
+                channel.receive()
+                close(channel.pipe)
+                self._channel = channel if channel.pending else None
+        hang_up(self._actor, self._refusal or "")
         if self._relay is not None and ray.is_initialized():
             ray.kill(self._relay)
-        if not is_told and channel is not None and channel.pending:
+        self._raise_unseen_loss()
+
+    def _raise_unseen_loss(self) -> None:
+        """No call of the user's is left to raise it in, so this ends up in the process's log."""
+        with self._lock:
+            channel, reason = self._channel, self._refusal
+            if not (self._is_abandoned and reason and channel and channel.pending):
+                return
+            is_seen, channel.header.awaits_answer = channel.header.awaits_answer, True  # Once.
+        if not is_seen:
             raise RuntimeError(f"A writer was dropped without `close`. {loss_of(channel, reason)}")
 
 
@@ -111,5 +127,5 @@ def dial_relay(node: str, info: ConnectionInfo) -> socket.socket:
         end.setblocking(True)  # Whatever default timeout the program has set.
     forwarder = _Forwarder(node, info, forwarders_end)
     BackgroundThread(target=forwarder.run, name="jaxreplay-forwarder", daemon=True).start()
-    finalize(actors_end, forwarder.flush)  # For a task or program that ends without `close`.
+    finalize(actors_end, forwarder.abandon)
     return actors_end

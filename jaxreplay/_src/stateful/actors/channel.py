@@ -33,7 +33,7 @@ KEEP, TRUNCATE, HAS_PRIORITY, IS_STEP = 1, 2, 4, 8
 NUMBER_BYTES, LONGEST_MESSAGE = 8, 4096
 
 _ALIGNMENT = 64  # XLA reads an array that is aligned like this where it is.
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _SHARE_TO_GATHER = 0.00005, 0.005, 1 / 3
+_SHORTEST_PAUSE, LONGEST_PAUSE, _SHARE_TO_GATHER = 0.00005, 0.005, 1 / 3
 ACCEPTED = b"."  # The message that comes with the pipe and the memory.
 LEARNER_IS_GONE = "The `Stateful` was closed, or its process has ended."
 
@@ -77,6 +77,7 @@ class _Header(ctypes.Structure):
         ("may_have_more", ctypes.c_bool),  # The network failed, so `taken` may be too low.
         # The actor's side sets these.
         ("is_interrupted", ctypes.c_bool),  # The actor closed in mid-write, or on an exception.
+        ("awaits_answer", ctypes.c_bool),  # It has hung up, and will raise any loss itself.
         ("is_relay", ctypes.c_bool),  # It stands for a remote actor, and may briefly outlive that.
     )
 
@@ -88,7 +89,7 @@ class Channel:
         self, info: ConnectionInfo, lead: Shape, pipe: io.FileIO, memory: Callable[[int], Arena]
     ):
         self.pipe, self.num_rows, self.sent = pipe, info.num_rows, 0
-        self._pause, self._taken_before = _LONGEST_PAUSE, 0
+        self._pause, self._taken_before = LONGEST_PAUSE, 0
 
         def allocate(size: int) -> memoryview:
             whole = memoryview(memory(_ALIGNMENT + size).buffer)
@@ -122,7 +123,7 @@ class Channel:
         share = max(self.sent - self._taken_before, 0.1) / self.num_rows
         self._taken_before = self.header.taken
         pause = self._pause * _SHARE_TO_GATHER / share
-        self._pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self._pause = min(max(pause, _SHORTEST_PAUSE), LONGEST_PAUSE)
         return self._pause
 
 

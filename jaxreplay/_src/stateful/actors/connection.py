@@ -201,6 +201,7 @@ class Connection:
 
     def _hang_up(self, channel: Channel) -> str:
         """Returns the learner's reason for ending, after the number of any rows that are lost."""
+        channel.header.awaits_answer = True
         close(channel.pipe)
         return loss_of(channel, self._last_message())
 

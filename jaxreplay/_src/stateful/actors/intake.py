@@ -133,7 +133,8 @@ class Intake:
     def _add_in_place(self, feed: Feed, number: int, has_priority: bool) -> None:
         number = min(number, self._writer.most_rows, _MOST_ROWS)
         shape = next(n for n in _LENGTHS if n >= number), self._engine.num_envs
-        *leaves, priority, options = (x.reshape(-1, *x.shape[2:]) for x in feed.channel.arrays)
+        size = feed.channel.num_rows * len(feed.envs)
+        *leaves, priority, options = (x.reshape(size, *x.shape[2:]) for x in feed.channel.arrays)
         picks, chosen = np.zeros(shape, np.int32), np.zeros(shape, np.uint8)
         own, width = np.s_[:number, feed.columns], len(feed.envs)
         picks[own] = feed.pending_rows[:number, None] * width + np.arange(width)

@@ -14,7 +14,12 @@ from jaxreplay._src.base.jax_internals import with_current_x64
 from jaxreplay._src.buffer import writing
 from jaxreplay._src.host import interrupts
 from jaxreplay._src.host.finalizers import BackgroundThread
-from jaxreplay._src.stateful.actors.channel import LEARNER_IS_GONE, ConnectionInfo, offer_channel
+from jaxreplay._src.stateful.actors.channel import (
+    LEARNER_IS_GONE,
+    LONGEST_PAUSE,
+    ConnectionInfo,
+    offer_channel,
+)
 from jaxreplay._src.stateful.actors.descriptors import close
 from jaxreplay._src.stateful.actors.handle import WriterHandle
 from jaxreplay._src.stateful.actors.intake import Feed, Intake
@@ -167,7 +172,7 @@ class Receiver:
             sources = [*self._listener.sockets, *(f.channel.pipe for f in feeds)]
         if is_idle:
             wait(sources, interrupts.LONGEST_WAIT)  # type: ignore[arg-type]
-        time.sleep(min(pauses, default=0))
+        time.sleep(min(pauses, default=LONGEST_PAUSE))
 
     def _wait_for_learner(self) -> None:
         """Only the learner can make room. Under `max_lag`, this waits for a good deal of it."""
