@@ -14,7 +14,7 @@ def writer(replay: Stateful, envs: range | int, *, source: str | None = None) ->
     """Makes a handle like `Stateful.writer`'s, which works in any Ray task or actor, on any node.
 
     Call it after `ray.init`, on a machine that is a node of the cluster. The handle's first call
-    starts a process on that node, which takes a second or two. Later ones don't wait for the
+    starts a process on that node, which takes about two seconds. Later ones don't wait for the
     network, unless too many steps are on their way.
 
     Args:
