@@ -17,7 +17,7 @@ from jaxreplay import (
     restore,
     save,
 )
-from jaxreplay._src.checkpoint import api
+from jaxreplay._src.checkpoint import stacks
 
 VIEW = Transitions(3, discount=0.5)
 BEFORE, FRESH = [step(0), step(1)], [step(100), step(101)]
@@ -64,7 +64,7 @@ def test_in_every_buffer_of_a_mixture(tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimizing_compiler")
 def test_ending_them_copies_nothing(tmp_path, monkeypatch):
-    buffer, truncated, extra = Buffer(10**5, view=VIEW, sampler=Prioritized()), api._truncated, []
+    buffer, truncated, extra = Buffer(10**5, view=VIEW, sampler=Prioritized()), stacks.truncated, []
 
     def measuring(*args):
         memory = truncated.lower(*args).compile().memory_analysis()
@@ -72,7 +72,7 @@ def test_ending_them_copies_nothing(tmp_path, monkeypatch):
         extra.append(new + memory.temp_size_in_bytes)
         return truncated(*args)
 
-    monkeypatch.setattr(api, "_truncated", measuring)
+    monkeypatch.setattr(stacks, "truncated", measuring)
     save(tmp_path, buffer, filled(buffer, BEFORE))
     assert buffer.num_items(restore(tmp_path, buffer, step())) == 2
     assert extra[0] < buffer.spec(step(), 1).nbytes / 100
