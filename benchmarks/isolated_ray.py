@@ -131,7 +131,9 @@ class Host:
         self._on_both_ends("tc", "qdisc", "delete", "dev", self.name, "root")
 
     def has_process(self, pid):
-        return Path(f"/proc/{self._process.pid}/root/proc/{pid}").exists()
+        """`pid` is the number that the process has on this host."""
+        on_host = ["nsenter", "--mount", "--target", str(self._process.pid)]
+        return str(pid) in subprocess.check_output([*on_host, "ls", "/proc"], text=True).split()
 
     def kill(self):
         """Kills all of its processes at once."""

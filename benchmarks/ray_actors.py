@@ -4,18 +4,16 @@ python benchmarks/isolated_ray.py python benchmarks/ray_actors.py
 """
 
 import argparse
-import importlib.metadata
 import statistics
 import time
 
 import isolated_ray
 import numpy as np
 import ray
-from timing import hardware
+from actor_workloads import PIXELS, VECTOR, print_table, replay_and_envs, step_of
 
 import jaxreplay
 
-VECTOR, PIXELS = np.ones(17, np.float32), np.ones((4, 84, 84), np.uint8)
 # The observation, the capacity, the actors, the envs of each, and its calls in one turn.
 ROWS = {
     "vectors, 1 actor": (VECTOR, 10**6, 1, None, 5_000),
@@ -23,12 +21,6 @@ ROWS = {
     "pixels, 1 actor": (PIXELS, 10_000, 1, None, 3_000),
     "pixels, 2 actors of 16 envs": (PIXELS, 10_000, 2, 16, 200),
 }
-
-
-def step_of(obs, num_envs):
-    step = {"obs": obs, "action": 1, "reward": 1.0, "next_obs": obs.copy()}
-    step |= {"terminated": False, "truncated": False}
-    return {name: np.stack([x] * num_envs) for name, x in step.items()} if num_envs else step
 
 
 @ray.remote(num_cpus=0)
@@ -68,13 +60,12 @@ class Actor:
 def row(host, obs, capacity, num_actors, num_envs, num_calls, num_turns):
     """Returns each one's median steps a second, until the last step is stored."""
     size = num_envs or 1
-    buffer = jaxreplay.Buffer(capacity, num_envs=num_actors * size)
-    replay = jaxreplay.Stateful(buffer, buffer.init(step_of(obs, None)))
+    replay, envs_of_actors = replay_and_envs(obs, capacity, num_actors, num_envs)
     here = {f"node:{isolated_ray.HEAD_IP}": 0.01}
     ring = Ring.options(resources=here).remote(step_of(obs, num_envs), capacity // size)
     actors = []
-    for i in range(num_actors):
-        writer = jaxreplay.ray.writer(replay, range(i * size, (i + 1) * size) if num_envs else i)
+    for envs in envs_of_actors:
+        writer = jaxreplay.ray.writer(replay, envs)
         actors.append(Actor.options(resources={host.name: 1}).remote(writer, ring, obs, num_envs))
 
     speeds = {"to_writer": [], "to_ring": []}
@@ -98,13 +89,7 @@ def main():
     args = parser.parse_args()
     with isolated_ray.cluster():
         host = isolated_ray.Host()
-        versions = ", ".join(f"{x} {importlib.metadata.version(x)}" for x in ("jax", "ray"))
-        print(f"{hardware()}; {versions}\n")
-        print("| workload | jaxreplay, steps/s | plain Ray, steps/s | times faster |")
-        print("|---|--:|--:|--:|")
-        for name, work in ROWS.items():
-            ours, theirs = row(host, *work, args.turns)
-            print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | **{ours / theirs:.2f}** |", flush=True)
+        print_table("plain Ray", "ray", ROWS, lambda *work: row(host, *work, args.turns))
         host.kill()
 
 

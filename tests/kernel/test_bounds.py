@@ -16,7 +16,7 @@ from kernel_cases import CASES, PER
 from jaxreplay._src.buffer import checks, engine_of
 from jaxreplay._src.buffer.native import reads, writes
 from jaxreplay._src.kernel import build
-from jaxreplay._src.steps import inputs
+from jaxreplay._src.steps import Picked, inputs
 
 pytestmark = [pytest.mark.sanitizers, pytest.mark.filterwarnings("ignore:Outside `jit`")]
 
@@ -38,7 +38,7 @@ def calls_of(case):
     yield recorded(writes.extend, engine, state, rows)[0]
     yield recorded(writes.extend, engine, state, rows._replace(mask=None, priority=None))[0]
     choices = [x.reshape(rows.mask.size, *x.shape[rows.mask.ndim :])[:2] for x in rows.leaves]
-    picked = inputs.Picked(choices, np.zeros(rows.mask.shape, np.int32), rows._replace(leaves=[]))
+    picked = Picked(choices, np.zeros(rows.mask.shape, np.int32), rows._replace(leaves=[]))
     yield recorded(writes.extend, engine, state, picked)[0]
     request = checks.request(case.batch_size, True, None, None, None)
     yield recorded(reads.sample_next, engine, state, np.uint32([1, 2]), request)[0]

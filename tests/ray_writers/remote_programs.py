@@ -25,10 +25,10 @@ class Actor:
             self.writer.add(numbered(number, width=width))
             self.sent += 1
 
-    def add_until_refused(self, first=0, width=3, pause=0):
+    def add_until_refused(self, width=3, pause=0):
         """Returns how many calls have returned, and the error of the next."""
         try:
-            for number in itertools.count(first):
+            for number in itertools.count():
                 self.add([number], width)
                 time.sleep(pause)
         except RuntimeError as error:

@@ -3,6 +3,7 @@
 python benchmarks/isolated_ray.py pytest -m ray -n 0
 """
 
+import functools
 import os
 import pickle
 import queue
@@ -19,7 +20,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_same, stack
-from stateful import actor_programs
+from stateful import actor_programs, test_actors
 from stateful.actor_programs import numbered
 from stateful.test_actors import replay_of, settled, shared_memory, steps, stored
 
@@ -37,6 +38,7 @@ pytestmark = [
 ROOT = Path(__file__).parents[2]
 PATIENCE = 150  # Ray takes about a minute to give up on a node that is silent.
 WIDE = 2**14  # A channel holds 255 such rows.
+until = functools.partial(test_actors.until, patience=PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -71,13 +73,6 @@ def actor_on(host, replay, env=0):
 
 def get(result):
     return ray.get(result, timeout=PATIENCE)
-
-
-def until(condition):
-    end = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.02)
 
 
 def added(replay, env=0):

@@ -34,8 +34,8 @@ def steps(*bounds, lead=()):
     return stack([numbered(number, lead) for number in range(*bounds)])
 
 
-def until(condition):
-    end = time.monotonic() + PATIENCE
+def until(condition, patience=PATIENCE):
+    end = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < end
         time.sleep(0.005)

@@ -11,7 +11,7 @@ from jaxreplay import Buffer, Prioritized
 from jaxreplay._src.buffer import writing
 from jaxreplay._src.stateful.actors.channel import Channel
 from jaxreplay._src.stateful.actors.intake import Intake
-from jaxreplay._src.steps import Picked, inputs
+from jaxreplay._src.steps import Picked, Rows, inputs
 
 WIDTH = 2**16  # A channel of two envs holds 31 such rows.
 
@@ -90,7 +90,7 @@ def test_picked_rows_are_added_as_if_gathered(path, on_path):
     state, mask = buffer.init(numbered(0)), picks != 2
     choices = inputs.rows(state.schema, steps(10, 15), (5,), None, None, None).leaves
     with on_path(path, "Extend"):
-        picked = Picked(choices, picks, inputs.Rows([], mask, None, None, None))
+        picked = Picked(choices, picks, Rows([], mask, None, None, None))
         state = jax.jit(lambda *x: writing.extend(buffer._engine, *x))(state, picked)
     found = buffer.get(state, index([1, 2, 3, 0, 1, 2], np.repeat([0, 1], 3))).data
     assert_same(found, stack([numbered(n) for n in (14, 11, 10, 10, 13, 10)]))

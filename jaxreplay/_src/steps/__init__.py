@@ -2,5 +2,5 @@
 
 from jaxreplay._src.steps.batch import Batch, Index
 from jaxreplay._src.steps.fields import FLAGS, Fields, functions_of
-from jaxreplay._src.steps.inputs import Picked, Rows
+from jaxreplay._src.steps.rows import Picked, Rows
 from jaxreplay._src.steps.schema import Path, Schema, children, path_of, show

@@ -5,10 +5,7 @@ copied, since a compiled program may read them after the call that started it ha
 """
 
 import functools
-import math
-from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,43 +16,11 @@ from jaxreplay._src.base.display import known
 from jaxreplay._src.base.types import PyTreeDef
 from jaxreplay._src.steps.batch import Index, with_notes_of
 from jaxreplay._src.steps.fields import functions_of
+from jaxreplay._src.steps.rows import Rows
 from jaxreplay._src.steps.schema import Path, Schema, children, show
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _INT32 = jax.ShapeDtypeStruct((), np.int32)
-
-
-class Rows(NamedTuple):
-    """The checked arguments of `add` or `extend`. All arrays have the same leading shape."""
-
-    leaves: list[AnyArray]
-    mask: AnyArray | None
-    truncate: AnyArray | None
-    priority: AnyArray | None
-    # False for a masked-out row that is no step at all, whose flags end no episode. None: all are.
-    is_step: AnyArray | None = None
-
-    def leading_shape(self, schema: Schema) -> Shape:
-        return self.leaves[0].shape[: self.leaves[0].ndim - schema.leaves[0].ndim]
-
-    def with_both_axes(self, schema: Schema, num_envs: int) -> PyTree:
-        """Reshapes the rows of `add` or `extend`, which may lack either axis, to `[T, E, ...]`."""
-        lead = self.leading_shape(schema)
-        chex.assert_tree_shape_prefix(self, lead)
-        both = math.prod(lead) // num_envs, num_envs
-        return jax.tree.map(lambda leaf: leaf.reshape(both + leaf.shape[len(lead) :]), self)
-
-
-class Picked(NamedTuple):
-    """Rows whose steps lie among others, from where the kernel can copy them without a gather."""
-
-    choices: list[AnyArray]  # Each leaf, as `[N, ...]`.
-    picks: AnyArray  # `[T, E]` int32: which of those is each step.
-    options: Rows  # `[T, E]`, and without leaves.
-
-    def rows(self) -> Rows:
-        leaves = [jnp.take(leaf, self.picks, 0, mode="clip") for leaf in self.choices]
-        return self.options._replace(leaves=list(leaves))
 
 
 def detached(value: PyTree) -> PyTree:

@@ -88,8 +88,8 @@ class Intake:
     def __init__(self, owner: Owner, pace: Pace, writer: Writer):
         self._owner, self._pace, self._writer = owner, pace, writer
         self._engine, self._specs = writer.engine, row_specs(writer.schema)
-        most = min(_MOST_BYTES // (self._engine.num_envs * nbytes(self._specs)), writer.most_rows)
         self._step_bytes = nbytes(self._specs)
+        most = min(_MOST_BYTES // (self._engine.num_envs * self._step_bytes), writer.most_rows)
         self._lengths = [n for n in _LENGTHS if n <= most] or [1]
         lead = self._lengths[-1], self._engine.num_envs
         self._block = aligned_arrays(
@@ -98,7 +98,7 @@ class Intake:
 
     def channel_rows(self, num_envs: int) -> int:
         """The length of the channel of a writer that has this many envs."""
-        most = min(_CHANNEL_BYTES // (num_envs * nbytes(self._specs)), _CHANNEL_ROWS)
+        most = min(_CHANNEL_BYTES // (num_envs * self._step_bytes), _CHANNEL_ROWS)
         # Steps on their way are as stale as those that are owed, so `max_lag` limits them too.
         under_lag = max(self._pace.lag_in_steps / self._engine.num_envs, _FEWEST_ROWS_UNDER_LAG)
         return max(int(min(most, under_lag)), 2)
